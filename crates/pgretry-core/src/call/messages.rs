@@ -1,0 +1,192 @@
+//! What a call is told, and what it says.
+
+use std::time::Duration;
+
+use crate::breaker::Health;
+use crate::{AtCommit, Class, Outcome, Verdict};
+
+/// What repeating the work would do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Effect {
+    /// Nothing: the work changes nothing.
+    ReadOnly,
+    /// No harm: applying it twice equals applying it once.
+    Idempotent,
+    /// Harm: it is re-run only when it surely did not commit.
+    AtMostOnce,
+    /// Harm, and the outcome speaks of an idempotency key that others may have committed.
+    Keyed,
+}
+
+/// What is known of a call before it starts.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    pub(super) effect: Effect,
+    pub(super) nested: bool,
+    pub(super) attempt_timeout: Option<Duration>,
+    pub(super) deadline: Option<Duration>,
+}
+
+impl Plan {
+    /// A call with the policy's time limits.
+    pub fn new(effect: Effect) -> Self {
+        Self { effect, nested: false, attempt_timeout: None, deadline: None }
+    }
+
+    /// A call inside another's work gets one attempt, because the outer call repeats it.
+    #[must_use]
+    pub fn nested(self, nested: bool) -> Self {
+        Self { nested, ..self }
+    }
+
+    /// Replaces the policy's attempt timeout, unless `None`.
+    #[must_use]
+    pub fn attempt_timeout(self, attempt_timeout: Option<Duration>) -> Self {
+        Self { attempt_timeout, ..self }
+    }
+
+    /// Replaces the policy's deadline, counted from the start of the call, unless `None`.
+    #[must_use]
+    pub fn deadline(self, deadline: Option<Duration>) -> Self {
+        Self { deadline, ..self }
+    }
+}
+
+/// How far an attempt had come when it failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Getting a connection: none of the work was sent.
+    Connect,
+    /// Inside a transaction, before COMMIT: nothing can have committed.
+    Work,
+    /// COMMIT or an autocommit statement may have been sent.
+    Commit,
+}
+
+impl Phase {
+    /// The name used in logs: `connect`, `work` or `commit`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Connect => "connect",
+            Self::Work => "work",
+            Self::Commit => "commit",
+        }
+    }
+}
+
+/// The report of a failed attempt.
+#[derive(Clone, Copy, Debug)]
+pub struct Setback {
+    pub(super) class: Class,
+    pub(super) at_commit: AtCommit,
+    pub(super) spent: bool,
+    pub(super) phase: Phase,
+    pub(super) witnessed: bool,
+    pub(super) held_key: bool,
+    shows_health: bool,
+}
+
+impl Setback {
+    /// An attempt that met the judged error in `phase`.
+    pub fn new(verdict: &Verdict<'_>, phase: Phase) -> Self {
+        Self {
+            class: verdict.class(),
+            at_commit: verdict.at_commit(),
+            spent: verdict.spends_connection(),
+            phase,
+            witnessed: false,
+            held_key: false,
+            shows_health: verdict.shows_health,
+        }
+    }
+
+    /// Whether a witness can be asked about this attempt.
+    #[must_use]
+    pub fn witnessed(self, witnessed: bool) -> Self {
+        Self { witnessed, ..self }
+    }
+
+    /// Whether this attempt had won the claim on its idempotency key.
+    #[must_use]
+    pub fn held_key(self, held_key: bool) -> Self {
+        Self { held_key, ..self }
+    }
+
+    pub(super) fn health(&self) -> Health {
+        match self.class {
+            _ if !self.shows_health => Health::NotShown,
+            Class::Transient => Health::Failing,
+            _ => Health::Answering,
+        }
+    }
+}
+
+/// What to do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Run the work, then report [`committed`](crate::Call::committed) or
+    /// [`failed`](crate::Call::failed).
+    Attempt(Attempt),
+    /// Wait this long, holding no connection.
+    Sleep(Duration),
+    /// Ask the witness once about the last attempt, then report
+    /// [`answered`](crate::Call::answered).
+    Resolve {
+        /// The most time that the question may take.
+        limit: Duration,
+    },
+    /// The call is over.
+    Finish(Ending),
+}
+
+/// The terms of one attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Attempt {
+    /// Counts from 1.
+    pub number: u32,
+    /// How many conflicts the call has lost so far.
+    pub conflicts: u32,
+    /// Whether this is the breaker's one probe.
+    pub probe: bool,
+    /// Interrupt the attempt after this long.
+    pub limit: Option<Duration>,
+    /// Wait no longer for a lock: an earlier attempt's backend may still hold it.
+    pub lock_timeout: Option<Duration>,
+}
+
+/// How a call ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The last attempt committed.
+    Committed,
+    /// The call ends with an error.
+    Failed {
+        /// Why there is no further attempt.
+        stop: Stop,
+        /// What became of the work.
+        outcome: Outcome,
+    },
+}
+
+/// Why a call makes no further attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stop {
+    /// The error is permanent or unfamiliar.
+    NotRetryable,
+    /// The error's class has used all its attempts.
+    AttemptsExhausted,
+    /// The next attempt would start after the retry window.
+    WindowClosed,
+    /// The deadline has passed, or would pass before the next attempt.
+    DeadlineExceeded,
+    /// The breaker is open.
+    BreakerOpen {
+        /// How long until a call may be let through.
+        retry_after: Duration,
+    },
+    /// An attempt may have committed, and no witness could tell.
+    Unresolved,
+}

@@ -1,0 +1,28 @@
+//! The decisions behind [pgretry](https://docs.rs/pgretry), with no I/O, runtime or driver.
+//!
+//! Applications depend on `pgretry`. This crate is for programs that drive the same decisions some
+//! other way, such as a proxy or a simulation.
+//!
+//! - [`Policy`] holds the settings and the rule table, and judges an error: [`Policy::judge`].
+//! - [`Call`] is one call as a state machine: tell it what happened, and it says what to do next.
+//! - [`Breaker`] is the circuit breaker that the calls to one cluster share.
+//! - [`witness`] turns what a server says about a commit in doubt into an [`Answer`].
+//!
+//! Time is passed in as a [`Duration`](std::time::Duration) since any fixed origin, and randomness
+//! as a seed, so the same inputs always give the same steps.
+
+mod backoff;
+mod breaker;
+mod call;
+mod engine;
+mod outcome;
+mod policy;
+mod rules;
+pub mod witness;
+
+pub use breaker::{Breaker, BreakerState};
+pub use call::{Attempt, Call, Effect, Ending, Phase, Plan, Setback, Step, Stop};
+pub use engine::Engine;
+pub use outcome::{Answer, Outcome};
+pub use policy::{Limits, Policy, PolicyBuilder, PolicyError};
+pub use rules::{AtCommit, Cause, Class, CustomRule, Rule, ServerError, Verdict};
