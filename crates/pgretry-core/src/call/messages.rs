@@ -152,7 +152,8 @@ pub struct Attempt {
     pub probe: bool,
     /// Interrupt the attempt after this long.
     pub limit: Option<Duration>,
-    /// Wait no longer for a lock: an earlier attempt's backend may still hold it.
+    /// Wait no longer for a lock: an earlier attempt's backend may still hold it. It is at least
+    /// 1 ms, and within the range of PostgreSQL's `lock_timeout`.
     pub lock_timeout: Option<Duration>,
 }
 

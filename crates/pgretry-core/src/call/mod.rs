@@ -12,6 +12,10 @@ use crate::{Answer, AtCommit, Breaker, BreakerState, Class, Outcome, Policy};
 /// How often a call that waits for another's probe looks at the breaker. This costs no I/O.
 const PROBE_POLL: Duration = Duration::from_millis(50);
 
+/// The range of PostgreSQL's `lock_timeout`, without the zero that turns it off.
+const MIN_LOCK_TIMEOUT: Duration = Duration::from_millis(1);
+const MAX_LOCK_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
+
 /// One call as a state machine without I/O.
 ///
 /// Ask for the [next step](Call::next), carry it out, and report what happened.
@@ -140,13 +144,18 @@ impl<'p> Call<'p> {
         }
         self.held_key = setback.held_key;
         self.left_orphan |= setback.spent && setback.phase != Phase::Connect;
-        let could_commit = setback.phase == Phase::Commit && self.plan.effect != Effect::ReadOnly;
-        match setback.at_commit {
-            AtCommit::Committed if could_commit => {
+        let writes = self.plan.effect != Effect::ReadOnly;
+        match (setback.phase, setback.at_commit) {
+            (Phase::Commit, AtCommit::Committed) if writes => {
                 let (stop, outcome) = (Stop::NotRetryable, Outcome::Committed);
                 self.state = State::Finished(Ending::Failed { stop, outcome });
             }
-            AtCommit::InDoubt if could_commit => {
+            // The server says that it committed, though only a part of the work may have run.
+            (Phase::Work, AtCommit::Committed) if writes => {
+                self.unsettled = true;
+                self.finish(Stop::Unresolved);
+            }
+            (Phase::Commit, AtCommit::InDoubt) if writes => {
                 self.unsettled = true;
                 if self.plan.effect == Effect::Idempotent {
                     self.retry(setback.class, now);
@@ -206,12 +215,13 @@ impl<'p> Call<'p> {
         self.held_key = false;
         self.state = State::Attempting { pass };
         let until_deadline = self.deadline.map(|deadline| deadline - now);
+        let lock_timeout = (self.window_closes - now).clamp(MIN_LOCK_TIMEOUT, MAX_LOCK_TIMEOUT);
         Step::Attempt(Attempt {
             number: self.attempts,
             conflicts: self.conflicts,
             probe: pass.is_some_and(|pass| pass.probe.is_some()),
             limit: [self.plan.attempt_timeout, until_deadline].into_iter().flatten().min(),
-            lock_timeout: self.left_orphan.then(|| self.window_closes - now),
+            lock_timeout: self.left_orphan.then_some(lock_timeout),
         })
     }
 

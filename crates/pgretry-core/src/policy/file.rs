@@ -15,6 +15,8 @@ use crate::{Class, CustomRule};
 
 const FORMAT_VERSION: u32 = 1;
 const MAX_BYTES: usize = 64 * 1024;
+/// In one duration. humantime panics on a sum of exactly 2^64 seconds, which takes more to write.
+const MAX_DIGITS: usize = 16;
 
 impl Policy {
     /// Reads a policy from TOML. Every key is optional, and named as in [`PolicyBuilder`].
@@ -55,7 +57,10 @@ fn located(text: &str, error: &toml::de::Error) -> PolicyError {
     let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
     let line = before.matches('\n').count() + 1;
     let column = before.chars().rev().take_while(|c| *c != '\n').count() + 1;
-    PolicyError::new(&format!("line {line}, column {column}"), error.message().to_owned())
+    // serde quotes an unknown name as it stands, control characters included.
+    let visible = |c: char| if c.is_control() { c.escape_debug().collect() } else { c.to_string() };
+    let why = error.message().chars().map(visible).collect();
+    PolicyError::new(&format!("line {line}, column {column}"), why)
 }
 
 impl<'de> Deserialize<'de> for Policy {
@@ -155,7 +160,9 @@ impl Value for Duration {
                     "expected {WANTED}, with the unit in lower case, not {text:?}"
                 ));
             }
-            humantime::parse_duration(&text).map_err(|_| format!("expected {WANTED}, not {text:?}"))
+            let digits = text.bytes().filter(u8::is_ascii_digit).count();
+            let parsed = (digits <= MAX_DIGITS).then(|| humantime::parse_duration(&text).ok());
+            parsed.flatten().ok_or_else(|| format!("expected {WANTED}, not {text:?}"))
         };
         Text(WANTED, parse).deserialize(deserializer)
     }

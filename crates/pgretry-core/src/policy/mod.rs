@@ -146,16 +146,15 @@ impl PolicyBuilder {
         self.settings.check()?;
         let rules = Rules::new(&self.rules, &self.classes)?;
         let policy = Policy { settings: self.settings, rules };
-        for (setting, backoff) in [
-            ("conflict_max_delay", policy.conflicts()),
-            ("transient_max_delay", policy.transients()),
-        ] {
+        for (class, backoff) in
+            [("conflict", policy.conflicts()), ("transient", policy.transients())]
+        {
             if backoff.longest < backoff.first {
                 let why = format!(
-                    "must be at least the first delay of {:?}, not {:?}",
+                    "must be at least {class}_first_delay ({:?}), not {:?}",
                     backoff.first, backoff.longest
                 );
-                return Err(PolicyError::new(setting, why));
+                return Err(PolicyError::new(&format!("{class}_max_delay"), why));
             }
         }
         Ok(policy)

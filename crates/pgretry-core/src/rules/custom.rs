@@ -1,4 +1,4 @@
-use super::{AtCommit, Class, Patterns, Rule, pattern};
+use super::{Class, Patterns, Rule, ServerError, pattern, table};
 
 /// A shorter pattern, such as "error", would match most internal errors.
 const MIN_INTERNAL_PATTERN: usize = 8;
@@ -63,13 +63,16 @@ impl CustomRule {
                  give it a message of at least {MIN_INTERNAL_PATTERN} letters"
             ));
         }
+        // For those who read the table instead of asking for a verdict.
+        let typical = ServerError::new(format!("{code:0<5}"), message.as_deref().unwrap_or(""));
+        let built_in = table::first_match(table::SERVER, &typical);
         Ok(Rule {
             id: id.clone().into(),
             codes: code.into(),
             patterns: message.clone().map_or(Patterns::BuiltIn(&[]), Patterns::Custom),
             class: *class,
-            at_commit: AtCommit::RolledBack,
-            spent: false,
+            at_commit: built_in.at_commit,
+            spent: built_in.spent,
             cause: "The error matches a rule of this policy.",
             check: "Ask the policy's author what the rule is for.",
         })

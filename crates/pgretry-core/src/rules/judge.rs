@@ -6,7 +6,8 @@ use super::{AtCommit, Class, CustomRule, Rule, table};
 use crate::{Engine, PolicyError};
 
 /// Words that cast doubt on a conflict: the commit may have gone through before time ran out.
-const EXPIRY: [&str; 5] = ["expire", "expiry", "timeout", "timed out", "deadline"];
+const EXPIRY: [&str; 6] =
+    ["expire", "expiry", "timeout", "timed out", "deadline", "unknown transaction"];
 
 /// The classes that only a statement, constraint or trigger raises.
 const STATEMENT_CLASSES: [&str; 9] = ["0A", "21", "22", "23", "25", "2D", "3B", "42", "P0"];
@@ -181,18 +182,18 @@ impl Rules {
     }
 
     pub(crate) fn reclassify(&mut self, id: &str, class: Class) -> Result<(), String> {
-        let Some(rule) = self.built_in.iter_mut().find(|rule| rule.id == id) else {
+        let Some(index) = table::SERVER.iter().position(|rule| rule.id == id) else {
             return Err(format!(
                 "{id:?} is not a built-in rule about a server's error; `pgretry rules` lists them"
             ));
         };
-        if rule.class == Class::Unfamiliar && class.is_retried() {
+        if table::SERVER[index].class == Class::Unfamiliar && class.is_retried() {
             return Err(format!(
                 "{id} covers errors of which nothing is known, so it cannot be retried as a whole; \
                  add a rule for the code and message that you know"
             ));
         }
-        rule.class = class;
+        self.built_in[index].class = class;
         Ok(())
     }
 
@@ -217,8 +218,7 @@ impl Rules {
     }
 
     fn judge_server(&self, error: &ServerError, engine: Engine) -> Verdict<'_> {
-        let built_in = self.built_in.iter().find(|rule| rule.matches(error));
-        let built_in = built_in.unwrap_or(&table::UNDOCUMENTED);
+        let built_in = table::first_match(&self.built_in, error);
         let at_commit = match built_in.at_commit {
             AtCommit::RolledBack if error.is_doubtful(engine) => AtCommit::InDoubt,
             as_listed => as_listed,

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::AtCommit::{self, Committed, InDoubt, RolledBack};
 use super::Class::{self, Conflict, Permanent, Transient, Unfamiliar};
-use super::{Patterns, Rule};
+use super::{Patterns, Rule, ServerError};
 
 pub(super) static SERVER: &[Rule] = &[
     // Conflicts
@@ -513,6 +513,11 @@ pub(super) static CLIENT: [&Rule; 7] = [
     &APPLICATION,
     &REFUSED,
 ];
+
+/// The rule for `error` in `rules`, which is [`SERVER`] or a policy's copy of it.
+pub(super) fn first_match<'r>(rules: &'r [Rule], error: &ServerError) -> &'r Rule {
+    rules.iter().find(|rule| rule.matches(error)).unwrap_or(&UNDOCUMENTED)
+}
 
 /// The state that an error leaves its connection in.
 const SPENT: bool = true;

@@ -1,0 +1,17 @@
+//! The core through its public API, one module a subject.
+
+mod articles;
+mod backoff;
+mod breaker;
+mod builder;
+mod call;
+mod custom_rules;
+mod handling;
+mod names;
+#[cfg(feature = "serde")]
+mod policy_file;
+mod resolution;
+mod rules;
+mod support;
+mod vendors;
+mod witness;

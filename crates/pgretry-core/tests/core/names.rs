@@ -1,0 +1,41 @@
+//! The names that logs, metrics and JSON carry. They may never change.
+
+use pgretry_core::*;
+
+use crate::support::secs;
+
+#[test]
+fn outcomes_keep_their_names() {
+    let all = [Outcome::NotCommitted, Outcome::Committed, Outcome::Unknown];
+    assert_eq!(all.map(Outcome::as_str), ["not_committed", "committed", "unknown"]);
+    assert_eq!(all.map(|outcome| outcome.to_string()), ["not committed", "committed", "unknown"]);
+}
+
+#[test]
+fn classes_keep_their_names() {
+    let all = [Class::Conflict, Class::Transient, Class::Permanent, Class::Unfamiliar];
+    let names = ["conflict", "transient", "permanent", "unfamiliar"];
+    assert_eq!(all.map(|class| class.to_string()), names);
+}
+
+#[test]
+fn engines_keep_their_names() {
+    let all = [Engine::Postgres, Engine::Yugabyte, Engine::Cockroach, Engine::Pgd];
+    let names = ["postgresql", "yugabytedb", "cockroachdb", "pgd"];
+    assert_eq!(all.map(|engine| engine.to_string()), names);
+}
+
+#[test]
+fn phases_and_meanings_at_commit_keep_their_names() {
+    let phases = [Phase::Connect, Phase::Work, Phase::Commit];
+    assert_eq!(phases.map(Phase::as_str), ["connect", "work", "commit"]);
+    let meanings = [AtCommit::RolledBack, AtCommit::InDoubt, AtCommit::Committed];
+    assert_eq!(meanings.map(AtCommit::as_str), ["rolled_back", "in_doubt", "committed"]);
+}
+
+#[test]
+fn breaker_states_keep_their_names() {
+    let open = BreakerState::Open { retry_after: secs(1) };
+    let all = [BreakerState::Closed, open, BreakerState::HalfOpen];
+    assert_eq!(all.map(BreakerState::as_str), ["closed", "open", "half_open"]);
+}

@@ -1,0 +1,161 @@
+//! Errors as the vendors' documents, sources and bug reports word them.
+
+use pgretry_core::*;
+
+use crate::handling::{TRANSIENT, assert_handled, handled};
+use crate::support::{Bench, failure, judge};
+
+handled! { Yugabyte;
+    yb001_that_speaks_of_expiry_is_in_doubt: "YB001", "current transaction is expired or aborted" => "yb_transaction_aborted", CONFLICT_IN_DOUBT;
+    other_yb001_is_a_conflict: "YB001", "Transaction aborted" => "yb_transaction_aborted", CONFLICT;
+    yb002_is_a_conflict: "YB002", "Restart read required" => "yb_restart_read", CONFLICT;
+    yb003_is_a_conflict: "YB003", "could not serialize access due to concurrent update" => "yb_conflict", CONFLICT;
+    operation_expired_is_in_doubt: "40001", "Error during commit: Operation expired: Transaction expired" => "transaction_expired", CONFLICT_IN_DOUBT;
+    expired_or_aborted_is_in_doubt: "40001", "Transaction 5d1c expired or aborted by a conflict" => "transaction_expired", CONFLICT_IN_DOUBT;
+    prefixes_and_suffixes_do_not_hide_a_message: "40001", "All transparent retries exhausted. Restart read required (query layer retry isn't possible)" => "restart_read", CONFLICT;
+}
+
+handled! { Cockroach;
+    cockroach_restart_is_a_conflict: "40001", "restart transaction: TransactionRetryWithProtoRefreshError" => "restart_transaction", CONFLICT;
+    ambiguous_result_is_in_doubt: "40003", "result is ambiguous" => "ambiguous_result", TRANSIENT;
+    unavailable_range_is_transient: "58C00", "range unavailable" => "range_unavailable", TRANSIENT;
+    failed_internal_connection_is_transient: "58C01", "connection failed" => "range_unavailable", TRANSIENT;
+    uncategorised_error_is_unfamiliar: "XXUUU", "Call waited in the queue past deadline" => "internal_error", UNFAMILIAR;
+}
+
+handled! { Postgres;
+    dsql_conflict_is_rerun: "40001", "change conflicts with another transaction (OC000)" => "serialization_failure", CONFLICT;
+    dsql_connection_rate_is_transient: "53400", "Unable to accept connection, rate exceeded." => "connection_rate_exceeded", TRANSIENT;
+    other_quota_is_permanent: "53400", "temporary file size exceeds temp_file_limit" => "insufficient_resources", PERMANENT_IN_DOUBT;
+    dsql_row_limit_is_permanent: "54000", "transaction row limit exceeded" => "statement_error", PERMANENT;
+    not_all_of_class_40_is_retried: "40002", "integrity constraint violation" => "statement_error", PERMANENT;
+    unknown_resolution_is_in_doubt: "08007", "transaction resolution unknown" => "connection_exception", TRANSIENT;
+    standby_conflict_is_rerun: "40001", "canceling statement due to conflict with recovery" => "recovery_conflict", CONFLICT;
+    termination_is_transient: "57P01", "terminating connection due to administrator command" => "admin_shutdown", TRANSIENT;
+    crash_is_transient: "57P02", "terminating connection because of crash of another server process" => "crash_shutdown", TRANSIENT;
+    startup_is_transient: "57P03", "the database system is starting up" => "cannot_connect_now", TRANSIENT;
+    dropped_database_is_permanent: "57P04", "terminating connection due to conflict with recovery" => "server_fault", PERMANENT_IN_DOUBT;
+    idle_session_is_transient: "57P05", "terminating connection due to idle-session timeout" => "idle_session_timeout", TRANSIENT;
+    full_server_is_transient: "53300", "sorry, too many clients already" => "too_many_connections", TRANSIENT;
+    lock_timeout_is_returned: "55P03", "canceling statement due to lock timeout" => "lock_not_available", PERMANENT;
+    cancel_may_follow_a_commit: "57014", "canceling statement due to user request" => "query_canceled", PERMANENT_IN_DOUBT;
+    transaction_timeout_is_in_doubt: "25P04", "terminating connection due to transaction timeout" => "transaction_timeout", PERMANENT_IN_DOUBT;
+    stale_plan_is_returned: "0A000", "cached plan must not change result type" => "not_supported", PERMANENT;
+    bad_value_is_returned: "22012", "division by zero" => "data_exception", PERMANENT;
+    bad_password_is_returned: "28P01", "password authentication failed" => "invalid_authorization", PERMANENT;
+    translated_text_keeps_its_class: "40001", "konnte Zugriff nicht serialisieren wegen gleichzeitiger Aktualisierung" => "serialization_failure", CONFLICT;
+}
+
+#[test]
+fn other_wordings_of_yugabytes_passing_faults_are_transient() {
+    let policy = Policy::default();
+    for message in [
+        "Write request on yb.tserver.TabletServerService from 10.0.0.1:4 dropped due to backpressure. The service queue is full, it has 5000 items.",
+        "The server is overloaded. Call waited in the queue past max_time_in_queue.",
+        "Service is shutting down",
+        "Perform RPC (request call id 12) to 10.0.0.1:9100 timed out after 602.000s",
+        "UpdateTransaction RPC (request call id 3) to 10.0.0.1:9100 timed out after 5s, status: COMMITTED",
+        "Tablet 1f: tablet leader changed before async write 2.7 was replicated",
+        "Tablet 1f: tablet leader moved more than once before async writes completed",
+        "tablet leader moved more than once since async write 2.7 was issued",
+        "The tablet 1f is in TABLET_DATA_SPLIT_COMPLETED state",
+        "Write(tablet: 1f) passed its deadline 9s: Not the leader",
+        "Write(tablet: 1f) passed its deadline 9s: Leader not ready to serve requests",
+        "Write(tablet: 1f) passed its deadline 9s: Rejecting because of planned step down",
+        "Write(tablet: 1f) passed its deadline 9s: Replication failed",
+        "GetTableSchema timed out after deadline expired",
+    ] {
+        assert_handled(&judge(&policy, &ServerError::new("XX000", message)), TRANSIENT);
+    }
+}
+
+fn assert_pgbouncer(class: Class, messages: &[&str]) {
+    let policy = Policy::default();
+    // PgBouncer sent these as ERROR before 2021, and closes the connection either way.
+    for (message, fatal) in messages.iter().flat_map(|m| [(m, true), (m, false)]) {
+        let verdict = judge(&policy, &ServerError::new("08P01", *message).with_fatal(fatal));
+        assert!(verdict.spends_connection(), "{message}");
+        assert_handled(&verdict, (class, AtCommit::InDoubt));
+    }
+}
+
+#[test]
+fn pgbouncers_passing_faults_are_transient_and_in_doubt() {
+    assert_pgbouncer(
+        Class::Transient,
+        &[
+            "query_wait_timeout",
+            "query_timeout",
+            "server shutting down",
+            "server login has been failing, cached error: connect failed (server_login_retry)",
+            "server login has been failing, try again later (server_login_retry)",
+            "pgbouncer cannot connect to server",
+            "no more connections allowed (max_client_conn)",
+            "client connections exceeded (max_db_client_connections)",
+            "client connections exceeded (max_user_client_connections)",
+            "pooler is shutting down",
+            "client_login_timeout",
+            "client_login_timeout (server down)",
+            "client_idle_timeout",
+            "idle transaction timeout",
+            "query timeout",
+            "transaction timeout",
+            "server conn crashed?",
+        ],
+    );
+}
+
+#[test]
+fn pgbouncers_refusals_and_real_protocol_violations_are_permanent() {
+    assert_pgbouncer(
+        Class::Permanent,
+        &[
+            "no such database: shop",
+            "unsupported startup parameter: options",
+            "password authentication failed",
+            "SASL authentication failed",
+            "transaction blocks not allowed in statement pooling mode",
+            "invalid message format",
+        ],
+    );
+}
+
+fn after_xxa00(policy: &Policy, effect: Effect, phase: Phase) -> Step {
+    let error = ServerError::new("XXA00", "transaction committed but schema change aborted");
+    let verdict = policy.judge(Cause::Server(&error), Engine::Cockroach);
+    let mut bench = Bench::new(policy);
+    let mut call = bench.call(effect);
+    bench.fail(&mut call, Setback::new(&verdict, phase).witnessed(true))
+}
+
+fn with_and_without_a_rule_for_xxa00() -> [Policy; 2] {
+    let retried = Policy::builder().rule(CustomRule::new("again", "XXA00", Class::Conflict));
+    [Policy::default(), retried.build().unwrap()]
+}
+
+#[test]
+fn xxa00_at_a_commit_point_is_an_error_that_committed() {
+    for policy in with_and_without_a_rule_for_xxa00() {
+        for effect in [Effect::AtMostOnce, Effect::Idempotent, Effect::Keyed] {
+            let step = after_xxa00(&policy, effect, Phase::Commit);
+            assert_eq!(step, failure(Stop::NotRetryable, Outcome::Committed));
+        }
+    }
+}
+
+#[test]
+fn xxa00_before_commit_is_unknown_and_never_rerun() {
+    for policy in with_and_without_a_rule_for_xxa00() {
+        let step = after_xxa00(&policy, Effect::AtMostOnce, Phase::Work);
+        assert_eq!(step, failure(Stop::Unresolved, Outcome::Unknown));
+    }
+}
+
+#[test]
+fn xxa00_cannot_speak_of_work_that_was_not_sent_or_writes_nothing() {
+    for (effect, phase) in [(Effect::AtMostOnce, Phase::Connect), (Effect::ReadOnly, Phase::Commit)]
+    {
+        let step = after_xxa00(&Policy::default(), effect, phase);
+        assert_eq!(step, failure(Stop::NotRetryable, Outcome::NotCommitted));
+    }
+}
