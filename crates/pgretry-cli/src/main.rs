@@ -1,2 +1,107 @@
-//! .
-fn main() {}
+//! The `pgretry` command. Each subcommand is a module with an `Args` and a `run`.
+
+mod completions;
+mod connect;
+mod exec;
+mod explain;
+mod input;
+mod output;
+mod rules;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use pgretry_core::Outcome;
+
+use crate::output::Format;
+
+/// Safe retries for PostgreSQL, YugabyteDB and EDB PGD.
+#[derive(Parser)]
+#[command(name = "pgretry", version, after_help = EXAMPLES)]
+struct Cli {
+    /// Print JSON on standard output
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  pgretry explain 'ERROR: deadlock detected (SQLSTATE 40P01)'
+  pgretry exec --url postgres://app@db/shop -c 'UPDATE stock SET n = n - 1 WHERE id = 7'
+  pgretry doctor --url postgres://app@db/shop";
+
+#[derive(Subcommand)]
+enum Command {
+    Explain(explain::Args),
+    Rules(rules::Args),
+    Completions(completions::Args),
+}
+
+/// How the process ends. A subcommand that returns `Err` has refused its input, and has changed
+/// nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Exit {
+    /// Done; for `exec` and `resolve`, committed.
+    Success = 0,
+    /// Not done; for `exec` and `resolve`, not committed.
+    Failure = 1,
+    /// Wrong usage or refused input.
+    Refused = 2,
+    /// The work may or may not have committed.
+    Unknown = 3,
+}
+
+impl From<Outcome> for Exit {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::Committed => Self::Success,
+            Outcome::NotCommitted => Self::Failure,
+            Outcome::Unknown => Self::Unknown,
+        }
+    }
+}
+
+impl Command {
+    async fn run(self, format: Format) -> anyhow::Result<Exit> {
+        match self {
+            Self::Explain(args) => explain::run(&args, format),
+            Self::Rules(args) => rules::run(&args, format),
+            Self::Completions(args) => completions::run(&args, format),
+        }
+    }
+}
+
+#[tokio::main(flavor = "multi_thread", worker_threads = 2)]
+async fn main() -> ExitCode {
+    let Cli { json, command } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return ExitCode::from(explain_usage(&error) as u8),
+    };
+    let format = if json { Format::Json } else { Format::Text };
+    let exit = command.run(format).await.unwrap_or_else(|error| {
+        output::error(format, &error);
+        Exit::Refused
+    });
+    ExitCode::from(exit as u8)
+}
+
+fn explain_usage(error: &clap::Error) -> Exit {
+    if error.use_stderr() {
+        // clap quotes the offending argument, which may be a URL with its password.
+        output::note(error.render().to_string().trim_end());
+        Exit::Refused
+    } else {
+        drop(error.print());
+        Exit::Success
+    }
+}
+
+/// The same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() }
+}

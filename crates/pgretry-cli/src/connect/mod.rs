@@ -1,0 +1,51 @@
+//! Finding the server as psql would.
+
+mod conninfo;
+mod node;
+mod pgpass;
+mod settings;
+mod tls;
+mod verifier;
+
+use anyhow::Context;
+use deadpool_postgres::{Manager, ManagerConfig, Pool, PoolBuilder, Runtime};
+use tokio_postgres::error::DbError;
+
+pub(crate) use node::Node;
+use settings::Settings;
+
+/// The `--url` flag.
+#[derive(clap::Args)]
+pub(crate) struct ServerArgs {
+    /// The server, as postgres://user@host:port/dbname or as key=value pairs; each of several
+    /// hosts is a node. PG* variables and ~/.pgpass fill in the rest
+    #[arg(long, env = "DATABASE_URL", hide_env_values = true)]
+    url: Option<String>,
+}
+
+impl ServerArgs {
+    pub(crate) fn nodes(&self) -> anyhow::Result<Vec<Node>> {
+        nodes(self.url.as_deref().unwrap_or_default())
+    }
+}
+
+/// One node for each host of a connection string, and at least one. Nothing is connected yet.
+pub(crate) fn nodes(connection_string: &str) -> anyhow::Result<Vec<Node>> {
+    Settings::gather(connection_string)
+        .and_then(|settings| Node::all(&settings))
+        .context("connection settings")
+}
+
+impl Node {
+    /// Passes on what the server says with RAISE NOTICE and the like.
+    pub(crate) fn on_notice(mut self, on_notice: fn(&DbError)) -> Self {
+        self.on_notice = on_notice;
+        self
+    }
+
+    pub(crate) fn pool(&self) -> PoolBuilder {
+        let config = self.config.clone();
+        let manager = Manager::from_connect(config, self.clone(), ManagerConfig::default());
+        Pool::builder(manager).runtime(Runtime::Tokio1)
+    }
+}

@@ -1,0 +1,145 @@
+//! libpq's settings, from the connection string, then the service file, then the environment.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, bail, ensure};
+
+use super::conninfo::{self, Pairs};
+use crate::input::{self, MIB};
+
+/// Each keyword that is understood, and its environment variable.
+const KEYWORDS: &[(&str, Option<&str>)] = &[
+    ("host", Some("PGHOST")),
+    ("hostaddr", Some("PGHOSTADDR")),
+    ("port", Some("PGPORT")),
+    ("dbname", Some("PGDATABASE")),
+    ("user", Some("PGUSER")),
+    ("password", Some("PGPASSWORD")),
+    ("passfile", Some("PGPASSFILE")),
+    ("service", Some("PGSERVICE")),
+    ("options", Some("PGOPTIONS")),
+    ("application_name", Some("PGAPPNAME")),
+    ("fallback_application_name", None),
+    ("connect_timeout", Some("PGCONNECT_TIMEOUT")),
+    ("channel_binding", Some("PGCHANNELBINDING")),
+    ("sslmode", Some("PGSSLMODE")),
+    ("sslrootcert", Some("PGSSLROOTCERT")),
+    ("sslcert", Some("PGSSLCERT")),
+    ("sslkey", Some("PGSSLKEY")),
+    ("sslsni", Some("PGSSLSNI")),
+    ("sslnegotiation", Some("PGSSLNEGOTIATION")),
+    ("ssl_min_protocol_version", Some("PGSSLMINPROTOCOLVERSION")),
+    ("gssencmode", Some("PGGSSENCMODE")),
+    ("target_session_attrs", Some("PGTARGETSESSIONATTRS")),
+    ("keepalives", None),
+    ("keepalives_idle", None),
+    ("keepalives_interval", None),
+    ("keepalives_count", None),
+    ("tcp_user_timeout", None),
+    // Without effect: text is always UTF-8, and hosts are tried in order.
+    ("client_encoding", None),
+    ("load_balance_hosts", None),
+];
+
+/// Protections that cannot be given here. To ignore one would be to drop it in silence.
+const UNSUPPORTED: [&str; 4] = ["PGREQUIREAUTH", "PGREQUIREPEER", "PGSSLCRL", "PGSSLCRLDIR"];
+
+/// Has no `Debug`, for it holds the password.
+#[derive(Default)]
+pub(super) struct Settings(BTreeMap<String, String>);
+
+impl Settings {
+    pub(super) fn gather(connection_string: &str) -> anyhow::Result<Self> {
+        let mut settings = Self::default();
+        settings.fill(conninfo::parse(connection_string)?)?;
+        if let Some(name) = settings.0.get("service").cloned().or_else(|| variable("PGSERVICE")) {
+            settings.fill(service(&name)?)?;
+        }
+        let from_environment =
+            |(key, name): &(&str, Option<&str>)| Some(((*key).to_owned(), variable((*name)?)?));
+        settings.fill(KEYWORDS.iter().filter_map(from_environment).collect())?;
+        if let Some(name) = UNSUPPORTED.iter().find(|name| variable(name).is_some()) {
+            bail!("{name} is set, and pgretry does not support it");
+        }
+        Ok(settings)
+    }
+
+    /// Adds what is not yet set. Of two values in `pairs`, the later counts.
+    fn fill(&mut self, pairs: Pairs) -> anyhow::Result<()> {
+        let mut follows_password = false;
+        for (key, _) in &pairs {
+            if !KEYWORDS.iter().any(|(known, _)| known == key) {
+                ensure!(!follows_password, "the setting after the password is not supported");
+                bail!("the setting {key:?} is not supported");
+            }
+            follows_password = key == "password";
+        }
+        for (key, value) in pairs.into_iter().rev() {
+            self.0.entry(key).or_insert(value);
+        }
+        Ok(())
+    }
+
+    /// An empty value asks for the default, as in libpq.
+    pub(super) fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    pub(super) fn list(&self, key: &str) -> Vec<&str> {
+        self.get(key).map_or_else(Vec::new, |list| list.split(',').map(str::trim).collect())
+    }
+
+    pub(super) fn number<T: FromStr>(&self, key: &str) -> anyhow::Result<Option<T>> {
+        let parse = |value: &str| value.trim().parse().ok();
+        let number = |value| parse(value).with_context(|| format!("{key} must be a whole number"));
+        self.get(key).map(number).transpose()
+    }
+
+    pub(super) fn choice<T: Copy>(
+        &self,
+        key: &str,
+        choices: &[(&str, T)],
+    ) -> anyhow::Result<Option<T>> {
+        let Some(value) = self.get(key) else { return Ok(None) };
+        let chosen = choices.iter().find(|(name, _)| *name == value).with_context(|| {
+            let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+            format!("{key} must be one of {}", names.join(", "))
+        })?;
+        Ok(Some(chosen.1))
+    }
+
+    /// The file that `key` names, or else `default` in the home directory if it is there.
+    pub(super) fn file(&self, key: &str, default: &str) -> Option<PathBuf> {
+        let at_home = || Some(env::home_dir()?.join(default)).filter(|path| path.exists());
+        self.get(key).map(PathBuf::from).or_else(at_home)
+    }
+}
+
+pub(super) fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn service(name: &str) -> anyhow::Result<Pairs> {
+    let own = variable("PGSERVICEFILE").map(PathBuf::from);
+    let own = own.or_else(|| Some(env::home_dir()?.join(".pg_service.conf")));
+    let shared = variable("PGSYSCONFDIR").map(|dir| PathBuf::from(dir).join("pg_service.conf"));
+    let header = format!("[{name}]");
+    for path in own.into_iter().chain(shared).filter(|path| path.exists()) {
+        let text = input::text_file(&path, MIB)?;
+        let mut lines = text.lines().map(str::trim).skip_while(|line| *line != header);
+        if lines.next().is_none() {
+            continue;
+        }
+        let section = lines.take_while(|line| !line.starts_with('['));
+        let pair = |line: &str| {
+            let missing = || format!("{}: a line of {header} has no =", path.display());
+            let (key, value) = line.split_once('=').with_context(missing)?;
+            Ok((key.trim().to_owned(), value.trim().to_owned()))
+        };
+        return section.filter(|l| !l.is_empty() && !l.starts_with('#')).map(pair).collect();
+    }
+    bail!("no service file defines {header}")
+}

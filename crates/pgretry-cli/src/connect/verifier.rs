@@ -1,0 +1,122 @@
+//! Checks a server's certificate as libpq does. rustls alone has no `require` or `verify-ca`, and
+//! refuses two things that are usual among databases: a self-signed certificate that is its own
+//! root, and a host named only in the Common Name.
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use x509_cert::Certificate;
+use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
+use x509_cert::der::{Decode, Encode};
+use x509_cert::ext::pkix::SubjectAltName;
+use x509_cert::ext::pkix::name::GeneralName;
+
+#[derive(Debug)]
+pub(super) struct Verifier {
+    roots: Option<Vec<CertificateDer<'static>>>,
+    checks_name: bool,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl Verifier {
+    pub(super) fn new(
+        roots: Option<Vec<CertificateDer<'static>>>,
+        checks_name: bool,
+        algorithms: WebPkiSupportedAlgorithms,
+    ) -> Self {
+        Self { roots, checks_name, algorithms }
+    }
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        der: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        host: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let Some(roots) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
+        let certificate = decode(der)?;
+        if roots.contains(der) {
+            check_dates(&certificate, now)?;
+        } else {
+            let mut store = RootCertStore::empty();
+            store.add_parsable_certificates(roots.iter().cloned());
+            let (parsed, all) = (ParsedCertificate::try_from(der)?, self.algorithms.all);
+            verify_server_cert_signed_by_trust_anchor(&parsed, &store, intermediates, now, all)?;
+        }
+        if self.checks_name && !common_name_covers(&certificate, host) {
+            verify_server_name(&ParsedCertificate::try_from(der)?, host)?;
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        der: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        crypto::verify_tls12_signature(message, der, signed, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        der: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        // By the bare key, so that `require` also works with a version 1 certificate.
+        let key = decode(der)?.tbs_certificate.subject_public_key_info.to_der();
+        let key = key.map_err(|_| CertificateError::BadEncoding)?;
+        crypto::verify_tls13_signature_with_raw_key(message, &key.into(), signed, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+fn decode(der: &CertificateDer<'_>) -> Result<Certificate, CertificateError> {
+    Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)
+}
+
+fn check_dates(certificate: &Certificate, now: UnixTime) -> Result<(), CertificateError> {
+    let validity = certificate.tbs_certificate.validity;
+    if now.as_secs() < validity.not_before.to_unix_duration().as_secs() {
+        Err(CertificateError::NotValidYet)
+    } else if now.as_secs() > validity.not_after.to_unix_duration().as_secs() {
+        Err(CertificateError::Expired)
+    } else {
+        Ok(())
+    }
+}
+
+/// The Common Name counts only where no alternative name is of the host's kind.
+fn common_name_covers(certificate: &Certificate, host: &ServerName<'_>) -> bool {
+    let certificate = &certificate.tbs_certificate;
+    let Ok(alternatives) = certificate.get::<SubjectAltName>() else { return false };
+    let is_address = matches!(host, ServerName::IpAddress(_));
+    let is_overruled = alternatives.iter().flat_map(|(_, names)| &names.0).any(|name| match name {
+        GeneralName::DnsName(_) => !is_address,
+        GeneralName::IpAddress(_) => is_address,
+        _ => false,
+    });
+    let mut attributes = certificate.subject.0.iter().flat_map(|part| part.0.iter());
+    let Some(name) = attributes.find(|attribute| attribute.oid == COMMON_NAME) else {
+        return false;
+    };
+    let (name, host) = (name.value.value(), host.to_str());
+    let covers = match (name.strip_prefix(b"*."), host.split_once('.')) {
+        (Some(domain), Some((_, rest))) if !is_address => {
+            domain.eq_ignore_ascii_case(rest.as_bytes())
+        }
+        _ => name.eq_ignore_ascii_case(host.as_bytes()),
+    };
+    covers && !is_overruled
+}

@@ -1,0 +1,4 @@
+mod begin;
+mod script;
+#[cfg(test)]
+mod tests;

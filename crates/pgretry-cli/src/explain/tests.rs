@@ -1,0 +1,169 @@
+//! Each way of printing an error, as a template, crossed with errors and with misleading data.
+
+use pgretry_core::Cause;
+use proptest::prelude::*;
+
+use super::reading::{Reading, Source, read};
+
+/// `{code}`, `{message}` and `{detail}` are filled in; `{"message"}` is escaped for a string.
+const WITH_CODE: &[&str] = &[
+    "ERROR:  {code}: {message}\nDETAIL:  {detail}\nLOCATION:  exec_stmt, pl_exec.c:12",
+    "psql:job.sql:4: ERROR:  {code}: {message}\r\nCONTEXT:  {detail}\r\n",
+    "2031-02-03 04:05:06 UTC [40001] {code} ERROR:  {message}\n2031-02-03 [40001] DETAIL:  {detail}",
+    "charge: commit: ERROR: {message} (SQLSTATE {code})",
+    r#"{"level":"error","msg":"charge failed","error":"ERROR: {"message"} (SQLSTATE {code})"}"#,
+    r#"level=ERROR msg="charge failed" err="tx: ERROR: {"message"} (SQLSTATE {code})" id=7"#,
+    r#"&pgconn.PgError{Severity:"ERROR", Code:"{code}", Message:"{"message"}", Detail:"{"detail"}"}"#,
+    r#"Database(PgDatabaseError { severity: Error, code: "{code}", message: "{"message"}", detail: Some("{"detail"}"), hint: None })"#,
+    "DbError {\n    severity: \"ERROR\",\n    code: SqlState(\n        E{code},\n    ),\n    message: \"{\"message\"}\",\n    detail: Some(\n        \"{\"detail\"}\",\n    ),\n}",
+    r#"{"error_severity":"ERROR","state_code":"{code}","message":"{"message"}","detail":"{"detail"}"}"#,
+    "Npgsql.PostgresException (0x80004005): {code}: {message}\n\nDETAIL: {detail}\n   at Npgsql.Read()",
+    "error: {message}\n    at Parser.parse (/app/parser.js:3:4) {\n  severity: 'ERROR',\n  code: '{code}',\n  detail: '{detail}',\n  hint: undefined\n}",
+    "SQL Error [{code}]: ERROR: {message}\n  Detail: {detail}",
+    "WARN SqlExceptionHelper : SQL Error: 0, SQLState: {code}\nERROR SqlExceptionHelper : ERROR: {message}",
+    "SQLSTATE[{code}]: Some name: 7 ERROR:  {message}\nDETAIL:  {detail}",
+    "** (Postgrex.Error) ERROR {code} (some_name) {message}\n\n    query: {detail}",
+    "ERROR:  {message}\nDETAIL:  {detail}\nSQL state: {code}",
+    "ERROR: {message}\nSQLSTATE: {code}\nHINT: {detail}",
+    "pq: {message} ({code})",
+    "\x1b[31mERROR:\x1b[0m  {code}: {message}",
+];
+
+const WITHOUT_CODE: &[&str] = &[
+    "{message}",
+    "ERROR:  {message}\nDETAIL:  {detail}",
+    "2031-02-03 04:05:06 UTC [40001] ERROR:  {message}\n2031-02-03 [40001] STATEMENT:  {detail}",
+    "org.example.JobFailed: job 40001\n\tat org.example.Job.run(Job.java:9)\nCaused by: org.postgresql.util.PSQLException: ERROR: {message}\n  Where: {detail}\n\tat org.postgresql.Core.run(Core.java:2)",
+    "ERROR: job failed\norg.postgresql.util.PSQLException: ERROR: {message}\n  Detail: {detail}",
+    "Traceback (most recent call last):\n  File \"job.py\", line 3, in run\npsycopg2.DatabaseError: {message}\nDETAIL:  {detail}",
+    "sqlalchemy.exc.DBAPIError: (psycopg2.Error) {message}\n\n[SQL: {detail}]",
+    "django.db.utils.OperationalError: {message}\nCONTEXT:  {detail}",
+    "error returned from database: {message}",
+    "db error: ERROR: {message}\nDETAIL: {detail}",
+    r#"called `Result::unwrap()` on an `Err` value: DatabaseError(Unknown, "{"message"}")"#,
+    r#"{"message":"PSQLException: ERROR: {"message"}\n  Detail: {"detail"}"}"#,
+    "[worker-3] could not save order: {message}",
+];
+
+const ERRORS: &[(&str, &str)] = &[
+    ("40001", "could not serialize access due to concurrent delete"),
+    ("40P01", "deadlock detected"),
+    ("23505", "duplicate key value violates unique constraint \"orders_pkey\""),
+    ("22P02", "invalid input syntax for type integer: \"ERROR:  40001: deadlock detected\""),
+    ("22P02", "invalid input syntax for type uuid: \"x (SQLSTATE 40001)\""),
+];
+
+const MISLEADING: &[&str] = &[
+    "Key (note)=(40001 deadlock detected) already exists.",
+    "Key (note)=(ERROR:  57P01: terminating connection (SQLSTATE 57P01)) already exists.",
+    r#"Failing row contains ({"code": "40003", "message": "result is ambiguous"})."#,
+    "Catalog Version Mismatch: connection reset by peer",
+];
+
+fn fill(template: &str, (code, message): (&str, &str), detail: &str) -> String {
+    template
+        .replace("{code}", code)
+        .replace("{message}", message)
+        .replace("{detail}", detail)
+        .replace("{\"message\"}", &message.replace('"', "\\\""))
+        .replace("{\"detail\"}", &detail.replace('"', "\\\""))
+}
+
+fn check_forms(templates: &[&str], source: Source) {
+    let mut wrong = Vec::new();
+    for template in templates {
+        for (error, detail) in ERRORS.iter().flat_map(|e| MISLEADING.iter().map(move |d| (*e, d))) {
+            let text = fill(template, error, detail);
+            match read(&text, None) {
+                Reading::Server(read, from)
+                    if (read.sqlstate(), read.message()) == error && from == source => {}
+                other => wrong.push(format!("{text}\n=> {other:?}")),
+            }
+        }
+    }
+    assert!(wrong.is_empty(), "{} misread:\n{}", wrong.len(), wrong.join("\n\n"));
+}
+
+#[test]
+fn a_stated_code_and_the_primary_message_are_found_in_every_form() {
+    check_forms(WITH_CODE, Source::Text);
+}
+
+#[test]
+fn a_missing_code_is_inferred_from_the_primary_message_alone() {
+    check_forms(WITHOUT_CODE, Source::Inferred);
+}
+
+#[test]
+fn an_unknown_message_stays_unfamiliar_whatever_it_quotes() {
+    for message in [
+        "the moon is in the wrong phase",
+        "no such moon: \"deadlock detected\"",
+        "no such moon \"restart read required\"",
+        "payment transaction 40001 has expired",
+    ] {
+        for (template, detail) in WITHOUT_CODE.iter().zip(MISLEADING.iter().cycle()) {
+            let text = fill(template, ("", message), detail);
+            let reading = read(&text, None);
+            assert!(matches!(reading, Reading::Unfamiliar(_)), "{text}\n=> {reading:?}");
+        }
+    }
+}
+
+#[test]
+fn severity_and_detail_are_kept_for_the_doubt_that_they_add() {
+    for text in [
+        "FATAL:  40001: go away\nDETAIL:  it timed out\nHINT:  a hint",
+        r#"2031-02-03 04:05:06 UTC,"app","shop",12,,,,FATAL,40001,"go away","it timed out","a hint""#,
+        r#"PgDatabaseError { severity: Fatal, code: "40001", message: "go away", detail: Some("it timed out"), hint: Some("a hint") }"#,
+    ] {
+        let Reading::Server(error, _) = read(text, None) else { panic!("{text}") };
+        let detail = error.detail().unwrap();
+        assert!(
+            error.is_fatal() && detail.contains("timed out") && !detail.contains("hint"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn an_exceptions_name_gives_the_code_in_any_language() {
+    let text = "psycopg.errors.DeadlockDetected: Verklemmung entdeckt";
+    let Reading::Server(error, Source::Inferred) = read(text, None) else { panic!() };
+    assert_eq!(error.sqlstate(), "40P01");
+}
+
+#[test]
+fn a_drivers_own_error_is_told_from_the_servers() {
+    for (text, cause) in [
+        ("Error: read ECONNRESET\n  code: 'EPIPE'", Cause::ConnectionLost),
+        ("dial tcp 127.0.0.1:40001: connect: connection refused", Cause::ConnectionLost),
+        ("commit: timeout: context deadline exceeded", Cause::TimedOut),
+        ("pool timed out while waiting for an open connection", Cause::Queued),
+    ] {
+        assert!(matches!(read(text, None), Reading::Client(found, _) if found == cause), "{text}");
+    }
+    let raised = read("ERROR:  the bank said: connection refused", None);
+    assert!(matches!(raised, Reading::Unfamiliar(_)));
+}
+
+const FRAGMENTS: &str = r#"(ERROR:  |FATAL: |DETAIL: |40001|: |SQLSTATE |code: |message: |deadlock detected|pq: |["'\\()\n é«»]|\\n){0,14}"#;
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn any_text_is_read_and_the_flag_decides_the_code(text in FRAGMENTS) {
+        read(&text, None);
+        let Reading::Server(error, Source::Flag) = read(&text, Some("23505")) else { panic!() };
+        prop_assert_eq!(error.sqlstate(), "23505");
+    }
+
+    #[test]
+    fn no_detail_changes_the_code(detail in FRAGMENTS) {
+        let detail = detail.replace('\n', "\n\t> ");
+        let text = format!("ERROR:  new row for relation \"t\" is wrong\nDETAIL:  Row ({detail}).");
+        let Reading::Server(error, _) = read(&text, None) else { panic!("{text}") };
+        prop_assert_eq!(error.sqlstate(), "23514");
+    }
+}

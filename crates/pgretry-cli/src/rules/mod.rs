@@ -1,0 +1,86 @@
+//! `pgretry rules`
+
+mod json;
+mod page;
+
+use pgretry_core::{Policy, Rule};
+
+use crate::Exit;
+use crate::input::PolicyArgs;
+use crate::output::{self, Format, PLAIN};
+
+/// Print the rules that decide which errors are retried
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  pgretry rules
+  pgretry rules --json --policy retry.toml > rules.json")]
+pub(crate) struct Args {
+    /// Print the manual's page about the rules
+    #[arg(long)]
+    markdown: bool,
+
+    #[command(flatten)]
+    policy: PolicyArgs,
+}
+
+pub(crate) fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
+    let policy = args.policy.load()?;
+    let table = Table::new(&policy);
+    match (format, args.markdown) {
+        (Format::Json, true) => anyhow::bail!("choose one of --json and --markdown"),
+        (Format::Json, false) => output::json(&json::document(&table)),
+        (Format::Text, true) => output::line(page::markdown(&table).trim_end()),
+        (Format::Text, false) => print(&table),
+    }
+    Ok(Exit::Success)
+}
+
+/// A policy's rules by kind, each in the order in which they are tried.
+struct Table<'a> {
+    custom: Vec<&'a Rule>,
+    server: Vec<&'a Rule>,
+    client: Vec<&'a Rule>,
+}
+
+impl<'a> Table<'a> {
+    fn new(policy: &'a Policy) -> Self {
+        let defaults = Policy::default();
+        let is_built_in = |rule: &&Rule| defaults.rules().any(|known| known.id() == rule.id());
+        let (built_in, custom): (Vec<_>, _) = policy.rules().partition(is_built_in);
+        let (server, client) = built_in.iter().partition(|rule| rule.sqlstates().next().is_some());
+        Self { custom, server, client }
+    }
+}
+
+fn print(table: &Table<'_>) {
+    output::labelled(
+        PLAIN,
+        format!("{:<36}{:<12}{:<13}SQLSTATE", "RULE", "CLASS", "AT COMMIT"),
+        "",
+    );
+    for rule in &table.custom {
+        print_rule(rule, "as built in");
+    }
+    for rule in table.server.iter().chain(&table.client) {
+        print_rule(rule, &rule.at_commit().as_str().replace('_', " "));
+    }
+    output::line(
+        "\nThe first rule that matches decides. Conflicts and transient errors are retried, once it \
+         is sure\nthat nothing committed. `pgretry explain` gives a rule's cause and what to check.",
+    );
+}
+
+fn print_rule(rule: &Rule, at_commit: &str) {
+    const INDENT: usize = 36 + 12 + 13;
+    let codes: Vec<_> = rule.sqlstates().collect();
+    let mut lines = codes.chunks(6).map(|codes| codes.join(" "));
+    let first = lines.next().unwrap_or_else(|| "none".to_owned());
+    output::line(format!("{:<35} {:<12}{at_commit:<13}{first}", rule.id(), rule.class()));
+    for line in lines {
+        output::line(format!("{:INDENT$}{line}", ""));
+    }
+    for message in rule.messages() {
+        output::line(format!("    with \"{message}\""));
+    }
+}
