@@ -1,1 +1,39 @@
-//! .
+//! A test kit for PostgreSQL clients, for Linux and macOS.
+//!
+//! - [`Cluster`]: a throwaway server that can crash, restart and fail over.
+//! - [`Relay`]: sits between a client and a server, and injects a [`Fault`] at a [`Point`].
+//!
+//! ```
+//! use pgretry_lab::{Cluster, Fault, Point, Relay, connect};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), pgretry_lab::Error> {
+//! let cluster = Cluster::start().await?;
+//! let judge = cluster.connect().await?;
+//! judge.batch_execute("CREATE TABLE payment (id int)").await?;
+//!
+//! let relay = Relay::start(&cluster.url()).await?;
+//! relay.inject(Point::Commit, Fault::CutAfter);
+//! let client = connect(&relay.url()).await?;
+//! client.batch_execute("BEGIN; INSERT INTO payment VALUES (1)").await?;
+//!
+//! // The client sees a failure, and yet the payment was made.
+//! assert!(client.batch_execute("COMMIT").await.is_err());
+//! assert_eq!(judge.query("TABLE payment", &[]).await?.len(), 1);
+//! # Ok(()) }
+//! ```
+
+mod cluster;
+mod error;
+mod port;
+mod programs;
+mod relay;
+mod sandbox;
+mod support;
+mod url;
+
+pub use cluster::{Cluster, ClusterBuilder, Replication};
+pub use error::Error;
+pub use programs::bindir;
+pub use relay::{Fault, FaultEvent, Injection, Plan, Point, Relay, ServerError};
+pub use support::{connect, wait_until};
+pub use url::with_addr;

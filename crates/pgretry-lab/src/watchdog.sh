@@ -1,0 +1,23 @@
+#!/bin/sh
+# Cleans up after one sandbox, whose folder is $1. Its owner writes a line with the id of each
+# process that it starts, and an empty line once that has ended. The pipe closes when the owner
+# lets go of it or dies, in whatever way.
+trap '' INT TERM HUP
+dir=$1
+pid=
+while read -r line; do pid=$line; done
+
+if [ -n "$pid" ] && kill -QUIT "$pid"; then
+    # PostgreSQL removes its pid file last, after it has ended its children.
+    tries=0
+    while [ -e "$dir/data/postmaster.pid" ] && kill -0 "$pid" && [ $((tries += 1)) -lt 200 ]; do
+        sleep 0.05
+    done
+    kill -KILL "$pid"
+fi
+
+# A server that was killed leaves its shared memory behind.
+segment=$(sed -n '7s/.* //p' "$dir/data/postmaster.pid")
+[ -z "$segment" ] || ipcrm -m "$segment"
+
+rm -rf "$dir" || { sleep 2 && rm -rf "$dir"; }
