@@ -153,8 +153,11 @@ fn xxa00_before_commit_is_unknown_and_never_rerun() {
 
 #[test]
 fn xxa00_cannot_speak_of_work_that_was_not_sent_or_writes_nothing() {
-    for (effect, phase) in [(Effect::AtMostOnce, Phase::Connect), (Effect::ReadOnly, Phase::Commit)]
-    {
+    for (effect, phase) in [
+        (Effect::AtMostOnce, Phase::Connect),
+        (Effect::ReadOnly, Phase::Work),
+        (Effect::ReadOnly, Phase::Commit),
+    ] {
         let step = after_xxa00(&Policy::default(), effect, phase);
         assert_eq!(step, failure(Stop::NotRetryable, Outcome::NotCommitted));
     }

@@ -1,0 +1,157 @@
+//! A deterministic simulation of concurrent calls through faults. See docs/testing.md.
+//!
+//! `PGRETRY_SIM_SEEDS` sets how many seeds run, and `PGRETRY_SIM_SEED` replays one with a trace.
+
+mod audit;
+mod caller;
+mod messages;
+mod scenario;
+mod server;
+mod world;
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use audit::Violation;
+use scenario::Bug;
+
+const USUAL_SEEDS: u64 = 20_000;
+
+/// How often each thing of note happened.
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Tally(BTreeMap<&'static str, u64>);
+
+impl Tally {
+    fn count(&mut self, what: &'static str) {
+        *self.0.entry(what).or_default() += 1;
+    }
+
+    fn add(&mut self, other: &Self) {
+        for (what, times) in &other.0 {
+            *self.0.entry(what).or_default() += times;
+        }
+    }
+}
+
+fn setting(name: &str) -> Option<u64> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number, not {text:?}")))
+}
+
+fn run(seed: u64, traced: bool) -> Tally {
+    let result = std::panic::catch_unwind(|| world::run(seed, None, traced));
+    result.unwrap_or(Err(Violation::Panicked)).unwrap_or_else(|violation| {
+        panic!(
+            "seed {seed}: {violation:?}\nreplay it with: PGRETRY_SIM_SEED={seed} \
+             cargo test -p pgretry-core --test core the_promise_holds -- --nocapture"
+        )
+    })
+}
+
+#[test]
+fn the_promise_holds_and_so_do_the_limits() {
+    if let Some(seed) = setting("PGRETRY_SIM_SEED") {
+        run(seed, true);
+        return;
+    }
+    let seeds = setting("PGRETRY_SIM_SEEDS").unwrap_or(USUAL_SEEDS);
+    assert!(seeds > 0, "PGRETRY_SIM_SEEDS must be at least 1");
+    let (started, mut total) = (Instant::now(), Tally::default());
+    for seed in 0..seeds {
+        total.add(&run(seed, false));
+    }
+    println!("{seeds} seeds in {:.1?}", started.elapsed());
+    for (what, times) in total.0 {
+        println!("{times:>10}  {what}");
+    }
+}
+
+#[test]
+fn every_hazard_and_every_ending_occurs_in_the_usual_seeds() {
+    let mut missing = vec![
+        "messages lost or late",
+        "late commits fenced",
+        "commits refused as expired",
+        "local commits lost in a failover",
+        "commits without the CAMO partner",
+        "questions about a pruned commit",
+        "questions about a reused transaction id",
+        "tickets settled later",
+        "calls dropped",
+        "probes",
+        "answers: committed",
+        "answers: not committed",
+        "answers: in progress",
+        "answers: unknown",
+        "endings: Ok",
+        "endings: error, committed",
+        "endings: error, not committed",
+        "endings: error, unknown",
+        "stops: attempts",
+        "stops: window",
+        "stops: deadline",
+        "stops: breaker",
+    ];
+    for seed in 0..USUAL_SEEDS {
+        let tally = run(seed, false);
+        missing.retain(|what| !tally.0.contains_key(what));
+        if missing.is_empty() {
+            return;
+        }
+    }
+    panic!("never happened: {missing:?}");
+}
+
+#[test]
+fn a_seed_always_runs_the_same_way() {
+    for seed in 0..20 {
+        assert_eq!(run(seed, false), run(seed, false));
+    }
+}
+
+#[track_caller]
+fn assert_caught(bug: Bug, is_symptom: fn(Violation) -> bool) {
+    let shows = |seed: &u64| world::run(*seed, Some(bug), false).is_err_and(is_symptom);
+    let seed = (0..USUAL_SEEDS).find(shows).expect("the planted bug went unnoticed");
+    println!("{bug:?} is caught at seed {seed}");
+    // The bug is to blame, not the seed.
+    run(seed, false);
+}
+
+fn applied_twice(violation: Violation) -> bool {
+    matches!(violation, Violation::AppliedTwice(_))
+}
+
+fn wrong_not_committed(violation: Violation) -> bool {
+    matches!(violation, Violation::WrongNotCommitted(_))
+}
+
+#[test]
+fn a_resolver_without_a_fence_is_caught_paying_twice() {
+    assert_caught(Bug::NoFence, applied_twice);
+}
+
+#[test]
+fn a_resolver_without_an_epoch_is_caught_reporting_lost_work_as_committed() {
+    assert_caught(Bug::NoEpoch, |violation| matches!(violation, Violation::WrongCommitted(_)));
+}
+
+#[test]
+fn a_rerun_on_in_progress_is_caught_paying_twice() {
+    assert_caught(Bug::RerunInProgress, applied_twice);
+}
+
+#[test]
+fn a_resolver_without_the_system_id_is_caught_denying_a_commit() {
+    assert_caught(Bug::NoSystemId, wrong_not_committed);
+}
+
+#[test]
+fn a_resolver_that_trusts_an_expired_fence_is_caught_denying_a_commit() {
+    assert_caught(Bug::NoExpiry, wrong_not_committed);
+}
+
+#[test]
+fn a_resolver_that_trusts_a_scope_that_degrades_is_caught_paying_twice() {
+    assert_caught(Bug::IgnoredDegradation, applied_twice);
+}

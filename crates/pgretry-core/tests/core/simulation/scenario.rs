@@ -1,0 +1,135 @@
+//! What a seed decides before the clock starts.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use pgretry_core::{Effect, Engine, Policy};
+
+use crate::support::{ms, secs};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Witness {
+    Ledger,
+    Xid,
+    Camo { may_degrade: bool },
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verb {
+    Transaction,
+    Statement,
+    Idempotent,
+    Read,
+    /// All keyed calls of a run share one key.
+    Keyed,
+}
+
+impl Verb {
+    pub(super) fn effect(self) -> Effect {
+        match self {
+            Self::Transaction | Self::Statement => Effect::AtMostOnce,
+            Self::Idempotent => Effect::Idempotent,
+            Self::Read => Effect::ReadOnly,
+            Self::Keyed => Effect::Keyed,
+        }
+    }
+}
+
+/// A mistake planted in the simulated resolver, to show that the audit notices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Bug {
+    NoFence,
+    NoEpoch,
+    RerunInProgress,
+    NoSystemId,
+    NoExpiry,
+    IgnoredDegradation,
+}
+
+#[derive(Debug)]
+pub(super) struct Scenario {
+    pub(super) witness: Witness,
+    pub(super) bug: Option<Bug>,
+    /// The share of messages that are lost or late, in each direction; four times it at COMMIT.
+    pub(super) disturbed: f64,
+    /// The share of requests that the server answers with an error.
+    pub(super) errors: f64,
+    /// Often far shorter than the real ten minutes, so that tokens expire in mid-call.
+    pub(super) token_life: Duration,
+    /// How long the server keeps a transaction whose client has gone.
+    pub(super) orphan_life: Duration,
+    pub(super) conflict_attempts: u32,
+    pub(super) transient_attempts: u32,
+    pub(super) window: Duration,
+    pub(super) attempt_timeout: Option<Duration>,
+    pub(super) deadline: Option<Duration>,
+    pub(super) resolution_timeout: Duration,
+    pub(super) breaker_min_attempts: u32,
+    pub(super) open_for: Duration,
+}
+
+pub(super) fn pick<T: Copy>(random: &mut Rng, options: &[T]) -> T {
+    options[random.u32(..options.len() as u32) as usize]
+}
+
+/// A time up to `longest`, spread over the orders of magnitude so that races of every size occur.
+pub(super) fn up_to(random: &mut Rng, longest: Duration) -> Duration {
+    let longest = longest.as_millis() as u64;
+    let scale = longest >> random.u32(..=longest.ilog2());
+    ms(random.u64(1..=scale))
+}
+
+impl Scenario {
+    pub(super) fn draw(random: &mut Rng, bug: Option<Bug>) -> Self {
+        let camo = Witness::Camo { may_degrade: random.bool() };
+        let (ledger, xid) = (Witness::Ledger, Witness::Xid);
+        Self {
+            witness: pick(random, &[ledger, ledger, xid, xid, camo, camo, Witness::None]),
+            bug,
+            disturbed: pick(random, &[0.02, 0.08, 0.2]),
+            errors: pick(random, &[0.0, 0.1, 0.4]),
+            token_life: pick(random, &[ms(100), secs(5), secs(600)]),
+            orphan_life: pick(random, &[secs(1), secs(30), secs(1800)]),
+            conflict_attempts: pick(random, &[1, 3, 10]),
+            transient_attempts: pick(random, &[1, 4, 20, 20]),
+            window: pick(random, &[ms(300), secs(5), secs(60), secs(60)]),
+            attempt_timeout: pick(random, &[None, None, Some(ms(30)), Some(secs(2))]),
+            deadline: pick(random, &[None, None, None, Some(ms(200)), Some(secs(20))]),
+            resolution_timeout: pick(random, &[secs(1), secs(60), secs(60)]),
+            breaker_min_attempts: pick(random, &[2, 4, 10]),
+            open_for: pick(random, &[ms(100), secs(1), secs(5)]),
+        }
+    }
+
+    pub(super) fn policy(&self) -> Policy {
+        let mut builder = Policy::builder()
+            .conflict_attempts(self.conflict_attempts)
+            .transient_attempts(self.transient_attempts)
+            .retry_window(self.window)
+            .resolution_timeout(self.resolution_timeout)
+            .breaker_min_attempts(self.breaker_min_attempts)
+            .breaker_open_for(self.open_for);
+        if let Some(limit) = self.attempt_timeout {
+            builder = builder.attempt_timeout(limit);
+        }
+        if let Some(limit) = self.deadline {
+            builder = builder.deadline(limit);
+        }
+        builder.build().unwrap()
+    }
+
+    pub(super) fn engine(&self) -> Engine {
+        if matches!(self.witness, Witness::Camo { .. }) { Engine::Pgd } else { Engine::Postgres }
+    }
+
+    pub(super) fn verb(&self, random: &mut Rng) -> Verb {
+        match random.u32(..10) {
+            0 => Verb::Statement,
+            1 => Verb::Idempotent,
+            2 => Verb::Read,
+            3 | 4 if self.engine() != Engine::Pgd => Verb::Keyed,
+            _ => Verb::Transaction,
+        }
+    }
+}
