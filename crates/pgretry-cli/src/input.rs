@@ -76,3 +76,10 @@ pub(crate) fn engine() -> impl TypedValueParser<Value = Engine> {
     PossibleValuesParser::new(ALL.map(Engine::as_str))
         .map(|name| ALL.into_iter().find(|engine| engine.as_str() == name).unwrap_or_default())
 }
+
+/// Parses a `--sqlstate` flag.
+pub(crate) fn sqlstate(text: &str) -> Result<String, &'static str> {
+    let code = text.trim().to_ascii_uppercase();
+    let is_code = code.len() == 5 && code.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    is_code.then_some(code).ok_or("a SQLSTATE is five letters and digits, such as 40P01")
+}

@@ -6,7 +6,9 @@ mod exec;
 mod explain;
 mod input;
 mod output;
+mod relay;
 mod rules;
+mod signals;
 
 use std::process::ExitCode;
 
@@ -37,6 +39,7 @@ Examples:
 enum Command {
     Explain(explain::Args),
     Rules(rules::Args),
+    Relay(relay::Args),
     Completions(completions::Args),
 }
 
@@ -69,6 +72,7 @@ impl Command {
         match self {
             Self::Explain(args) => explain::run(&args, format),
             Self::Rules(args) => rules::run(&args, format),
+            Self::Relay(args) => relay::run(&args, format).await,
             Self::Completions(args) => completions::run(&args, format),
         }
     }
@@ -81,10 +85,15 @@ async fn main() -> ExitCode {
         Err(error) => return ExitCode::from(explain_usage(&error) as u8),
     };
     let format = if json { Format::Json } else { Format::Text };
-    let exit = command.run(format).await.unwrap_or_else(|error| {
-        output::error(format, &error);
-        Exit::Refused
-    });
+    let states_outcome = matches!(command, Command::Relay(_));
+    let exit = match command.run(format).await {
+        Ok(Exit::Success) if output::was_lost() && !states_outcome => Exit::Failure,
+        Ok(exit) => exit,
+        Err(error) => {
+            output::error(format, &error);
+            Exit::Refused
+        }
+    };
     ExitCode::from(exit as u8)
 }
 

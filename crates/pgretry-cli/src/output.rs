@@ -74,6 +74,11 @@ pub(crate) fn without_passwords(text: &str) -> String {
     PASSWORD.replace_all(text, "${1}${3}***${2}").into_owned()
 }
 
+/// Spells out line breaks and tabs too, for text that must keep to its line.
+pub(crate) fn one_line(text: &str) -> String {
+    printable(text).replace('\n', "\\n").replace('\t', "\\t")
+}
+
 fn write(text: &str) {
     match writeln!(anstream::stdout().lock(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => lose(&error),

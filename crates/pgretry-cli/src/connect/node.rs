@@ -28,8 +28,8 @@ type Opened = Result<(Client, JoinHandle<()>), Error>;
 #[derive(Clone)]
 pub(crate) struct Node {
     /// A name, an address, or the directory of a Unix socket.
-    pub(crate) host: String,
-    pub(crate) port: u16,
+    host: String,
+    port: u16,
     pub(super) config: Config,
     pub(super) on_notice: fn(&DbError),
     tls: Tls,
@@ -71,8 +71,18 @@ impl Node {
 
     /// `host:port`, for messages.
     pub(crate) fn name(&self) -> String {
-        let Self { host, port, .. } = self;
-        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+        with_port(&self.host, self.port)
+    }
+
+    /// The `host:port` to dial, unless it is a Unix socket.
+    pub(crate) fn tcp_address(&self) -> Option<String> {
+        let address = self.config.get_hostaddrs().first().map(IpAddr::to_string);
+        let host = address.as_deref().unwrap_or(&self.host);
+        (!host.starts_with('/')).then(|| with_port(host, self.port))
+    }
+
+    pub(crate) fn requires_tls(&self) -> bool {
+        self.tls.first == SslMode::Require
     }
 
     /// Opens a connection outside any pool.
@@ -125,6 +135,10 @@ fn may_depend_on_tls(error: &Error) -> bool {
     let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
     cause.and_then(io::Error::get_ref).is_some_and(|inner| inner.is::<rustls::Error>())
         || error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
+}
+
+fn with_port(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
 fn given<'a>(list: &[&'a str], index: usize) -> Option<&'a str> {

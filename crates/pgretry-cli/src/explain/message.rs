@@ -159,7 +159,7 @@ fn peel<'a>(mut text: &'a str, found: &mut Found) -> &'a str {
     let prefix = pattern!(
         r"(?x)^\s*(?:
             (?P<severity>{SEVERITY})(?:\ ?:\ +|\ \#?(?P<named>{CODE})\ (?:\([a-z_]+\)\ )?)
-            | '?(?P<code>{CODE})(?::|\ -)\ +
+            | '?(?P<code>{CODE})(?:(?::|\ -)\ +|(?m:$))
             | {DRIVER}
             | [A-Za-z_.]*(?:[Ee]rror|Exception):\ +
             | connection\ (?:failed:\ +|to\ server\ [^\n]*?failed:\ +)

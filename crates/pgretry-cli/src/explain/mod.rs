@@ -50,7 +50,7 @@ pub(crate) struct Args {
     text: Vec<String>,
 
     /// The error's five-character code, if the text lacks it
-    #[arg(long, value_name = "CODE", value_parser = sqlstate)]
+    #[arg(long, value_name = "CODE", value_parser = input::sqlstate)]
     sqlstate: Option<String>,
 
     /// The server that raised it; on pgd, fewer errors at COMMIT prove a rollback
@@ -64,7 +64,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
     let policy = args.policy.load()?;
     let text = args.text().context("the error's text")?;
-    let reading = match (&args.sqlstate, sqlstate(&text)) {
+    let reading = match (&args.sqlstate, input::sqlstate(&text)) {
         (None, Ok(code)) if code::is_plausible(&code) => {
             Reading::Server(ServerError::new(code, ""), Source::Text)
         }
@@ -95,10 +95,4 @@ impl Args {
         );
         Ok(text)
     }
-}
-
-fn sqlstate(text: &str) -> Result<String, &'static str> {
-    let code = text.trim().to_ascii_uppercase();
-    let is_code = code.len() == 5 && code.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    is_code.then_some(code).ok_or("a SQLSTATE is five letters and digits, such as 40P01")
 }

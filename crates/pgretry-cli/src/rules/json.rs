@@ -60,7 +60,7 @@ pub(super) fn doubts() -> Vec<Value> {
             "why": "The commit may have gone through before time ran out.",
             "when": {
                 "sqlstates": ["40001", "YB001"],
-                "mentions": ["expire", "expiry", "timeout", "timed out", "deadline"],
+                "mentions": ["expire", "expiry", "timeout", "timed out", "deadline", "unknown transaction"],
             },
             "unless": [],
         }),
