@@ -2,6 +2,9 @@
 //!
 //! - [`Cluster`]: a throwaway server that can crash, restart and fail over.
 //! - [`Relay`]: sits between a client and a server, and injects a [`Fault`] at a [`Point`].
+//! - [`PgBouncer`]: the real pooler, in transaction mode.
+//! - [`Yugabyte`], [`Cockroach`] and [`Pgd`]: stand-ins on real PostgreSQL, written from the
+//!   vendors' documents. They are not the products.
 //!
 //! ```
 //! use pgretry_lab::{Cluster, Fault, Point, Relay, connect};
@@ -24,16 +27,20 @@
 
 mod cluster;
 mod error;
+mod pgbouncer;
 mod port;
 mod programs;
 mod relay;
 mod sandbox;
+mod standin;
 mod support;
 mod url;
 
 pub use cluster::{Cluster, ClusterBuilder, Replication};
 pub use error::Error;
+pub use pgbouncer::PgBouncer;
 pub use programs::bindir;
 pub use relay::{Fault, FaultEvent, Injection, Plan, Point, Relay, ServerError};
+pub use standin::{Cockroach, Pgd, StatusAnswer, Yugabyte};
 pub use support::{connect, wait_until};
 pub use url::with_addr;

@@ -78,9 +78,13 @@ impl Sandbox {
             .context(format_args!("cannot write {}", path.display()))
     }
 
+    pub(crate) fn log_path(&self) -> PathBuf {
+        self.dir.join("log")
+    }
+
     /// What the processes have printed.
     pub(crate) fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.dir.join("log")).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy(&fs::read(self.log_path()).unwrap_or_default()).into_owned()
     }
 
     /// An error that ends with the last lines of the log.
@@ -93,7 +97,7 @@ impl Sandbox {
     /// Starts `command`, unless a process is running already.
     pub(crate) fn spawn(&self, command: &mut Command) -> Result<()> {
         let log = || {
-            let file = OpenOptions::new().create(true).append(true).open(self.dir.join("log"));
+            let file = OpenOptions::new().create(true).append(true).open(self.log_path());
             file.context("cannot open the log")
         };
         // The user's PGPORT, PGOPTIONS and the like are meant for another server.

@@ -7,8 +7,9 @@ dir=$1
 pid=
 while read -r line; do pid=$line; done
 
-if [ -n "$pid" ] && kill -QUIT "$pid"; then
-    # PostgreSQL removes its pid file last, after it has ended its children.
+if [ -n "$pid" ]; then
+    # PostgreSQL ends its children and then removes its pid file. PgBouncer has neither.
+    [ ! -d "$dir/data" ] || kill -QUIT "$pid"
     tries=0
     while [ -e "$dir/data/postmaster.pid" ] && kill -0 "$pid" && [ $((tries += 1)) -lt 200 ]; do
         sleep 0.05

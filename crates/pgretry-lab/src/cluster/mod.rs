@@ -105,6 +105,10 @@ impl Cluster {
         self.sandbox.log()
     }
 
+    pub(crate) fn log_path(&self) -> PathBuf {
+        self.sandbox.log_path()
+    }
+
     /// Shuts the server down cleanly, in fast mode. Does nothing if it is down.
     ///
     /// # Errors

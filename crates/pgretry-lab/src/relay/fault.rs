@@ -111,6 +111,20 @@ impl ServerError {
         if self.fatal { "FATAL" } else { "ERROR" }
     }
 
+    /// Reads the body of an ErrorResponse.
+    pub(super) fn decode(body: &[u8]) -> Self {
+        let field = |tag: &[u8]| {
+            let text = body.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(tag))?;
+            Some(String::from_utf8_lossy(text).into_owned())
+        };
+        Self {
+            code: field(b"C").unwrap_or_default(),
+            message: field(b"M").unwrap_or_default(),
+            detail: field(b"D"),
+            fatal: field(b"V").is_some_and(|severity| severity != "ERROR"),
+        }
+    }
+
     pub(super) fn encode(&self) -> bytes::BytesMut {
         let severity = self.severity();
         let fields =

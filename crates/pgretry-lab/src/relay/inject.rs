@@ -14,7 +14,9 @@ use super::wire::{self, Ended, HEADER};
 pub(super) struct Answer {
     /// What a client must hear even before an error: that its statement is prepared and bound.
     preamble: BytesMut,
-    sqlstate: Option<String>,
+    pub(super) error: Option<ServerError>,
+    /// The last row's only column, unless it is NULL.
+    pub(super) value: Option<String>,
 }
 
 impl Session<'_> {
@@ -29,7 +31,7 @@ impl Session<'_> {
                 firing.took_effect();
                 tokio::select! { () = self.stay_mute() => {}, () = firing.released() => {} }
                 if firing.fault == Fault::DeliverLate {
-                    firing.late_error(self.run_unseen(request).await.sqlstate);
+                    firing.late_error(self.run_unseen(request).await.error);
                 }
                 self.server.close_and_wait().await;
             }
@@ -124,8 +126,11 @@ impl Session<'_> {
                     break;
                 }
                 (b'E', _) => {
-                    answer.sqlstate = answer.sqlstate.or(wire::sqlstate(body));
+                    answer.error.get_or_insert_with(|| ServerError::decode(body));
                     executions = 0;
+                }
+                (b'D', [0, 1, 0, _, _, _, text @ ..]) => {
+                    answer.value = Some(String::from_utf8_lossy(text).into_owned());
                 }
                 (b'C' | b'I' | b's', _) => executions = executions.saturating_sub(1),
                 // The server wants a password or COPY data, and the client will never know.

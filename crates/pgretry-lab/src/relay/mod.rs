@@ -3,6 +3,7 @@
 mod fault;
 mod inject;
 mod link;
+mod node;
 mod plan;
 mod request;
 mod session;
@@ -21,6 +22,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
 pub use fault::{Fault, FaultEvent, Point, ServerError};
+pub(crate) use node::{Node, Pending};
 pub use plan::{Injection, Plan};
 
 use crate::error::{Context, Result};
@@ -65,8 +67,20 @@ impl Relay {
     /// # Errors
     /// As [`start`](Self::start), and if the address cannot be bound.
     pub async fn start_on(upstream_url: &str, listen: SocketAddr) -> Result<Self> {
-        let shared =
-            Arc::new(Shared { upstream: host_and_port(upstream_url)?, ..Shared::default() });
+        Self::bind(upstream_url, listen, None).await
+    }
+
+    pub(crate) async fn start_as(upstream_url: &str, node: impl Node + 'static) -> Result<Self> {
+        Self::bind(upstream_url, (Ipv4Addr::LOCALHOST, 0).into(), Some(Box::new(node))).await
+    }
+
+    async fn bind(
+        upstream_url: &str,
+        listen: SocketAddr,
+        node: Option<Box<dyn Node>>,
+    ) -> Result<Self> {
+        let upstream = host_and_port(upstream_url)?;
+        let shared = Arc::new(Shared { upstream, node, ..Shared::default() });
         let cannot_listen = format!("cannot listen on {listen}");
         let listener = TcpListener::bind(listen).await.context(&cannot_listen)?;
         let addr = listener.local_addr().context(&cannot_listen)?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tokio::sync::watch;
 
-use super::fault::{Fault, Point};
+use super::fault::{Fault, Point, ServerError};
 use crate::support::lock;
 
 /// A fault and when to inject it. By default it fires once, at the first match.
@@ -186,8 +186,10 @@ impl Firing {
         self.injection.0.took_effect.send_replace(true);
     }
 
-    pub(super) fn late_error(&self, code: Option<String>) {
-        lock(&self.injection.0.state).late_errors.extend(code);
+    pub(super) fn late_error(&self, error: Option<ServerError>) {
+        lock(&self.injection.0.state)
+            .late_errors
+            .extend(error.map(|error| error.code().to_owned()));
     }
 
     /// Ends when the test releases the connection, or the hold time is over.

@@ -62,6 +62,12 @@ impl<'a> Session<'a> {
                     counted = true;
                     self.count_round_trip(&request).await;
                 }
+                if let Some(node) = self.shared.node.as_deref()
+                    && let Some(error) = self.show(node, &request).await?
+                {
+                    self.fail(request.ending, true, &error).await?;
+                    continue;
+                }
                 let firing = self.shared.fault_for(&request, self.number);
                 self.dispatch(request, firing).await?;
             }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::fault::FaultEvent;
+use super::node::Node;
 use super::plan::{Firing, Injection};
 use super::request::Request;
 use crate::support::lock;
@@ -16,6 +17,7 @@ type Callback = Arc<dyn Fn(&FaultEvent) + Send + Sync>;
 #[derive(Default)]
 pub(super) struct Shared {
     pub(super) upstream: (String, u16),
+    pub(super) node: Option<Box<dyn Node>>,
     pub(super) injections: Mutex<Vec<Injection>>,
     pub(super) on_fault: Mutex<Option<Callback>>,
     pub(super) statements: Mutex<Option<Vec<String>>>,

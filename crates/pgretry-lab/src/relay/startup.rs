@@ -5,6 +5,7 @@ use tokio::net::TcpStream;
 
 use super::fault::Fault;
 use super::link::{Side, pause};
+use super::node::add_setting;
 use super::request::Request;
 use super::session::Session;
 use super::shared::Shared;
@@ -18,7 +19,7 @@ const MAX_STARTUP: usize = 10_000;
 
 pub(super) async fn serve(stream: TcpStream, shared: &Shared, number: u64) -> Result<(), Ended> {
     let mut client = Side::new(stream);
-    let startup = loop {
+    let mut startup = loop {
         match packet(&mut client).await? {
             (SSL | GSS, _) => client.send(BytesMut::from("N")),
             (CANCEL, packet) => {
@@ -30,6 +31,9 @@ pub(super) async fn serve(stream: TcpStream, shared: &Shared, number: u64) -> Re
             (_, packet) => break Request::startup(packet),
         }
     };
+    if let Some(node) = shared.node.as_deref() {
+        add_setting(&mut startup.bytes, node);
+    }
 
     let mut firing = shared.fault_for(&startup, number);
     // These faults need no server, so they work while it is down too.

@@ -37,9 +37,3 @@ pub(super) fn strings(body: &[u8]) -> (&[u8], &[u8]) {
     let mut parts = body.split(|&byte| byte == 0);
     (parts.next().unwrap_or_default(), parts.next().unwrap_or_default())
 }
-
-/// The SQLSTATE in the body of an ErrorResponse.
-pub(super) fn sqlstate(body: &[u8]) -> Option<String> {
-    let code = body.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"C"))?;
-    Some(String::from_utf8_lossy(code).into_owned())
-}

@@ -1,0 +1,73 @@
+//! The stand-in for CockroachDB.
+
+use super::without_xids::WithoutXids;
+use crate::error::Result;
+use crate::{Cluster, Relay, ServerError};
+
+const VERSION: &str =
+    "CockroachDB CCL v26.2.0 (x86_64-pc-linux-gnu, built 2026/04/27 12:00:00, go1.25.5)";
+
+/// A stand-in for CockroachDB: PostgreSQL with its version string and without xid functions.
+///
+/// Storage, locks and SQL syntax remain PostgreSQL's, and it does not report `crdb_version`.
+///
+/// ```no_run
+/// # async fn example(cluster: pgretry_lab::Cluster) -> Result<(), pgretry_lab::Error> {
+/// let cockroach = pgretry_lab::Cockroach::start(&cluster).await?;
+/// let client = pgretry_lab::connect(&cockroach.url()).await?;
+/// assert!(client.batch_execute("SELECT txid_current()").await.is_err());
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+pub struct Cockroach(WithoutXids);
+
+impl Cockroach {
+    /// Sets it up in a new database of `cluster`.
+    ///
+    /// # Errors
+    /// If the cluster is down.
+    pub async fn start(cluster: &Cluster) -> Result<Self> {
+        let refusal = ServerError::new("42883", "unknown function: %1$s()");
+        WithoutXids::start(cluster, "cockroach", VERSION, refusal).await.map(Self)
+    }
+
+    /// The URL for the client under test, through [`relay`](Self::relay).
+    pub fn url(&self) -> String {
+        self.0.relay.url()
+    }
+
+    /// The URL of the same database past the relay, for setting up and judging.
+    pub fn direct_url(&self) -> String {
+        self.0.direct_url.clone()
+    }
+
+    /// The relay, to inject [`errors`](Self::errors) and other faults with.
+    pub fn relay(&self) -> &Relay {
+        &self.0.relay
+    }
+
+    /// How many calls of xid functions it has refused.
+    ///
+    /// # Errors
+    /// If the server's log cannot be read.
+    pub fn xid_calls(&self) -> Result<u64> {
+        self.0.xid_calls()
+    }
+
+    /// One error for each SQLSTATE that bears on retries. At a commit, 40001 means rolled back,
+    /// XXA00 means that the rows were committed, and the others leave it open. The texts of 08006,
+    /// class 58 and XXUUU are made up.
+    pub fn errors() -> Vec<ServerError> {
+        let error = ServerError::new;
+        vec![
+            error("40001", "restart transaction: TransactionRetryWithProtoRefreshError"),
+            error("40003", "result is ambiguous"),
+            error("08006", "connection failure"),
+            error("57P01", "server is shutting down").fatal(),
+            error("58C00", "range unavailable"),
+            error("58C01", "failed connection between nodes"),
+            error("XXA00", "transaction committed but schema change aborted with error: (23505)"),
+            error("XXUUU", "uncategorized error"),
+        ]
+    }
+}

@@ -1,0 +1,129 @@
+-- Schema bdr is what clients see of PGD. Schema bdr_lab is how the stand-in works.
+CREATE SCHEMA bdr;
+CREATE SCHEMA bdr_lab;
+GRANT USAGE ON SCHEMA bdr, bdr_lab TO PUBLIC;
+
+INSERT INTO pg_extension (oid, extname, extowner, extnamespace, extrelocatable, extversion)
+SELECT oid, 'bdr', nspowner, oid, false, '6.4.0' FROM pg_namespace WHERE nspname = 'bdr';
+
+DO $$ BEGIN
+    EXECUTE format('ALTER DATABASE %I SET bdr.commit_scope = %L', current_database(), '');
+END $$;
+
+CREATE TABLE bdr_lab.node (node_id oid, number int);
+INSERT INTO bdr_lab.node VALUES ({node_0}, 0), ({node_1}, 1);
+
+CREATE TABLE bdr_lab.state (default_scope name, connected bool, ready bool, degraded bool);
+INSERT INTO bdr_lab.state VALUES (NULL, true, true, false);
+
+-- CAMO transactions whose COMMIT came alone. The relay writes these from outside the transaction.
+CREATE TABLE bdr_lab.sent (xid oid PRIMARY KEY, origin oid, at timestamptz DEFAULT now());
+-- The commit and the partner race to insert here, and the first decides.
+CREATE TABLE bdr_lab.decision (xid oid PRIMARY KEY, outcome text);
+CREATE TABLE bdr_lab.committing (xid oid, can_degrade bool);
+
+-- Sequences also count the calls that fail.
+CREATE SEQUENCE bdr_lab.calls;
+CREATE SEQUENCE bdr_lab.calls_0;
+CREATE SEQUENCE bdr_lab.calls_1;
+CREATE TABLE bdr_lab.script (call bigint PRIMARY KEY, code text, answer text);
+
+CREATE FUNCTION bdr_lab.local_node() RETURNS oid STABLE LANGUAGE sql
+AS $$ SELECT current_setting('bdr.local_node_id')::oid $$;
+
+CREATE VIEW bdr.commit_scopes AS
+SELECT name::name AS commit_scope_name, 3001::oid AS commit_scope_origin_node_group,
+       rule AS commit_scope_rule
+FROM (VALUES
+    ('{camo}', 'ALL (pair) CAMO'),
+    ('{camo_degrade}',
+     'ALL (pair) CAMO DEGRADE ON (timeout = 500ms, require_write_lead = true) TO ASYNC'),
+    ('{quorum}', 'MAJORITY ORIGIN GROUP QUORUM COMMIT'),
+    ('local protect', 'ASYNCHRONOUS COMMIT'),
+    ('lag protect',
+     'MAJORITY ORIGIN GROUP LAG CONTROL (max_lag_time = 30s, max_commit_delay = 10s)'),
+    ('majority protect', 'MAJORITY ORIGIN GROUP SYNCHRONOUS COMMIT'),
+    ('adaptive protect',
+     'MAJORITY ORIGIN GROUP SYNCHRONOUS COMMIT DEGRADE ON (timeout = 10s) TO ASYNCHRONOUS COMMIT')
+) AS scope (name, rule);
+
+CREATE VIEW bdr.node_group_summary AS
+SELECT 'pair'::name AS node_group_name, default_scope AS default_commit_scope,
+       3001::oid AS node_group_id
+FROM bdr_lab.state;
+
+CREATE VIEW bdr.local_node_summary AS
+SELECT node_id, ('node' || number)::name AS node_name, 'pair'::name AS node_group_name
+FROM bdr_lab.node WHERE node_id = bdr_lab.local_node();
+
+GRANT SELECT ON ALL TABLES IN SCHEMA bdr TO PUBLIC;
+
+CREATE FUNCTION bdr.bdr_version_num() RETURNS int LANGUAGE sql AS 'SELECT 60400';
+
+CREATE FUNCTION bdr.is_camo_partner_connected() RETURNS bool SECURITY DEFINER LANGUAGE sql
+AS 'SELECT connected FROM bdr_lab.state';
+
+CREATE FUNCTION bdr.is_camo_partner_ready() RETURNS bool SECURITY DEFINER LANGUAGE sql
+AS 'SELECT connected AND ready FROM bdr_lab.state';
+
+CREATE FUNCTION bdr.get_configured_camo_partner() RETURNS oid SECURITY DEFINER LANGUAGE sql
+AS 'SELECT node_id FROM bdr_lab.node WHERE node_id <> bdr_lab.local_node()';
+
+CREATE FUNCTION bdr.logical_transaction_status(
+    node_id oid, xid oid, require_camo_partner boolean DEFAULT true
+) RETURNS text SECURITY DEFINER LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    this_call bigint := nextval('bdr_lab.calls');
+    scripted bdr_lab.script;
+BEGIN
+    PERFORM nextval('bdr_lab.calls_' || number)
+    FROM bdr_lab.node WHERE node_id = bdr_lab.local_node();
+
+    SELECT * INTO scripted FROM bdr_lab.script WHERE call = this_call;
+    IF scripted.code IS NOT NULL THEN
+        RAISE USING ERRCODE = scripted.code, MESSAGE = scripted.answer;
+    ELSIF FOUND THEN
+        RETURN scripted.answer;
+    ELSIF $1 = bdr_lab.local_node() THEN
+        RETURN 'in progress';
+    END IF;
+
+    PERFORM FROM bdr_lab.sent WHERE origin = $1 AND xid = $2 AND at > now() - interval '15 min';
+    IF NOT FOUND THEN
+        RETURN 'unknown';
+    END IF;
+    INSERT INTO bdr_lab.decision VALUES ($2, 'aborted') ON CONFLICT DO NOTHING;
+    RETURN (SELECT outcome FROM bdr_lab.decision WHERE xid = $2);
+END $$;
+
+-- Runs as the transaction commits, however late that is.
+CREATE FUNCTION bdr_lab.decide() RETURNS trigger SECURITY DEFINER LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT (NEW.can_degrade AND (SELECT degraded FROM bdr_lab.state)) THEN
+        INSERT INTO bdr_lab.decision VALUES (NEW.xid, 'committed');
+    END IF;
+    RETURN NULL;
+EXCEPTION WHEN unique_violation THEN
+    -- EDB documents neither the code nor the text.
+    RAISE USING ERRCODE = '40000', MESSAGE = 'the CAMO partner has aborted this transaction';
+END $$;
+
+CREATE CONSTRAINT TRIGGER decide AFTER INSERT ON bdr_lab.committing
+DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION bdr_lab.decide();
+
+-- Gives the 32-bit id of the current transaction, if that has written under a CAMO scope.
+CREATE FUNCTION bdr_lab.before_lone_commit() RETURNS oid SECURITY DEFINER LANGUAGE plpgsql AS $$
+DECLARE
+    id oid := txid_current_if_assigned() % 4294967296;
+    rule text;
+BEGIN
+    SELECT commit_scope_rule INTO rule FROM bdr.commit_scopes, bdr_lab.state
+    WHERE commit_scope_name = coalesce(nullif(current_setting('bdr.commit_scope'), ''), default_scope);
+    IF id IS NULL OR rule IS NULL OR rule NOT LIKE '%CAMO%' THEN
+        RETURN NULL;
+    END IF;
+    SET CONSTRAINTS bdr_lab.decide DEFERRED;
+    INSERT INTO bdr_lab.committing VALUES (id, rule LIKE '%DEGRADE%');
+    RETURN id;
+END $$;

@@ -1,0 +1,110 @@
+//! The stand-in for YugabyteDB.
+
+use super::without_xids::WithoutXids;
+use crate::error::Result;
+use crate::{Cluster, Relay, ServerError};
+
+const VERSION: &str = "PostgreSQL 15.2-YB-2.25.0.0-b0 on x86_64-pc-linux-gnu, compiled by clang version 17.0.6, 64-bit";
+
+/// SQLSTATE and message. Ids, addresses and times are made up.
+#[rustfmt::skip]
+const ERRORS: &[(&str, &str)] = &[
+    ("40001", "could not serialize access due to concurrent update"),
+    ("40001", "All transparent retries exhausted. could not serialize access due to concurrent update"),
+    ("40001", "Restart read required"),
+    ("40001", "Operation failed. Try again"),
+    ("40001", "Operation failed. Try again: 5e1f Conflicts with higher priority transaction: 9b07"),
+    ("40001", "Catalog Version Mismatch: A DDL occurred while processing this query. Try again."),
+    ("40001", "schema version mismatch for table 4000: expected 2, got 1"),
+    ("40001", "Error during commit: Operation expired: Transaction expired"),
+    ("40001", "Transaction 5e1f expired or aborted by a conflict"),
+    ("40P01", "deadlock detected"),
+    ("YB001", "current transaction is expired or aborted"),
+    ("YB002", "Restart read required"),
+    ("YB003", "could not serialize access due to concurrent update"),
+    ("XX000", "schema version mismatch for table 4000: expected 2, got 1"),
+    ("XX000", "Call waited in the queue past deadline"),
+    ("XX000", "Write request on yb.tserver.TabletServerService from 192.0.2.1:41234 dropped due to backpressure. The service queue is full, it has 5000 items."),
+    ("XX000", "The server is overloaded. Call waited in the queue past max_time_in_queue."),
+    ("XX000", "Service is shutting down"),
+    ("XX000", "Perform RPC (request call id 17) to 192.0.2.1:9100 timed out after 602.000s"),
+    ("XX000", "UpdateTransaction RPC (request call id 18) to 192.0.2.1:9100 timed out after 5.000s"),
+    ("XX000", "WaitForAsyncWrite RPC (request call id 19) to 192.0.2.1:9100 timed out after 60.000s"),
+    ("XX000", "Tablet leader changed during async write"),
+    ("XX000", "Tablet c3d4: tablet leader changed before async write 2.41 was replicated"),
+    ("XX000", "Tablet c3d4: tablet leader moved more than once before async writes completed"),
+    ("XX000", "tablet leader moved more than once since async write 2.41 was issued"),
+    ("XX000", "Tablet peer T c3d4 P 77aa [state=QUIESCING]:  is shutting down"),
+    ("XX000", "The tablet c3d4 is in TABLET_DATA_SPLIT_COMPLETED state"),
+    ("XX000", "Write(tablet: c3d4) passed its deadline 91.204s (passed: 60.002s): Not the leader"),
+    ("XX000", "Write(tablet: c3d4) passed its deadline 91.204s (passed: 60.002s): Leader not ready to serve requests"),
+    ("XX000", "Write(tablet: c3d4) passed its deadline 91.204s (passed: 60.002s): Rejecting because of planned step down"),
+    ("XX000", "Write(tablet: c3d4) passed its deadline 91.204s (passed: 60.002s): Replication failed"),
+    ("XX000", "GetTableSchema timed out after deadline expired"),
+];
+
+/// A stand-in for YugabyteDB: PostgreSQL with its version string and without xid functions.
+///
+/// Storage, locks and SQL syntax remain PostgreSQL's.
+///
+/// ```no_run
+/// # async fn example(cluster: pgretry_lab::Cluster) -> Result<(), pgretry_lab::Error> {
+/// use pgretry_lab::{Fault, Point, Yugabyte};
+///
+/// let yugabyte = Yugabyte::start(&cluster).await?;
+/// for error in Yugabyte::errors() {
+///     yugabyte.relay().inject(Point::Commit, Fault::Error(error));
+///     // Make a payment through yugabyte.url().
+/// }
+/// assert_eq!(yugabyte.xid_calls()?, 0);
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+pub struct Yugabyte(WithoutXids);
+
+impl Yugabyte {
+    /// Sets it up in a new database of `cluster`.
+    ///
+    /// # Errors
+    /// If the cluster is down.
+    pub async fn start(cluster: &Cluster) -> Result<Self> {
+        // The text is documented; its SQLSTATE is not.
+        let refusal = ServerError::new("0A000", "Yugabyte does not support xid");
+        WithoutXids::start(cluster, "yugabyte", VERSION, refusal).await.map(Self)
+    }
+
+    /// The URL for the client under test, through [`relay`](Self::relay).
+    pub fn url(&self) -> String {
+        self.0.relay.url()
+    }
+
+    /// The URL of the same database past the relay, for setting up and judging.
+    pub fn direct_url(&self) -> String {
+        self.0.direct_url.clone()
+    }
+
+    /// The relay, to inject [`errors`](Self::errors) and other faults with.
+    pub fn relay(&self) -> &Relay {
+        &self.0.relay
+    }
+
+    /// How many calls of xid functions it has refused.
+    ///
+    /// # Errors
+    /// If the server's log cannot be read.
+    pub fn xid_calls(&self) -> Result<u64> {
+        self.0.xid_calls()
+    }
+
+    /// Its conflicts and transient errors, as its documents, source and issues word them. At a
+    /// commit, every XX000 and every error that says "expired" can follow work that committed.
+    pub fn errors() -> Vec<ServerError> {
+        let expired = ServerError::new("40001", "current transaction is expired or aborted")
+            .detail("Transaction 5e1f expired or aborted by a conflict");
+        ERRORS
+            .iter()
+            .map(|&(code, message)| ServerError::new(code, message))
+            .chain([expired])
+            .collect()
+    }
+}
