@@ -47,11 +47,3 @@ pub(crate) fn host_and_port(url: &str) -> Result<(String, u16)> {
     let port = port.parse().map_err(|_| refuse("has a bad port"))?;
     Ok((host.trim_matches(['[', ']']).to_owned(), port))
 }
-
-pub(crate) fn percent_encode(text: &str) -> String {
-    let encode = |byte: u8| match byte {
-        b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'_' | b'-' => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    text.bytes().map(encode).collect()
-}

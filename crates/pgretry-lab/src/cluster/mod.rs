@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::Client;
 
@@ -18,7 +19,6 @@ use crate::error::{Context, Result};
 use crate::port::Port;
 use crate::sandbox::Sandbox;
 use crate::support::{connect, wait_until};
-use crate::url::percent_encode;
 
 /// A throwaway PostgreSQL server on loopback, with trust authentication and the superuser
 /// `postgres`.
@@ -73,7 +73,8 @@ impl Cluster {
 
     /// The URL of a database, which need not exist.
     pub fn database_url(&self, name: &str) -> String {
-        format!("postgres://postgres@{}/{}", self.addr(), percent_encode(name))
+        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
+        format!("postgres://postgres@{}/{}", self.addr(), utf8_percent_encode(name, ESCAPED))
     }
 
     /// Creates an empty database and gives its URL.
