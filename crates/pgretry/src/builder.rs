@@ -1,0 +1,125 @@
+//! Configuring a `Db`.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use crate::drivers::Source;
+use crate::nodes::Nodes;
+use crate::shared::{Choices, Shared};
+use crate::tables::Tables;
+use crate::telemetry::{Listener, Telemetry};
+use crate::witness::check_scope_name;
+use crate::{ConfigError, Db, Driver, Engine, Event, Policy, Witness};
+
+/// Builds a [`Db`]. [`Db::builder`] has an example.
+#[must_use]
+pub struct Builder<D> {
+    pools: Vec<D>,
+    policy: Policy,
+    choices: Choices,
+    schema: Option<String>,
+    name: &'static str,
+    listener: Option<Listener>,
+}
+
+impl<D: Driver> Builder<D> {
+    pub(crate) fn new(pool: D) -> Self {
+        Self {
+            pools: vec![pool],
+            policy: Policy::default(),
+            choices: Choices::default(),
+            schema: None,
+            name: "default",
+            listener: None,
+        }
+    }
+
+    /// Adds the pool of another node of the same cluster.
+    ///
+    /// All calls, reads too, go to the first node found that accepts writes, until it fails.
+    pub fn node(mut self, pool: D) -> Self {
+        self.pools.push(pool);
+        self
+    }
+
+    /// Sets the attempts, delays, time limits and rules.
+    pub fn policy(self, policy: Policy) -> Self {
+        Self { policy, ..self }
+    }
+
+    /// Chooses how a commit in doubt is settled. Where this witness cannot work, a transaction
+    /// that needs one fails with [`Setup`](crate::FailureKind::Setup) before its work runs.
+    pub fn witness(mut self, witness: Witness) -> Self {
+        self.choices.witness = witness;
+        self
+    }
+
+    /// Says which engine the nodes run, instead of what they say themselves.
+    pub fn engine(mut self, engine: Engine) -> Self {
+        self.choices.engine = Some(engine);
+        self
+    }
+
+    /// Names the schema of pgretry's tables. The default is `pgretry`.
+    pub fn schema(self, schema: impl Into<String>) -> Self {
+        Self { schema: Some(schema.into()), ..self }
+    }
+
+    /// Names this `Db` in logs and in the metrics' `db` label. The default is `default`.
+    pub fn name(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
+    /// On PGD, runs every transaction under this commit scope, whatever the session's is.
+    pub fn commit_scope(mut self, scope: impl Into<String>) -> Self {
+        self.choices.commit_scope = Some(scope.into());
+        self
+    }
+
+    /// On PGD, goes on when the CAMO partner is not connected or not ready. A commit in doubt is
+    /// then either found committed or left unknown.
+    pub fn allow_degraded_camo(mut self) -> Self {
+        self.choices.allow_degraded_camo = true;
+        self
+    }
+
+    /// On PGD, declares that every transaction on pgretry's tables runs under Quorum Commit and
+    /// through the write leader. Without this, keys and the ledger are refused there.
+    pub fn quorum_commit(mut self) -> Self {
+        self.choices.quorum_commit = true;
+        self
+    }
+
+    /// Calls `listener` with each [`Event`], on the task of the call. It must not block or panic.
+    pub fn on_event(self, listener: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
+        Self { listener: Some(Box::new(listener)), ..self }
+    }
+
+    /// Builds the `Db`, without any I/O.
+    ///
+    /// # Errors
+    ///
+    /// A schema or commit scope whose name is not allowed.
+    pub fn build(self) -> Result<Db<D>, ConfigError> {
+        if let Some(scope) = &self.choices.commit_scope {
+            check_scope_name(scope).map_err(ConfigError)?;
+        }
+        let tables = self.schema.as_deref().map_or_else(|| Ok(Tables::default()), Tables::new)?;
+        Ok(self.build_with(tables))
+    }
+
+    pub(crate) fn build_with(self, tables: Tables) -> Db<D> {
+        let sources = self.pools.iter().map(|pool| Box::new(pool.clone()) as Box<dyn Source>);
+        let nodes = Nodes::new(sources);
+        let telemetry = Telemetry::new(self.name, self.listener);
+        let shared = Shared::new(self.policy, self.choices, nodes, tables, telemetry);
+        Db { shared: Arc::new(shared), pools: self.pools.into(), error: PhantomData }
+    }
+}
+
+impl<D> fmt::Debug for Builder<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("nodes", &self.pools.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,55 @@
+//! How a transaction starts.
+
+use std::time::Duration;
+
+use crate::Isolation;
+
+/// The terms of a BEGIN. Nothing in it takes a snapshot.
+#[derive(Debug, Default)]
+pub struct Begin {
+    pub(crate) isolation: Option<Isolation>,
+    pub(crate) read_only: bool,
+    /// `SET LOCAL` statements, each with its semicolon.
+    pub(crate) locals: String,
+    /// One of the locals can fail in a way that the caller must hear of.
+    pub(crate) sets_scope: bool,
+}
+
+impl Begin {
+    /// Sets a timeout for this transaction, unless the session's own is stricter.
+    pub(crate) fn limit(&mut self, setting: &str, limit: Duration, session: Option<Duration>) {
+        if session.is_none_or(|session| limit < session) {
+            self.locals += &format!("SET LOCAL {setting} = {};", Self::millis(limit));
+        }
+    }
+
+    /// A timeout as the server takes it, for which zero would mean none.
+    pub(crate) fn millis(limit: Duration) -> u128 {
+        limit.as_millis().clamp(1, i32::MAX.unsigned_abs().into())
+    }
+
+    pub(crate) fn commit_scope(&mut self, scope: Option<&str>) {
+        if let Some(scope) = scope {
+            let scope = scope.replace('\\', r"\\").replace('\'', "''");
+            self.locals += &format!("SET LOCAL bdr.commit_scope = E'{scope}';");
+            self.sets_scope = true;
+        }
+    }
+
+    /// What follows BEGIN or SET TRANSACTION.
+    pub(crate) fn modes(&self) -> String {
+        let mut modes = String::new();
+        if let Some(isolation) = self.isolation {
+            modes = format!(" ISOLATION LEVEL {}", isolation.as_sql());
+        }
+        if self.read_only {
+            modes += " READ ONLY";
+        }
+        modes
+    }
+
+    pub(crate) fn sql(&self) -> String {
+        let separator = if self.locals.is_empty() { "" } else { "; " };
+        ["BEGIN", &self.modes(), separator, &self.locals].concat()
+    }
+}

@@ -1,0 +1,92 @@
+//! The caller's closure, value and error, kept out of the retry loop's types.
+
+use std::error::Error as StdError;
+use std::iter;
+
+use futures_util::future::BoxFuture;
+
+use crate::error::Details;
+use crate::fault::{Fault, What};
+use crate::work::View;
+use crate::{ConnFn, Driver, Error, Tx, TxFn};
+
+/// A chain of sources can be a cycle.
+const LONGEST_CHAIN: usize = 64;
+
+/// One run of the closure. The error holds what the driver recognised, if anything.
+pub(crate) type Run<'a> = BoxFuture<'a, Result<(), Option<Fault>>>;
+
+pub(crate) trait TxJob<D: Driver>: Send {
+    fn run<'a>(&'a mut self, tx: &'a mut Tx<'_, D>) -> Run<'a>;
+}
+
+pub(crate) trait ConnJob<D: Driver>: Send {
+    fn run<'a>(&'a mut self, connection: &'a mut D::Connection) -> Run<'a>;
+}
+
+pub(crate) struct Job<F, T, E> {
+    work: F,
+    view: View<E>,
+    pub(crate) value: Option<T>,
+    error: Option<E>,
+}
+
+impl<F, T, E: Send + Sync + 'static> Job<F, T, E> {
+    pub(crate) fn new(work: F, view: View<E>) -> Self {
+        Self { work, view, value: None, error: None }
+    }
+
+    fn keep<D: Driver>(&mut self, result: Result<T, E>) -> Result<(), Option<Fault>> {
+        match result {
+            Ok(value) => {
+                self.value = Some(value);
+                Ok(())
+            }
+            Err(error) => Err(recognise::<D>(self.view.of(self.error.insert(error)))),
+        }
+    }
+
+    /// Gives the caller its value, its own error or a failure.
+    pub(crate) fn conclude(self, ended: Result<(), Box<Details>>) -> Result<T, Error<E>> {
+        let Err(mut details) = ended else {
+            return Ok(self.value.expect("COMMIT is only sent once the closure has given a value"));
+        };
+        if let Some(error) = self.error.filter(|_| details.is_from_work()) {
+            if details.is_the_works_own() {
+                return Err(Error::Work { error, view: self.view });
+            }
+            details.work_error = Some(Box::new((error, self.view)));
+        }
+        Err(details.into_failure().into())
+    }
+}
+
+fn recognise<D: Driver>(error: &(dyn StdError + 'static)) -> Option<Fault> {
+    let chain = iter::successors(Some(error), |&error| error.source()).take(LONGEST_CHAIN);
+    chain.filter_map(D::recognise).min_by_key(|fault| fault.what == What::Application)
+}
+
+impl<D: Driver, F: TxFn<D, T, E>, T: Send, E: Send + Sync + 'static> TxJob<D> for Job<F, T, E> {
+    fn run<'a>(&'a mut self, tx: &'a mut Tx<'_, D>) -> Run<'a> {
+        let running: BoxFuture<'a, _> = Box::pin(start(self.work.clone(), tx));
+        Box::pin(async move {
+            let result = running.await;
+            self.keep::<D>(result)
+        })
+    }
+}
+
+impl<D: Driver, F: ConnFn<D, T, E>, T: Send, E: Send + Sync + 'static> ConnJob<D> for Job<F, T, E> {
+    fn run<'a>(&'a mut self, connection: &'a mut D::Connection) -> Run<'a> {
+        let running: BoxFuture<'a, _> = Box::pin(start(self.work.clone(), connection));
+        Box::pin(async move {
+            let result = running.await;
+            self.keep::<D>(result)
+        })
+    }
+}
+
+/// Calls it as a plain function, whose future is the one that is known to be `Send`.
+fn start<A, Fut>(work: impl FnOnce(A) -> Fut, argument: A) -> Fut {
+    work(argument)
+}

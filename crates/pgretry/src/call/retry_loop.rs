@@ -1,0 +1,294 @@
+//! The one retry loop: it carries out what the core's state machine says.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pgretry_core::{Answer, AtCommit, Call, Class, Effect, Ending, Phase, Setback, Step, Stop};
+use tokio::time::{Instant, sleep};
+use tracing::Instrument;
+
+use super::attempt::Progress;
+use super::{Attempt, Spec, Work, nesting};
+use crate::error::Details;
+use crate::fault::{Fault, What, within};
+use crate::shared::Shared;
+use crate::telemetry::Observed;
+use crate::witness::Doubt;
+use crate::{Failure, FailureKind, Outcome, Ticket};
+
+/// `Ok` means that the last attempt committed.
+pub(crate) type Ended = Result<(), Box<Details>>;
+
+pub(crate) async fn run(shared: &Arc<Shared>, spec: &Spec, work: &mut dyn Work) -> Ended {
+    spec.check().map_err(|fault| refuse(shared, spec, fault))?;
+    let nested = nesting::is_nested(shared);
+    if nested && spec.effect() == Effect::AtMostOnce {
+        let why = "a write was called inside another call's closure, which could repeat it; \
+                   use the outer transaction, or make it keyed or idempotent";
+        return Err(refuse(shared, spec, Fault::refused(FailureKind::Nested, why)));
+    }
+    let plan = spec.plan().nested(nested);
+    let call = Call::new(&shared.policy, plan, shared.now(), fastrand::u64(..));
+    let mut running = Running::new(shared, spec, call);
+    running.takes_turns = spec.settings.take_turns && !nested;
+    let span = running.observed.span();
+    let ending = running.drive(Some(work)).instrument(span).await;
+    running.conclude(ending)
+}
+
+/// Asks a ticket's witness until it answers or time runs out.
+pub(crate) async fn settle(
+    shared: &Arc<Shared>,
+    spec: Spec,
+    ticket: &Ticket,
+) -> Result<Outcome, Failure> {
+    let call = Call::settling(&shared.policy, spec.plan(), shared.now(), fastrand::u64(..));
+    let mut running = Running::new(shared, &spec, call);
+    running.progress.doubt = Some(Doubt::Ticket(ticket.clone()));
+    let span = running.observed.span();
+    let ending = running.drive(None).instrument(span).await;
+    match running.last_word {
+        Some(outcome) => {
+            running.observed.ended(0, None, None);
+            Ok(outcome)
+        }
+        None => running.conclude(ending).map(|()| Outcome::Committed).map_err(|d| d.into_failure()),
+    }
+}
+
+/// Ends a call before its first attempt.
+pub(crate) fn refuse(shared: &Shared, spec: &Spec, fault: Fault) -> Box<Details> {
+    let details = Box::new(Details::of(fault, Outcome::NotCommitted));
+    Observed::new(&shared.telemetry, spec).ended(0, None, Some(&details));
+    details
+}
+
+struct Running<'a> {
+    shared: &'a Arc<Shared>,
+    spec: &'a Spec,
+    call: Call<'a>,
+    observed: Observed<'a>,
+    progress: Progress,
+    takes_turns: bool,
+    started: Instant,
+    last: Option<(Fault, &'a str)>,
+    /// The witness's final answer about the latest attempt.
+    last_word: Option<Outcome>,
+    /// The latest attempt may have committed.
+    exposed: bool,
+    finished: bool,
+}
+
+impl<'a> Running<'a> {
+    fn new(shared: &'a Arc<Shared>, spec: &'a Spec, call: Call<'a>) -> Self {
+        Self {
+            shared,
+            spec,
+            call,
+            observed: Observed::new(&shared.telemetry, spec),
+            progress: Progress::new(shared.choices.engine),
+            takes_turns: false,
+            started: Instant::now(),
+            last: None,
+            last_word: None,
+            exposed: false,
+            finished: false,
+        }
+    }
+
+    async fn drive(&mut self, mut work: Option<&mut dyn Work>) -> Ending {
+        loop {
+            match self.shared.with_breaker(|now, breaker| self.call.next(now, breaker)) {
+                Step::Attempt(terms) => {
+                    if let Some(work) = &mut work {
+                        self.attempt(terms, &mut **work).await;
+                    }
+                }
+                Step::Sleep(pause) => sleep(pause).await,
+                Step::Resolve { limit } => Box::pin(self.resolve(limit)).await,
+                Step::Finish(ending) => {
+                    self.finished = true;
+                    return ending;
+                }
+            }
+        }
+    }
+
+    async fn attempt(&mut self, terms: pgretry_core::Attempt, work: &mut dyn Work) {
+        let Self { shared, spec, started, takes_turns, .. } = *self;
+        if let Some((fault, rule)) = &self.last {
+            self.observed.retrying(terms.number, rule, fault);
+        }
+        self.progress = Progress::new(self.progress.engine);
+        (self.last_word, self.exposed) = (None, true);
+        let ends = terms.limit.and_then(|limit| Instant::now().checked_add(limit));
+        let progress = &mut self.progress;
+        let attempt = async {
+            let mut turn = None;
+            if takes_turns {
+                progress.waiting_for_turn = true;
+                let patience = shared.limits.checkout_timeout;
+                turn =
+                    Some(shared.turns.take(spec.name(), started, terms.conflicts, patience).await);
+                progress.waiting_for_turn = false;
+            }
+            let result = work.attempt(Attempt { shared, spec, terms, ends, progress }).await;
+            if let Some(turn) = turn {
+                turn.end(result.as_ref().is_err_and(|f| shared.class_of(f) == Class::Conflict));
+            }
+            result
+        };
+        let result = match terms.limit {
+            Some(limit) => within(limit, attempt).await,
+            None => attempt.await,
+        };
+        match result {
+            Ok(()) => {
+                self.exposed = false;
+                shared.with_breaker(|now, breaker| self.call.committed(now, breaker));
+            }
+            Err(fault) => {
+                let out_of_time = ends.is_some_and(|ends| Instant::now() >= ends);
+                let fault = if out_of_time { self.read_timeout(fault) } else { fault };
+                self.failed(fault).await;
+            }
+        }
+    }
+
+    /// An attempt that ran out of time in a queue of our own says nothing of the server.
+    fn read_timeout(&self, fault: Fault) -> Fault {
+        let node = self.progress.node.map(|index| self.shared.nodes.get(index));
+        let queued = self.progress.waiting_for_turn
+            || (self.progress.phase == Phase::Connect && node.is_some_and(|node| node.is_busy()));
+        match fault.what {
+            What::TimedOut if queued => fault.seen_as(What::Queued),
+            // The statement timeout that we set.
+            What::Server if fault.sqlstate() == Some("57014") => fault.seen_as(What::TimedOut),
+            _ => fault,
+        }
+    }
+
+    async fn failed(&mut self, fault: Fault) {
+        let (shared, progress) = (self.shared, &mut self.progress);
+        if fault.what == What::Application {
+            // The closure ended the transaction, so no witness speaks for its work.
+            progress.doubt = None;
+        }
+        let verdict = shared.policy.judge(fault.cause(), progress.engine.unwrap_or_default());
+        self.exposed = progress.phase == Phase::Commit && verdict.at_commit() == AtCommit::InDoubt;
+        if verdict.class() == Class::Unfamiliar {
+            let (attempt, node) = (self.call.attempts(), progress.node);
+            self.observed.unfamiliar(&fault, verdict.rule().id(), progress.phase, attempt, node);
+        }
+        let setback = Setback::new(&verdict, progress.phase)
+            .witnessed(progress.doubt.is_some())
+            .held_key(progress.held_key);
+        shared.with_breaker(|now, breaker| self.call.failed(setback, now, breaker));
+        if let Some(index) = progress.node {
+            shared.nodes.note_fault(shared, index, &fault).await;
+        }
+        self.last = Some((fault, verdict.rule().id()));
+    }
+
+    async fn resolve(&mut self, limit: Duration) {
+        let Some(doubt) = &self.progress.doubt else {
+            return self.call.answered(Answer::Final(Outcome::Unknown), self.shared.now());
+        };
+        let answer = match within(limit, doubt.ask(self.shared)).await {
+            Ok(answer) => {
+                if let Answer::Final(outcome) = answer {
+                    self.observed.resolved(doubt.witness(), outcome);
+                    self.last_word = Some(outcome);
+                    self.exposed &= outcome == Outcome::Unknown;
+                }
+                answer
+            }
+            Err(fault) => self.unanswered(fault),
+        };
+        self.call.answered(answer, self.shared.now());
+    }
+
+    /// Whether to ask again, after a question that failed.
+    fn unanswered(&mut self, fault: Fault) -> Answer {
+        let verdict = self.shared.policy.judge(fault.cause(), Default::default());
+        let refused = fault.what == What::Refused
+            || fault
+                .sqlstate()
+                .is_some_and(|code| ["28", "3D", "42"].iter().any(|c| code.starts_with(c)));
+        self.observed.unanswered(verdict.rule().id(), &fault, refused);
+        // A call keeps the error that caused the doubt. A ticket has no other to report.
+        let has_better = fault.what == What::TimedOut && self.last.is_some();
+        if self.call.attempts() == 0 && !has_better {
+            self.last = Some((fault, verdict.rule().id()));
+        }
+        if refused { Answer::Final(Outcome::Unknown) } else { Answer::Pending }
+    }
+
+    fn ticket(&self) -> Option<&Ticket> {
+        self.progress.doubt.as_ref()?.ticket(self.last_word.is_some())
+    }
+
+    fn conclude(&mut self, ending: Ending) -> Ended {
+        let (attempts, engine) = (self.call.attempts(), self.progress.engine);
+        let Ending::Failed { stop, outcome } = ending else {
+            self.observed.ended(attempts, engine, None);
+            return Ok(());
+        };
+        let (last, rule) = self.last.take().map(|(f, rule)| (Arc::new(f), rule.to_owned())).unzip();
+        let details = Box::new(Details {
+            kind: kind(stop, outcome, last.as_deref(), attempts),
+            outcome,
+            attempts,
+            rule,
+            ticket: self.ticket().filter(|_| stop == Stop::Unresolved).cloned(),
+            retry_after: match stop {
+                Stop::BreakerOpen { retry_after } => Some(retry_after),
+                _ => None,
+            },
+            last,
+            work_error: None,
+        });
+        if let Some(fault) = &details.last {
+            nesting::report_to_outer(self.shared, fault);
+        }
+        // A key's outcome is also unknown when this call never sent anything; that is no alarm.
+        let sent = match self.spec.effect() {
+            Effect::Idempotent => attempts > 0,
+            _ => self.exposed,
+        };
+        if outcome == Outcome::Unknown && sent {
+            self.observed.unknown(details.ticket.as_ref(), false);
+        }
+        self.observed.ended(attempts, engine, Some(&details));
+        Err(details)
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        if self.finished {
+            return;
+        }
+        self.shared.with_breaker(|now, breaker| self.call.abandon(now, breaker));
+        let matters = matches!(self.spec.effect(), Effect::AtMostOnce | Effect::Keyed);
+        if matters && self.exposed && self.progress.phase == Phase::Commit {
+            self.observed.unknown(self.ticket(), true);
+        }
+    }
+}
+
+fn kind(stop: Stop, outcome: Outcome, last: Option<&Fault>, attempts: u32) -> FailureKind {
+    let blamed = last.and_then(|fault| fault.blame.as_ref()).map(|(kind, _)| *kind);
+    let from_work = last.is_some_and(|fault| fault.from_work);
+    match stop {
+        Stop::AttemptsExhausted | Stop::WindowClosed => FailureKind::Exhausted,
+        Stop::DeadlineExceeded => FailureKind::DeadlineExceeded,
+        Stop::BreakerOpen { .. } => FailureKind::BreakerOpen,
+        Stop::NotRetryable if from_work && outcome == Outcome::Unknown => FailureKind::InDoubt,
+        Stop::NotRetryable => blamed.unwrap_or(FailureKind::Rejected),
+        _ if attempts == 0 || blamed == Some(FailureKind::TransactionEnded) => {
+            blamed.unwrap_or(FailureKind::InDoubt)
+        }
+        _ => FailureKind::InDoubt,
+    }
+}

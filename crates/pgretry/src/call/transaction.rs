@@ -1,0 +1,211 @@
+//! An attempt between BEGIN and COMMIT.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use pgretry_core::Phase;
+
+use super::nesting::{self, WorkError};
+use super::{Attempt, Begin, Ended, Spec, TxJob, Work, run};
+use crate::drivers::{Sql, Step};
+use crate::fault::{Fault, What, within};
+use crate::nodes::{Look, Node};
+use crate::shared::Shared;
+use crate::witness::{self, Seal, Witnessed};
+use crate::{Driver, FailureKind, Tx};
+
+/// The server's timeouts follow ours by this much, so that ours decide how the attempt ends.
+const SERVER_MARGIN: Duration = Duration::from_millis(100);
+
+pub(crate) fn transaction<'a, D: Driver>(
+    shared: &'a Arc<Shared>,
+    pools: &'a [D],
+    spec: &'a Spec,
+    job: &'a mut dyn TxJob<D>,
+) -> BoxFuture<'a, Ended> {
+    Box::pin(async move { run(shared, spec, &mut Transaction { pools, job }).await })
+}
+
+struct Transaction<'a, D: Driver> {
+    pools: &'a [D],
+    job: &'a mut dyn TxJob<D>,
+}
+
+impl<D: Driver> Work for Transaction<'_, D> {
+    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
+        Box::pin(async move {
+            let (node, look) = attempt.find_node().await?;
+            let witnessed = Witnessed::prepare(&attempt, node, &look).await?;
+            attempt_transaction(&mut attempt, (node, &look), self.pools, self.job, &witnessed)
+                .await
+                .map(drop)
+        })
+    }
+}
+
+/// What pgretry does inside a transaction, around the closure.
+pub(crate) trait Bookkeeping: Sync {
+    /// The commit scope to set, beyond what the caller named.
+    fn pinned_scope(&self) -> Option<&str> {
+        None
+    }
+
+    /// Runs before the closure.
+    fn claim<'a>(&'a self, _: &'a mut dyn Sql, _: &'a mut Attempt<'_>) -> Step<'a, Claimed> {
+        Box::pin(async { Ok(Claimed::Yes) })
+    }
+
+    /// Runs after the closure, and says how to commit.
+    fn seal<'a>(&'a self, sql: &'a mut dyn Sql, shared: &'a Shared) -> Step<'a, Seal>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Claimed {
+    Yes,
+    /// The work is someone else's, so the closure did not run.
+    No,
+}
+
+pub(crate) async fn attempt_transaction<D: Driver>(
+    attempt: &mut Attempt<'_>,
+    (node, look): (&Node, &Look),
+    pools: &[D],
+    job: &mut dyn TxJob<D>,
+    bookkeeping: &dyn Bookkeeping,
+) -> Result<Claimed, Fault> {
+    let scope = witness::named_scope(attempt.shared, attempt.spec, look)?;
+    let mut lease = attempt.checkout(node, pools, true).await?;
+    let begin = begin(attempt, look, scope.or(bookkeeping.pinned_scope()));
+    let fault = match begin_to_end::<D>(attempt, lease.soil(), begin, job, bookkeeping).await {
+        Ok(claimed) => {
+            lease.clean = true;
+            return Ok(claimed);
+        }
+        Err(Left::Dirty(fault)) => {
+            if attempt.progress.phase == Phase::Connect {
+                node.note_silence(&fault);
+            }
+            return Err(fault);
+        }
+        Err(Left::Unchecked(fault)) if attempt.spends_connection(&fault) => return Err(fault),
+        // Diesel hides the severity, and an error is only proof if the session outlived it.
+        Err(Left::Unchecked(fault)) if !attempt.answers(lease.soil()).await => {
+            return Err(fault.fatal());
+        }
+        Err(Left::Unchecked(fault) | Left::RolledBack(fault)) => fault,
+    };
+    Err(attempt.release(lease, fault).await)
+}
+
+/// How a fault left the connection.
+enum Left {
+    RolledBack(Fault),
+    /// COMMIT failed, and the driver has been told to roll back.
+    Unchecked(Fault),
+    Dirty(Fault),
+}
+
+async fn begin_to_end<D: Driver>(
+    attempt: &mut Attempt<'_>,
+    pooled: &mut D::Pooled,
+    begin: Begin,
+    job: &mut dyn TxJob<D>,
+    bookkeeping: &dyn Bookkeeping,
+) -> Result<Claimed, Left> {
+    let limits = attempt.shared.limits;
+    let open = within(limits.step_timeout, D::begin(pooled, begin)).await.map_err(Left::Dirty)?;
+    attempt.progress.phase = Phase::Work;
+    let mut tx = Tx { open, attempt: attempt.terms.number };
+    match work(attempt, &mut tx, job, bookkeeping).await {
+        Ok(prelude) => {
+            let guarded = prelude.is_some();
+            match within(limits.commit_timeout, D::commit(tx.open, prelude)).await {
+                Ok(()) => Ok(Claimed::Yes),
+                Err(fault) if guarded => Err(Left::Unchecked(read_guard(
+                    witness::read_commit_error(fault, attempt.shared),
+                ))),
+                Err(fault) => Err(Left::Unchecked(fault)),
+            }
+        }
+        Err(Halt::Own(fault)) if attempt.spends_connection(&fault) => Err(Left::Dirty(fault)),
+        Err(halt) => match (halt, within(limits.step_timeout, D::rollback(tx.open)).await) {
+            (Halt::Unclaimed, rollback) => rollback.map(|()| Claimed::No).map_err(Left::Dirty),
+            (Halt::Own(fault), Ok(())) => Err(Left::RolledBack(fault)),
+            (Halt::Own(fault), Err(_)) => Err(Left::Dirty(fault)),
+            (Halt::Closure(error), Ok(())) => {
+                Err(Left::RolledBack(judge(error, What::Application)))
+            }
+            (Halt::Closure(error), Err(_)) => Err(Left::Dirty(judge(error, What::Lost))),
+        },
+    }
+}
+
+/// Why a transaction does not reach COMMIT.
+enum Halt {
+    Unclaimed,
+    Own(Fault),
+    Closure(WorkError),
+}
+
+/// An I/O error could be about anything, so only our ROLLBACK shows whether this link is lost.
+fn judge(error: WorkError, by_rollback: What) -> Fault {
+    let from_server = error.found.filter(|fault| fault.what == What::Server);
+    Fault { from_work: true, ..error.passed_on.or(from_server).unwrap_or(Fault::new(by_rollback)) }
+}
+
+/// Returns what to send with COMMIT.
+async fn work<D: Driver>(
+    attempt: &mut Attempt<'_>,
+    tx: &mut Tx<'_, D>,
+    job: &mut dyn TxJob<D>,
+    bookkeeping: &dyn Bookkeeping,
+) -> Result<Option<String>, Halt> {
+    if bookkeeping.claim(D::sql(&mut tx.open), attempt).await.map_err(Halt::Own)? == Claimed::No {
+        return Err(Halt::Unclaimed);
+    }
+    nesting::watch(attempt.shared, job.run(tx)).await.map_err(Halt::Closure)?;
+    let sealing = bookkeeping.seal(D::sql(&mut tx.open), attempt.shared);
+    let seal = within(attempt.shared.limits.step_timeout, sealing).await.map_err(|fault| {
+        let fault = read_guard(fault);
+        if fault.what == What::Application {
+            // The closure's own COMMIT was a commit point.
+            attempt.progress.phase = Phase::Commit;
+        }
+        Halt::Own(fault)
+    })?;
+    attempt.enter_commit(seal.doubt).map_err(Halt::Own)?;
+    Ok(seal.prelude)
+}
+
+fn begin(attempt: &Attempt<'_>, look: &Look, scope: Option<&str>) -> Begin {
+    let settings = &attempt.spec.settings;
+    let mut begin =
+        Begin { isolation: settings.isolation, read_only: settings.read_only, ..Begin::default() };
+    begin.commit_scope(scope);
+    if let Some(left) = attempt.time_left() {
+        let limit = left.saturating_add(SERVER_MARGIN);
+        begin.limit("statement_timeout", limit, look.timeouts.statement);
+        begin.limit("idle_in_transaction_session_timeout", limit, look.timeouts.idle);
+    }
+    if let Some(limit) = attempt.terms.lock_timeout {
+        begin.limit("lock_timeout", limit, look.timeouts.lock);
+    }
+    begin
+}
+
+/// Reads what the guard's error says of the closure.
+fn read_guard(fault: Fault) -> Fault {
+    match fault.sqlstate() {
+        Some("25P02") => fault.seen_as(What::Refused).blaming(
+            FailureKind::AbortedTransaction,
+            "the closure returned Ok after a statement had failed, so nothing was committed; \
+             pass the error on, or recover through a savepoint",
+        ),
+        Some("25P01") => fault.seen_as(What::Application).blaming(
+            FailureKind::TransactionEnded,
+            "the closure ended the transaction itself; leave COMMIT and ROLLBACK to pgretry",
+        ),
+        _ => fault,
+    }
+}

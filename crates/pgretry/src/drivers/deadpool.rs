@@ -1,0 +1,70 @@
+//! What tokio-postgres and diesel-async share: deadpool, and tokio-postgres underneath.
+
+use std::error::Error as StdError;
+
+use deadpool::managed::{Manager, Object, Pool, PoolError, TimeoutType};
+use futures_util::future::BoxFuture;
+
+use super::{Session, Source, Step};
+use crate::fault::{Fault, What};
+
+/// A deadpool manager whose connections pgretry can use.
+pub trait Managed: Manager<Type: Session, Error: StdError + Sync + 'static> + 'static {
+    fn connect_fault(error: Self::Error) -> Fault;
+}
+
+pub(super) async fn checkout<M: Managed>(pool: &Pool<M>) -> Result<Box<Object<M>>, Fault> {
+    pool.get().await.map(Box::new).map_err(|error| match error {
+        PoolError::Backend(error) => M::connect_fault(error),
+        PoolError::Timeout(TimeoutType::Wait) => Fault::new(What::PoolTimeout).because(error),
+        PoolError::Timeout(_) => Fault::new(What::TimedOut).because(error),
+        PoolError::PostCreateHook(_) => Fault::new(What::Lost).because(error),
+        _ => Fault::setup("the pool is closed, or has timeouts but no runtime").because(error),
+    })
+}
+
+impl<M: Managed> Source for Pool<M> {
+    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+        Box::pin(async move { Ok(checkout(self).await? as _) })
+    }
+
+    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+        Box::pin(async move {
+            let mut connection = self.manager().create().await.map_err(M::connect_fault)?;
+            // The manager would keep a reference to the connection for as long as the pool lives.
+            self.manager().detach(&mut connection);
+            Ok(Box::new(connection) as _)
+        })
+    }
+
+    fn is_saturated(&self) -> bool {
+        let status = self.status();
+        status.size >= status.max_size && status.available == 0
+    }
+
+    fn evict(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async move { drop(self.retain(|_, _| false)) })
+    }
+}
+
+impl<M: Managed> Session for Object<M> {
+    fn sql(&mut self) -> &mut dyn super::Sql {
+        (**self).sql()
+    }
+
+    fn discard(self: Box<Self>) {
+        drop(Object::take(*self));
+    }
+}
+
+/// tokio-postgres keeps the kind of an error private, and diesel-async keeps only its text.
+pub(super) fn what_label_says(label: &str) -> What {
+    const LOST: [&str; 5] = [
+        "connection closed",
+        "error communicating with the server",
+        "error connecting to server",
+        "timeout waiting for server",
+        "unexpected message from server",
+    ];
+    if LOST.iter().any(|lost| label.starts_with(lost)) { What::Lost } else { What::Application }
+}

@@ -1,0 +1,242 @@
+//! diesel-async, pooled by deadpool or bb8.
+
+use std::error::Error as StdError;
+use std::ops::DerefMut;
+
+use diesel::connection::TransactionManagerStatus;
+use diesel::pg::Pg;
+use diesel::query_builder::{AstPass, Query, QueryFragment, QueryId};
+use diesel::result::{ConnectionError, Error};
+use diesel::sql_types::{Nullable, Text};
+use diesel_async::pooled_connection::{AsyncDieselConnectionManager, PoolError, bb8};
+use diesel_async::{
+    AnsiTransactionManager, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection,
+    TransactionManager,
+};
+use futures_util::future::BoxFuture;
+use pgretry_core::ServerError;
+
+use super::deadpool::{self, Managed, what_label_says};
+use super::{Driver, Session, Source, Sql, Step};
+use crate::call::Begin;
+use crate::fault::{Fault, What};
+
+type Manager = AsyncDieselConnectionManager<AsyncPgConnection>;
+type Bb8Connection = bb8::PooledConnection<'static, AsyncPgConnection>;
+
+macro_rules! driver {
+    ($pool:ty, $pooled:ty, $checkout:path) => {
+        impl Driver for $pool {
+            type Error = Error;
+            type Connection = AsyncPgConnection;
+            type Transaction<'c> = AsyncPgConnection;
+            type Pooled = $pooled;
+            type Open<'c> = &'c mut AsyncPgConnection;
+
+            fn checkout(&self, _: bool) -> Step<'_, Box<$pooled>> {
+                Box::pin($checkout(self))
+            }
+
+            fn connection(pooled: &mut $pooled) -> &mut AsyncPgConnection {
+                pooled
+            }
+
+            fn begin<'c>(pooled: &'c mut $pooled, how: Begin) -> Step<'c, Self::Open<'c>> {
+                Box::pin(begin(pooled, how))
+            }
+
+            fn handle<'a, 'c>(open: &'a Self::Open<'c>) -> &'a Self::Transaction<'c> {
+                open
+            }
+
+            fn handle_mut<'a, 'c>(open: &'a mut Self::Open<'c>) -> &'a mut Self::Transaction<'c> {
+                open
+            }
+
+            fn sql<'a>(open: &'a mut Self::Open<'_>) -> &'a mut dyn Sql {
+                &mut **open
+            }
+
+            fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
+                Box::pin(commit(open, prelude))
+            }
+
+            fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
+                Box::pin(end(open, "ROLLBACK"))
+            }
+
+            fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {
+                error.downcast_ref().map(work_fault)
+            }
+        }
+    };
+}
+
+driver!(
+    ::deadpool::managed::Pool<Manager>,
+    ::deadpool::managed::Object<Manager>,
+    deadpool::checkout
+);
+driver!(bb8::Pool<AsyncPgConnection>, Bb8Connection, bb8_checkout);
+
+// Through Diesel, so that the closure's own `transaction()` makes a savepoint.
+async fn begin(conn: &mut AsyncPgConnection, how: Begin) -> Result<&mut AsyncPgConnection, Fault> {
+    AnsiTransactionManager::begin_transaction_sql(conn, &how.sql()).await.map_err(fault)?;
+    Ok(conn)
+}
+
+async fn commit(conn: &mut AsyncPgConnection, prelude: Option<String>) -> Result<(), Fault> {
+    let sql = prelude.map_or_else(|| "COMMIT".to_owned(), |prelude| prelude + "; COMMIT");
+    let result = end(conn, &sql).await;
+    if result.as_ref().is_err_and(|fault| fault.what == What::Server) {
+        // If this fails too, so does the ping that follows.
+        let _ = end(conn, "ROLLBACK").await;
+    }
+    result
+}
+
+async fn end(conn: &mut AsyncPgConnection, sql: &str) -> Result<(), Fault> {
+    conn.batch(sql).await?;
+    *status(conn) = TransactionManagerStatus::default();
+    Ok(())
+}
+
+fn status(conn: &mut AsyncPgConnection) -> &mut TransactionManagerStatus {
+    AnsiTransactionManager::transaction_manager_status_mut(conn)
+}
+
+impl Managed for Manager {
+    fn connect_fault(error: PoolError) -> Fault {
+        let found = match &error {
+            PoolError::ConnectionError(ConnectionError::CouldntSetupConfiguration(inner))
+            | PoolError::QueryError(inner) => work_fault(inner),
+            // What a custom set-up, as TLS needs, usually makes of any error.
+            PoolError::ConnectionError(ConnectionError::BadConnection(_)) => Fault::new(What::Lost),
+            PoolError::ConnectionError(_) => Fault::new(What::Refused),
+        };
+        match found.what {
+            What::Application => found.seen_as(What::Refused),
+            _ => found,
+        }
+        .because(error)
+    }
+}
+
+async fn bb8_checkout(pool: &bb8::Pool<AsyncPgConnection>) -> Result<Box<Bb8Connection>, Fault> {
+    pool.get_owned().await.map(Box::new).map_err(|error| match error {
+        bb8::RunError::User(error) => Manager::connect_fault(error),
+        bb8::RunError::TimedOut => Fault::new(What::PoolTimeout).because(error),
+    })
+}
+
+impl Source for bb8::Pool<AsyncPgConnection> {
+    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+        Box::pin(async move { Ok(bb8_checkout(self).await? as _) })
+    }
+
+    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+        Box::pin(async move {
+            Ok(Box::new(self.dedicated_connection().await.map_err(Manager::connect_fault)?) as _)
+        })
+    }
+
+    fn is_saturated(&self) -> bool {
+        let state = self.state();
+        state.connections >= self.config().max_size && state.idle_connections == 0
+    }
+
+    fn evict(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            for _ in 0..self.state().idle_connections {
+                if let Ok(connection) = bb8_checkout(self).await {
+                    connection.discard();
+                }
+            }
+        })
+    }
+}
+
+impl Session for Bb8Connection {
+    fn sql(&mut self) -> &mut dyn Sql {
+        self.deref_mut()
+    }
+
+    fn discard(mut self: Box<Self>) {
+        status(&mut self).set_in_error();
+    }
+}
+
+impl Session for AsyncPgConnection {
+    fn sql(&mut self) -> &mut dyn Sql {
+        self
+    }
+}
+
+impl Sql for AsyncPgConnection {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+        Box::pin(async move { self.batch_execute(sql).await.map_err(fault) })
+    }
+
+    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+        let params = params.iter().map(|param| (*param).to_owned()).collect();
+        let query = TextQuery { sql: sql.to_owned(), params };
+        Box::pin(async move {
+            let rows: Vec<Option<String>> = query.load(self).await.map_err(fault)?;
+            Ok(rows.into_iter().next().flatten())
+        })
+    }
+}
+
+/// Unlike `sql_query`, this stays prepared, which saves a round trip.
+struct TextQuery {
+    sql: String,
+    params: Vec<String>,
+}
+
+impl Query for TextQuery {
+    type SqlType = Nullable<Text>;
+}
+
+impl diesel::query_dsl::RunQueryDslSupport for TextQuery {}
+
+impl QueryId for TextQuery {
+    type QueryId = ();
+    const HAS_STATIC_QUERY_ID: bool = false;
+}
+
+impl QueryFragment<Pg> for TextQuery {
+    // Diesel numbers the placeholders itself. Ours have one digit, and `$` occurs nowhere else.
+    fn walk_ast<'b>(&'b self, mut out: AstPass<'_, 'b, Pg>) -> Result<(), Error> {
+        let mut pieces = self.sql.split('$');
+        out.push_sql(pieces.next().unwrap_or_default());
+        for piece in pieces {
+            let (param, rest) = piece
+                .split_at_checked(1)
+                .and_then(|(digit, rest)| {
+                    Some((self.params.get(digit.parse::<usize>().ok()?.checked_sub(1)?)?, rest))
+                })
+                .ok_or_else(|| Error::QueryBuilderError("a placeholder has no value".into()))?;
+            out.push_bind_param::<Text, _>(param)?;
+            out.push_sql(rest);
+        }
+        Ok(())
+    }
+}
+
+fn fault(error: Error) -> Fault {
+    let found = work_fault(&error);
+    if found.what == What::Server { found } else { Fault::new(What::Lost) }.because(error)
+}
+
+fn work_fault(error: &Error) -> Fault {
+    match error {
+        Error::DatabaseError(_, info) => match info.sqlstate() {
+            Some(code) => Fault::server(
+                ServerError::new(code.to_string(), info.message()).with_detail(info.details()),
+            ),
+            None => Fault::new(what_label_says(info.message())),
+        },
+        Error::RollbackErrorOnCommit { commit_error, .. } => work_fault(commit_error),
+        _ => Fault::new(What::Application),
+    }
+}

@@ -1,0 +1,176 @@
+//! SeaORM. It hides its connections, so pgretry's own SQL goes to the sqlx pool underneath.
+
+use std::error::Error as StdError;
+
+use futures_util::future::BoxFuture;
+use sea_orm::{
+    ConnAcquireErr, ConnectionTrait, DatabaseConnection, DatabaseConnectionType,
+    DatabaseTransaction, DbBackend, DbErr, RuntimeErr, Statement, TransactionTrait,
+};
+use sqlx::PgPool;
+
+use super::{Driver, Session, Source, Sql, Step, sqlx_pool};
+use crate::call::Begin;
+use crate::fault::{Fault, What};
+
+#[derive(Debug)]
+pub struct Checkout {
+    db: DatabaseConnection,
+    /// SeaORM takes a connection and sends BEGIN in one step.
+    begun: Option<DatabaseTransaction>,
+}
+
+impl Driver for DatabaseConnection {
+    type Error = DbErr;
+    type Connection = DatabaseConnection;
+    type Transaction<'c> = DatabaseTransaction;
+    type Pooled = Checkout;
+    type Open<'c> = DatabaseTransaction;
+
+    fn checkout(&self, for_transaction: bool) -> Step<'_, Box<Checkout>> {
+        Box::pin(async move {
+            let begun = match for_transaction {
+                true => Some(self.begin().await.map_err(begin_fault)?),
+                false => None,
+            };
+            Ok(Box::new(Checkout { db: self.clone(), begun }))
+        })
+    }
+
+    fn connection(pooled: &mut Checkout) -> &mut DatabaseConnection {
+        &mut pooled.db
+    }
+
+    fn begin<'c>(pooled: &'c mut Checkout, begin: Begin) -> Step<'c, DatabaseTransaction> {
+        Box::pin(async move {
+            let mut tx = pooled.begun.take().ok_or_else(|| Fault::new(What::Lost))?;
+            let settings = match begin.modes().as_str() {
+                "" => begin.locals,
+                modes => format!("SET TRANSACTION{modes}; {}", begin.locals),
+            };
+            if !settings.is_empty() {
+                tx.batch(&settings).await?;
+            }
+            Ok(tx)
+        })
+    }
+
+    fn handle<'a, 'c>(open: &'a Self::Open<'c>) -> &'a Self::Transaction<'c> {
+        open
+    }
+
+    fn handle_mut<'a, 'c>(open: &'a mut Self::Open<'c>) -> &'a mut Self::Transaction<'c> {
+        open
+    }
+
+    fn sql<'a>(open: &'a mut Self::Open<'_>) -> &'a mut dyn Sql {
+        open
+    }
+
+    fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
+        Box::pin(async move {
+            match prelude {
+                // The empty transaction is for sqlx's ROLLBACK on drop, as in the sqlx driver.
+                Some(prelude) => open.batch(&(prelude + "; COMMIT; BEGIN")).await,
+                None => open.commit().await.map_err(fault),
+            }
+        })
+    }
+
+    fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
+        Box::pin(async move { open.rollback().await.map_err(fault) })
+    }
+
+    fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {
+        match error.downcast_ref() {
+            Some(RuntimeErr::SqlxError(error)) => Some(sqlx_pool::work_fault(error)),
+            _ => match error.downcast_ref()? {
+                ConnAcquireErr::Timeout => Some(Fault::new(What::PoolTimeout)),
+                ConnAcquireErr::ConnectionClosed => None,
+            },
+        }
+    }
+}
+
+impl Source for DatabaseConnection {
+    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+        Box::pin(async move { pool(self)?.pooled().await })
+    }
+
+    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+        Box::pin(async move { pool(self)?.direct().await })
+    }
+
+    fn is_saturated(&self) -> bool {
+        pool(self).is_ok_and(Source::is_saturated)
+    }
+
+    fn evict(&self) -> BoxFuture<'_, ()> {
+        pool(self).map_or_else(|_| Box::pin(async {}) as _, Source::evict)
+    }
+}
+
+impl Session for Checkout {
+    fn sql(&mut self) -> &mut dyn Sql {
+        &mut self.db
+    }
+
+    // The connection is back in sqlx's hands, which pings it on release.
+    fn ping(&mut self) -> Step<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
+}
+
+impl Sql for DatabaseConnection {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+        Box::pin(async move { self.pooled().await?.sql().batch(sql).await })
+    }
+
+    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+        Box::pin(async move { self.pooled().await?.sql().text(sql, params).await })
+    }
+}
+
+impl Sql for DatabaseTransaction {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+        Box::pin(async move { self.execute_unprepared(sql).await.map(drop).map_err(fault) })
+    }
+
+    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+        Box::pin(async move {
+            let values = params.iter().map(|param| (*param).into());
+            let statement = Statement::from_sql_and_values(DbBackend::Postgres, sql, values);
+            let rows = self.query_all_raw(statement).await.map_err(fault)?;
+            rows.first().map_or(Ok(None), |row| row.try_get_by_index(0)).map_err(fault)
+        })
+    }
+}
+
+fn pool(db: &DatabaseConnection) -> Result<&PgPool, Fault> {
+    match db.inner {
+        DatabaseConnectionType::SqlxPostgresPoolConnection(_) => {
+            Ok(db.get_postgres_connection_pool())
+        }
+        _ => Err(Fault::setup("the DatabaseConnection is not a PostgreSQL pool")),
+    }
+}
+
+fn sqlx_error(error: &DbErr) -> Option<&sqlx::Error> {
+    match error.source()?.downcast_ref()? {
+        RuntimeErr::SqlxError(error) => Some(error),
+        _ => None,
+    }
+}
+
+fn fault(error: DbErr) -> Fault {
+    sqlx_error(&error).map_or(Fault::new(What::Lost), sqlx_pool::own_sql_fault).because(error)
+}
+
+fn begin_fault(error: DbErr) -> Fault {
+    let as_sqlx = match &error {
+        DbErr::ConnectionAcquire(ConnAcquireErr::Timeout) => Some(&sqlx::Error::PoolTimedOut),
+        DbErr::ConnectionAcquire(_) => Some(&sqlx::Error::PoolClosed),
+        other => sqlx_error(other),
+    };
+    as_sqlx.map_or(Fault::new(What::Lost), sqlx_pool::connect_fault).because(error)
+}

@@ -1,0 +1,119 @@
+//! sqlx's pool and errors, which SeaORM shares.
+
+use std::io;
+
+use futures_util::future::BoxFuture;
+use pgretry_core::ServerError;
+use sqlx::error::DatabaseError;
+use sqlx::pool::PoolConnection;
+use sqlx::postgres::{PgDatabaseError, PgRow, PgSeverity};
+use sqlx::{AssertSqlSafe, ConnectOptions, Error, Executor, PgConnection, PgPool, Postgres, Row};
+
+use super::{RELEASED_GUARD, Session, Source, Sql, Step};
+use crate::fault::{Fault, What};
+
+pub(super) async fn checkout(pool: &PgPool) -> Result<Box<PoolConnection<Postgres>>, Fault> {
+    pool.acquire().await.map(Box::new).map_err(|error| connect_fault(&error).because(error))
+}
+
+impl Source for PgPool {
+    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+        Box::pin(async move { Ok(checkout(self).await? as _) })
+    }
+
+    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+        Box::pin(async move {
+            match self.connect_options().connect().await {
+                Ok(connection) => Ok(Box::new(connection) as _),
+                Err(error) => Err(connect_fault(&error).because(error)),
+            }
+        })
+    }
+
+    fn is_saturated(&self) -> bool {
+        self.size() >= self.options().get_max_connections() && self.num_idle() == 0
+    }
+
+    fn evict(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            let idle = std::iter::from_fn(|| self.try_acquire()).take(self.num_idle());
+            idle.for_each(|connection| drop(connection.detach()));
+        })
+    }
+}
+
+impl Session for PoolConnection<Postgres> {
+    fn sql(&mut self) -> &mut dyn Sql {
+        &mut **self
+    }
+
+    fn discard(self: Box<Self>) {
+        drop(self.detach());
+    }
+}
+
+impl Session for PgConnection {
+    fn sql(&mut self) -> &mut dyn Sql {
+        self
+    }
+}
+
+impl Sql for PgConnection {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+        Box::pin(async move { self.execute(AssertSqlSafe(sql)).await.map(drop).map_err(fault) })
+    }
+
+    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+        Box::pin(async move {
+            // Neither form leaves a prepared statement behind, which an old PgBouncer would lose.
+            let rows: Vec<PgRow> = if params.is_empty() {
+                self.fetch_all(AssertSqlSafe(sql)).await
+            } else {
+                let query = sqlx::query(AssertSqlSafe(sql)).persistent(false);
+                self.fetch_all(params.iter().fold(query, |query, param| query.bind(*param))).await
+            }
+            .map_err(fault)?;
+            rows.first().map_or(Ok(None), |row| row.try_get(0)).map_err(fault)
+        })
+    }
+
+    fn guarded_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
+        Box::pin(async move { self.text(&format!("{RELEASED_GUARD}; {sql}"), &[]).await })
+    }
+}
+
+pub(super) fn fault(error: Error) -> Fault {
+    own_sql_fault(&error).because(error)
+}
+
+pub(super) fn own_sql_fault(error: &Error) -> Fault {
+    error.as_database_error().and_then(server_fault).unwrap_or_else(|| Fault::new(What::Lost))
+}
+
+pub(super) fn connect_fault(error: &Error) -> Fault {
+    match error {
+        Error::PoolTimedOut => Fault::new(What::PoolTimeout),
+        Error::PoolClosed => Fault::setup("the pool is closed"),
+        Error::Configuration(_) | Error::Tls(_) => Fault::new(What::Refused),
+        // rustls reports a bad certificate this way.
+        Error::Io(io) if io.kind() == io::ErrorKind::InvalidData => Fault::new(What::Refused),
+        _ => own_sql_fault(error),
+    }
+}
+
+/// What an error from the closure says.
+pub(super) fn work_fault(error: &Error) -> Fault {
+    match error {
+        Error::Database(_) | Error::Io(_) | Error::Tls(_) | Error::Protocol(_) => {
+            own_sql_fault(error)
+        }
+        _ => Fault::new(What::Application),
+    }
+}
+
+pub(super) fn server_fault(error: &dyn DatabaseError) -> Option<Fault> {
+    let error: &PgDatabaseError = error.as_error().downcast_ref()?;
+    let fatal = matches!(error.severity(), PgSeverity::Fatal | PgSeverity::Panic);
+    let server = ServerError::new(error.code(), error.message());
+    Some(Fault::server(server.with_detail(error.detail()).with_fatal(fatal)))
+}

@@ -1,0 +1,185 @@
+//! tokio-postgres, pooled by deadpool.
+
+use std::error::Error as StdError;
+use std::sync::{Arc, Mutex};
+use std::{io, mem};
+
+use deadpool_postgres::{ClientWrapper, Manager, Object, Pool, StatementCache, Transaction};
+use pgretry_core::ServerError;
+use tokio_postgres::error::{DbError, Severity};
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{Client, Error, IsolationLevel, SimpleQueryMessage};
+
+use super::deadpool::{self, Managed, what_label_says};
+use super::{Driver, RELEASED_GUARD, Session, Sql, Step};
+use crate::call::Begin;
+use crate::fault::{Fault, What};
+use crate::{Isolation, lock};
+
+impl Driver for Pool {
+    type Error = Error;
+    type Connection = Object;
+    type Transaction<'c> = Transaction<'c>;
+    type Pooled = Object;
+    type Open<'c> = Transaction<'c>;
+
+    fn checkout(&self, _: bool) -> Step<'_, Box<Object>> {
+        Box::pin(deadpool::checkout(self))
+    }
+
+    fn connection(pooled: &mut Object) -> &mut Object {
+        pooled
+    }
+
+    fn begin<'c>(pooled: &'c mut Object, begin: Begin) -> Step<'c, Transaction<'c>> {
+        Box::pin(async move {
+            let mut builder = pooled.build_transaction();
+            if let Some(isolation) = begin.isolation {
+                builder = builder.isolation_level(match isolation {
+                    Isolation::ReadCommitted => IsolationLevel::ReadCommitted,
+                    Isolation::RepeatableRead => IsolationLevel::RepeatableRead,
+                    Isolation::Serializable => IsolationLevel::Serializable,
+                });
+            }
+            if begin.read_only {
+                builder = builder.read_only(true);
+            }
+            let tx = builder.start().await.map_err(fault)?;
+            if begin.sets_scope {
+                tx.batch_execute(&begin.locals).await.map_err(fault)?;
+            } else if !begin.locals.is_empty() {
+                // Not waiting saves a round trip. A failure would abort the transaction.
+                drop(tx.client().simple_query_raw(&begin.locals).await.map_err(fault)?);
+            }
+            Ok(tx)
+        })
+    }
+
+    fn handle<'a, 'c>(open: &'a Self::Open<'c>) -> &'a Self::Transaction<'c> {
+        open
+    }
+
+    fn handle_mut<'a, 'c>(open: &'a mut Self::Open<'c>) -> &'a mut Self::Transaction<'c> {
+        open
+    }
+
+    fn sql<'a>(open: &'a mut Self::Open<'_>) -> &'a mut dyn Sql {
+        open
+    }
+
+    fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
+        Box::pin(async move {
+            let Some(prelude) = prelude else {
+                return open.commit().await.map_err(fault);
+            };
+            open.batch_execute(&(prelude + "; COMMIT")).await.map_err(fault)?;
+            forget_committed(open);
+            Ok(())
+        })
+    }
+
+    fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
+        Box::pin(async move { open.rollback().await.map_err(fault) })
+    }
+
+    fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {
+        if let Some(error) = error.downcast_ref::<Error>() {
+            let without_code = || Fault::new(what_label_says(&error.to_string()));
+            return Some(error.as_db_error().map_or_else(without_code, server_fault));
+        }
+        error.downcast_ref().map(server_fault)
+    }
+}
+
+/// Dropping a transaction sends ROLLBACK, about which the server would warn after our COMMIT.
+///
+/// Forgetting it leaks only a count on its statement cache. All those counts go to one cache, so
+/// that the others are still freed with their connections.
+fn forget_committed(mut tx: Transaction<'_>) {
+    static NEVER_FREED: Mutex<Option<Arc<StatementCache>>> = Mutex::new(None);
+    let mut never_freed = lock(&NEVER_FREED);
+    match &*never_freed {
+        // The count must not overflow on a 32-bit target.
+        Some(cache) if Arc::strong_count(cache) < 1 << 30 => tx.statement_cache = cache.clone(),
+        _ => *never_freed = Some(tx.statement_cache.clone()),
+    }
+    mem::forget(tx);
+}
+
+impl Managed for Manager {
+    fn connect_fault(error: Error) -> Fault {
+        let io_kind = error.source().and_then(|e| e.downcast_ref()).map(io::Error::kind);
+        let cut_in_handshake =
+            matches!(io_kind, Some(io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset));
+        if error.code().is_some()
+            || cut_in_handshake
+            || what_label_says(&error.to_string()) == What::Lost
+        {
+            fault(error)
+        } else {
+            Fault::new(What::Refused).because(error)
+        }
+    }
+}
+
+impl Session for ClientWrapper {
+    fn sql(&mut self) -> &mut dyn Sql {
+        self
+    }
+}
+
+trait HasClient: Send {
+    fn as_client(&self) -> &Client;
+}
+
+impl HasClient for ClientWrapper {
+    fn as_client(&self) -> &Client {
+        self
+    }
+}
+
+impl HasClient for Transaction<'_> {
+    fn as_client(&self) -> &Client {
+        self.client()
+    }
+}
+
+impl<C: HasClient> Sql for C {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+        let client = self.as_client();
+        Box::pin(async move { client.batch_execute(sql).await.map_err(fault) })
+    }
+
+    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+        let client = self.as_client();
+        Box::pin(async move {
+            let typed: Vec<_> =
+                params.iter().map(|param| (param as &(dyn ToSql + Sync), Type::TEXT)).collect();
+            let rows = client.query_typed(sql, &typed).await.map_err(fault)?;
+            rows.first().map_or(Ok(None), |row| row.try_get(0)).map_err(fault)
+        })
+    }
+
+    fn guarded_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
+        let client = self.as_client();
+        Box::pin(async move {
+            let replies = client.simple_query(&format!("{RELEASED_GUARD}; {sql}")).await;
+            Ok(replies.map_err(fault)?.iter().find_map(|reply| match reply {
+                SimpleQueryMessage::Row(row) => row.try_get(0).ok()?.map(str::to_owned),
+                _ => None,
+            }))
+        })
+    }
+}
+
+fn fault(error: Error) -> Fault {
+    error.as_db_error().map_or_else(|| Fault::new(What::Lost), server_fault).because(error)
+}
+
+fn server_fault(error: &DbError) -> Fault {
+    // PgBouncer sends only the severity that may be translated.
+    let fatal = matches!(error.parsed_severity(), Some(Severity::Fatal | Severity::Panic))
+        || error.severity() == "FATAL";
+    let server = ServerError::new(error.code().code(), error.message());
+    Fault::server(server.with_detail(error.detail()).with_fatal(fatal))
+}

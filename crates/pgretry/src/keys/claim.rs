@@ -1,0 +1,191 @@
+//! The SQL of a key's row.
+
+use pgretry_core::Answer;
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use crate::call::{Begin, Settings};
+use crate::drivers::Sql;
+use crate::fault::{Fault, What};
+use crate::nodes::{Look, Side};
+use crate::shared::Shared;
+use crate::tables::is_missing;
+use crate::{FailureKind, Outcome};
+
+/// Together they fit in an index entry.
+const LONGEST_KEY: usize = 1024;
+const LONGEST_SCOPE: usize = 256;
+
+const COLUMNS: &str = "(key, scope, fingerprint, token, bucket, expires)";
+
+/// One call's claim on a key. It has no `Debug`, so that no key can reach a log.
+#[derive(Clone)]
+pub(crate) struct Claim {
+    key: String,
+    scope: String,
+    /// Empty if there is none.
+    fingerprint: String,
+    /// Tells this call's own commit from another's.
+    token: String,
+    bucket: String,
+}
+
+pub(super) struct Stored {
+    pub(super) ours: bool,
+    pub(super) mismatch: bool,
+    pub(super) result: Option<String>,
+}
+
+impl Claim {
+    pub(crate) fn new(key: &str, settings: &Settings) -> Result<Self, Fault> {
+        let scope = settings.key_scope.as_deref().unwrap_or_default();
+        let problem = [
+            (key.is_empty(), "the idempotency key is empty"),
+            (key.len() > LONGEST_KEY, "the idempotency key is longer than 1,024 bytes"),
+            (scope.len() > LONGEST_SCOPE, "the key's scope is longer than 256 bytes"),
+            (key.contains('\0'), "the idempotency key holds a NUL byte"),
+            (scope.contains('\0'), "the key's scope holds a NUL byte"),
+        ];
+        if let Some((_, why)) = problem.iter().find(|(applies, _)| *applies) {
+            return Err(Fault::refused(FailureKind::InvalidKey, why));
+        }
+        Ok(Self {
+            key: key.to_owned(),
+            scope: scope.to_owned(),
+            fingerprint: settings.fingerprint.clone().unwrap_or_default(),
+            token: Uuid::new_v4().to_string(),
+            bucket: fastrand::u8(..16).to_string(),
+        })
+    }
+
+    /// `$1` to `$5`, and one more.
+    fn params<'a>(&'a self, sixth: &'a str) -> [&'a str; 6] {
+        [&self.key, &self.scope, &self.fingerprint, &self.token, &self.bucket, sixth]
+    }
+
+    /// Inserts the row, waiting for a call that holds it. Reading first would make serializable
+    /// transactions with different keys conflict.
+    pub(super) async fn take(&self, sql: &mut dyn Sql, shared: &Shared) -> Result<bool, Fault> {
+        let query = format!(
+            "WITH before AS MATERIALIZED (SELECT current_setting('lock_timeout') AS setting) \
+             INSERT INTO {} {COLUMNS} SELECT $1, $2, nullif($3, ''), $4::uuid, $5::smallint, {} \
+             FROM before WHERE set_config('lock_timeout', $6, true) || setting <> '' \
+             ON CONFLICT (key, scope) DO NOTHING \
+             RETURNING set_config('lock_timeout', (SELECT setting FROM before), true)",
+            shared.tables.keys,
+            expiry(shared)
+        );
+        let wait = Begin::millis(shared.limits.key_wait).to_string();
+        let won = sql.text(&query, &self.params(&wait)).await;
+        Ok(won.map_err(|fault| key_fault(fault, shared))?.is_some())
+    }
+
+    /// An upsert, since an UPDATE would read the index as a SELECT does. It only inserts, without a
+    /// result, if the closure has rolled the claim back.
+    pub(super) async fn store(
+        &self,
+        sql: &mut dyn Sql,
+        shared: &Shared,
+        look: &Look,
+        json: &str,
+    ) -> Result<(), Fault> {
+        let query = format!(
+            "INSERT INTO {} AS k {COLUMNS} \
+             VALUES ($1, $2, nullif($3, ''), $4::uuid, $5::smallint, {}) \
+             ON CONFLICT (key, scope) DO UPDATE SET result = $6, expires = excluded.expires \
+             WHERE k.token = excluded.token RETURNING {}",
+            shared.tables.keys,
+            expiry(shared),
+            look.limit_idle_sql(shared)
+        );
+        sql.text(&query, &self.params(json)).await.map(drop).map_err(|f| key_fault(f, shared))
+    }
+
+    /// Reads the row by rewriting it, so that our COMMIT waits until a synchronous standby has it.
+    pub(super) async fn read(
+        &self,
+        side: &mut Side<'_>,
+        shared: &Shared,
+    ) -> Result<Option<Stored>, Fault> {
+        let sql = format!(
+            "UPDATE {} SET token = token WHERE key = $1 AND scope = $2 RETURNING \
+             token::text || ',' || coalesce(fingerprint, '') || ',' || coalesce(result, '')",
+            shared.tables.keys
+        );
+        side.begin().await?;
+        let row = side.text(&sql, &[&self.key, &self.scope]).await.map_err(|fault| {
+            match fault.sqlstate() {
+                // Other replays of the key are waiting for the standby.
+                Some("55P03") => fault.seen_as(What::Queued),
+                _ => key_fault(fault, shared),
+            }
+        })?;
+        side.commit().await?;
+        let Some(row) = row else {
+            return Ok(None);
+        };
+        let [token, fingerprint, result] = row.splitn(3, ',').collect::<Vec<_>>()[..] else {
+            return Err(Fault::odd_reply("a key"));
+        };
+        let compared = !fingerprint.is_empty() && !self.fingerprint.is_empty();
+        Ok(Some(Stored {
+            ours: token == self.token,
+            mismatch: compared && fingerprint != self.fingerprint,
+            result: (!result.is_empty()).then(|| result.to_owned()),
+        }))
+    }
+}
+
+/// A keyed attempt whose COMMIT is in doubt.
+pub(crate) struct KeyDoubt {
+    claim: Claim,
+    installation: Uuid,
+    sent: Instant,
+}
+
+impl KeyDoubt {
+    pub(super) fn new(claim: Claim, installation: Uuid) -> Self {
+        Self { claim, installation, sent: Instant::now() }
+    }
+
+    /// The attempt holds the row's lock until it ends, so getting the row proves that it has.
+    pub(crate) async fn ask(&self, side: &mut Side<'_>, shared: &Shared) -> Result<Answer, Fault> {
+        let sql = format!(
+            "INSERT INTO {} AS k {COLUMNS} SELECT $1, $2, NULL, id, 0, 0 FROM {} WHERE id = $3::uuid \
+             ON CONFLICT (key, scope) DO UPDATE SET token = k.token RETURNING token::text",
+            shared.tables.keys, shared.tables.installation
+        );
+        let Claim { key, scope, token, .. } = &self.claim;
+        side.begin().await?;
+        let holder = match side.text(&sql, &[key, scope, &self.installation.to_string()]).await {
+            Err(fault) if is_missing(&fault) => return Ok(Answer::Final(Outcome::Unknown)),
+            other => other?,
+        };
+        if holder.as_ref() == Some(token) {
+            side.commit().await?;
+            return Ok(Answer::Final(Outcome::Committed));
+        }
+        side.rollback().await?;
+        let could_be_pruned = self.sent.elapsed() >= shared.limits.key_retention;
+        let proof = holder.is_some() && !could_be_pruned;
+        Ok(Answer::Final(if proof { Outcome::NotCommitted } else { Outcome::Unknown }))
+    }
+}
+
+fn expiry(shared: &Shared) -> String {
+    let seconds = shared.limits.key_retention.as_secs().min(1 << 50) + 1;
+    format!("ceil(date_part('epoch', clock_timestamp()))::bigint + {seconds}")
+}
+
+fn key_fault(fault: Fault, shared: &Shared) -> Fault {
+    match fault.sqlstate() {
+        Some("55P03") => fault.seen_as(What::Refused).blaming(
+            FailureKind::KeyInProgress,
+            "another call is still running with this idempotency key",
+        ),
+        Some(code) if code.starts_with("42") || code == "3F000" => {
+            fault.in_own_sql(&shared.tables.remedy("the key could not be written"))
+        }
+        _ => fault,
+    }
+}

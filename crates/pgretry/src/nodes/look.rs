@@ -1,0 +1,136 @@
+//! What a node is, and what it offers to this role.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::pgd::Scopes;
+use super::{ACCEPTS_WRITES, Side};
+use crate::Engine;
+use crate::call::Begin;
+use crate::fault::Fault;
+use crate::shared::Shared;
+use crate::tables::Installed;
+
+const TRUSTED_FOR: Duration = Duration::from_secs(60);
+
+/// It asks the catalog, because merely calling an xid function has crashed YugabyteDB.
+const XID_FUNCTIONS_USABLE: &str = "\
+    SELECT (count(DISTINCT proname) = 6 AND bool_and(has_function_privilege(oid, 'EXECUTE')))::text \
+    FROM pg_catalog.pg_proc WHERE pronamespace = 'pg_catalog'::regnamespace \
+    AND substr(proname, 4) IN ('current_xact_id', 'xact_status', 'control_system', \
+    'logical_emit_message', 'postmaster_start_time', 'last_wal_replay_lsn')";
+
+pub(crate) struct Look {
+    pub(crate) engine: Engine,
+    pub(crate) writable: bool,
+    /// Why the xid witness cannot work here.
+    pub(crate) xid_problem: Option<&'static str>,
+    pub(crate) installed: Installed,
+    pub(crate) scopes: Scopes,
+    pub(crate) timeouts: Timeouts,
+    clock: f64,
+    taken: Instant,
+}
+
+/// The session's own timeouts, which pgretry never loosens.
+pub(crate) struct Timeouts {
+    pub(crate) statement: Option<Duration>,
+    pub(crate) lock: Option<Duration>,
+    pub(crate) idle: Option<Duration>,
+}
+
+impl Look {
+    pub(crate) async fn take(side: &mut Side<'_>, shared: &Shared) -> Result<Self, Fault> {
+        Self::ask(side, shared).await.map_err(|fault| {
+            fault.in_own_sql(
+                "pgretry could not look at the server; its role must be able to read pg_catalog \
+                 and pgretry's tables",
+            )
+        })
+    }
+
+    async fn ask(side: &mut Side<'_>, shared: &Shared) -> Result<Self, Fault> {
+        let sql = format!(
+            "SELECT json_build_object('version', version(), 'writable', {ACCEPTS_WRITES}, \
+             'pgd', EXISTS (SELECT 1 FROM pg_catalog.pg_extension WHERE extname = 'bdr'), \
+             'aurora', EXISTS (SELECT 1 FROM pg_catalog.pg_proc WHERE proname = 'aurora_version'), \
+             'timeouts', (SELECT json_object_agg(name, setting) FROM pg_catalog.pg_settings \
+             WHERE name IN ('statement_timeout', 'lock_timeout', \
+             'idle_in_transaction_session_timeout')), \
+             'tables', ({}), 'clock', date_part('epoch', clock_timestamp()))::text",
+            shared.tables.privileges_sql()
+        );
+        let reply = side.text(&sql, &[]).await?;
+        let taken = Instant::now();
+        let facts: Value = serde_json::from_str(&reply.unwrap_or_default()).unwrap_or_default();
+        let (Some(version), Some(clock)) = (facts["version"].as_str(), facts["clock"].as_f64())
+        else {
+            return Err(Fault::odd_reply("its version and clock"));
+        };
+        let found = engine(version, facts["pgd"] == true);
+        let engine = shared.choices.engine.unwrap_or(found);
+        let xid_problem = if engine != Engine::Postgres || facts["aurora"] == true {
+            Some("transaction ids can only be trusted on stock PostgreSQL")
+        } else if side.text(XID_FUNCTIONS_USABLE, &[]).await?.as_deref() != Some("true") {
+            Some(
+                "it needs PostgreSQL 13 or later, and EXECUTE on pg_xact_status, pg_control_system \
+                 and pg_logical_emit_message",
+            )
+        } else {
+            None
+        };
+        let timeout = |name: &str| {
+            let millis = facts["timeouts"][name].as_str()?.parse().ok()?;
+            Some(Duration::from_millis(millis)).filter(|timeout| !timeout.is_zero())
+        };
+        Ok(Self {
+            engine,
+            writable: facts["writable"] == true,
+            xid_problem,
+            installed: Installed::read(side, &shared.tables, &facts["tables"]).await?,
+            scopes: if engine == Engine::Pgd {
+                Scopes::read(side).await?
+            } else {
+                Scopes::default()
+            },
+            timeouts: Timeouts {
+                statement: timeout("statement_timeout"),
+                lock: timeout("lock_timeout"),
+                idle: timeout("idle_in_transaction_session_timeout"),
+            },
+            clock,
+            taken,
+        })
+    }
+
+    /// The server's clock now, in whole UTC seconds.
+    pub(crate) fn server_time(&self) -> u64 {
+        (self.clock + self.taken.elapsed().as_secs_f64()) as u64
+    }
+
+    /// An expression that has the server end this transaction if COMMIT does not follow in time,
+    /// as it will not once the link is lost.
+    pub(crate) fn limit_idle_sql(&self, shared: &Shared) -> String {
+        let limit = shared.limits.commit_timeout;
+        let millis = Begin::millis(self.timeouts.idle.map_or(limit, |own| own.min(limit)));
+        format!("set_config('idle_in_transaction_session_timeout', '{millis}', true)")
+    }
+
+    pub(super) fn is_old(&self) -> bool {
+        self.taken.elapsed() > TRUSTED_FOR
+    }
+}
+
+fn engine(version: &str, has_bdr: bool) -> Engine {
+    if version.contains("-YB-") {
+        Engine::Yugabyte
+    } else if version.contains("CockroachDB") {
+        Engine::Cockroach
+    } else if has_bdr {
+        Engine::Pgd
+    } else {
+        Engine::Postgres
+    }
+}

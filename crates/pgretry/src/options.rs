@@ -1,0 +1,245 @@
+//! The options of one call, and the verbs that start it.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::call::{self, Job, Settings, Spec, Verb};
+use crate::keys::{self, Claim};
+use crate::telemetry::sql_fingerprint;
+use crate::work::View;
+use crate::{AsError, ConnFn, Db, Driver, Error, Failure, Keyed, Outcome, Ticket, TxFn};
+
+/// A transaction's isolation level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Isolation {
+    /// READ COMMITTED.
+    ReadCommitted,
+    /// REPEATABLE READ.
+    RepeatableRead,
+    /// SERIALIZABLE.
+    Serializable,
+}
+
+impl Isolation {
+    pub(crate) fn as_sql(self) -> &'static str {
+        match self {
+            Self::ReadCommitted => "READ COMMITTED",
+            Self::RepeatableRead => "REPEATABLE READ",
+            Self::Serializable => "SERIALIZABLE",
+        }
+    }
+}
+
+/// A call being prepared: set options, then use a verb.
+///
+/// ```
+/// # async fn f(db: pgretry::Db<sqlx::PgPool>, request_id: &str) -> anyhow::Result<()> {
+/// db.with()
+///     .name("transfer")
+///     .request_id(request_id)
+///     .serializable()
+///     .deadline(std::time::Duration::from_secs(2))
+///     .transaction(async |tx| sqlx::query("SELECT transfer(1, 2, 5)").execute(&mut **tx).await)
+///     .await?;
+/// # Ok(()) }
+/// ```
+///
+/// An option that the verb cannot honour, such as an isolation level in autocommit, fails the call
+/// with [`Setup`](crate::FailureKind::Setup) before anything runs.
+#[must_use = "options do nothing until a verb is called and awaited"]
+pub struct Options<'a, D: Driver, E> {
+    db: &'a Db<D, E>,
+    settings: Settings,
+}
+
+impl<'a, D: Driver, E> Options<'a, D, E> {
+    pub(crate) fn new(db: &'a Db<D, E>) -> Self {
+        Self { db, settings: Settings::default() }
+    }
+
+    /// Names the call in logs and metrics. The default is the verb.
+    pub fn name(mut self, name: &'static str) -> Self {
+        self.settings.name = Some(name);
+        self
+    }
+
+    /// Adds the id of the request being served to the call's span and events.
+    pub fn request_id(mut self, id: impl fmt::Display) -> Self {
+        self.settings.request_id = Some(id.to_string());
+        self
+    }
+
+    /// Logs a hash of this SQL, without its literals, as the query fingerprint. The default is the
+    /// call's file and line. The SQL is neither run nor logged.
+    pub fn sql(mut self, sql: &str) -> Self {
+        self.settings.sql_fingerprint = Some(sql_fingerprint(sql));
+        self
+    }
+
+    /// Sets the transaction's isolation level. The default is the session's.
+    pub fn isolation(mut self, isolation: Isolation) -> Self {
+        self.settings.isolation = Some(isolation);
+        self
+    }
+
+    /// Short for [`Isolation::Serializable`].
+    pub fn serializable(self) -> Self {
+        self.isolation(Isolation::Serializable)
+    }
+
+    /// Makes the transaction READ ONLY. It needs no witness.
+    pub fn read_only(mut self) -> Self {
+        self.settings.read_only = true;
+        self
+    }
+
+    /// Declares that applying the work twice does no harm. After a commit in doubt it is run again
+    /// without asking what happened, so it needs no witness.
+    pub fn idempotent(mut self) -> Self {
+        self.settings.idempotent = true;
+        self
+    }
+
+    /// Interrupts each attempt after this long, instead of the policy's attempt timeout.
+    pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.attempt_timeout = Some(timeout);
+        self
+    }
+
+    /// Ends the whole call after this long, instead of the policy's deadline. A commit that is in
+    /// doubt then is reported as unknown, with its ticket.
+    pub fn deadline(mut self, after: Duration) -> Self {
+        self.settings.deadline = Some(after);
+        self
+    }
+
+    /// Has calls with this [`name`](Self::name) queue, oldest first, while they conflict with each
+    /// other. Use it for a few hot rows. It only orders the calls of this `Db` and its clones.
+    pub fn take_turns(mut self) -> Self {
+        self.settings.take_turns = true;
+        self
+    }
+
+    /// On PGD, runs this transaction under this commit scope.
+    pub fn commit_scope(mut self, scope: impl Into<String>) -> Self {
+        self.settings.commit_scope = Some(scope.into());
+        self
+    }
+
+    /// Keeps this [keyed](Self::keyed) call's key apart from equal keys in other scopes, such as
+    /// other customers'. It has at most 256 bytes, and is empty by default.
+    pub fn key_scope(mut self, scope: impl fmt::Display) -> Self {
+        self.settings.key_scope = Some(scope.to_string());
+        self
+    }
+
+    /// Stores the SHA-256 of `request` with this [keyed](Self::keyed) call's key. A later call with
+    /// another fingerprint fails with [`KeyMismatch`](crate::FailureKind::KeyMismatch).
+    pub fn fingerprint(mut self, request: impl AsRef<[u8]>) -> Self {
+        self.settings.fingerprint = Some(crate::sha256_hex(request.as_ref()));
+        self
+    }
+
+    /// [`Db::transaction`], with these options.
+    #[track_caller]
+    pub fn transaction<T: Send, M>(
+        self,
+        work: impl TxFn<D, T, E>,
+    ) -> impl Future<Output = Result<T, Error<E>>> + Send
+    where
+        E: AsError<M>,
+    {
+        let spec = Spec::new(Verb::Transaction, self.settings);
+        let (shared, pools, view) = (&self.db.shared, &self.db.pools, View::new());
+        async move {
+            let mut job = Job::new(work, view);
+            let ended = call::transaction(shared, pools, &spec, &mut job).await;
+            job.conclude(ended)
+        }
+    }
+
+    /// [`Db::read`], with these options.
+    #[track_caller]
+    pub fn read<T: Send, M>(
+        self,
+        work: impl ConnFn<D, T, E>,
+    ) -> impl Future<Output = Result<T, Error<E>>> + Send
+    where
+        E: AsError<M>,
+    {
+        self.autocommit(Verb::Read, work)
+    }
+
+    /// [`Db::statement`], with these options.
+    #[track_caller]
+    pub fn statement<T: Send, M>(
+        self,
+        work: impl ConnFn<D, T, E>,
+    ) -> impl Future<Output = Result<T, Error<E>>> + Send
+    where
+        E: AsError<M>,
+    {
+        self.autocommit(Verb::Statement, work)
+    }
+
+    #[track_caller]
+    fn autocommit<T: Send, M>(
+        self,
+        verb: Verb,
+        work: impl ConnFn<D, T, E>,
+    ) -> impl Future<Output = Result<T, Error<E>>> + Send
+    where
+        E: AsError<M>,
+    {
+        let spec = Spec::new(verb, self.settings);
+        let (shared, pools, view) = (&self.db.shared, &self.db.pools, View::new());
+        async move {
+            let mut job = Job::new(work, view);
+            let ended = call::autocommit(shared, pools, &spec, &mut job).await;
+            job.conclude(ended)
+        }
+    }
+
+    /// [`Db::keyed`], with these options.
+    #[track_caller]
+    pub fn keyed<T: Serialize + DeserializeOwned + Send, M>(
+        self,
+        key: &str,
+        work: impl TxFn<D, T, E>,
+    ) -> impl Future<Output = Result<Keyed<T>, Error<E>>> + Send
+    where
+        E: AsError<M>,
+    {
+        let claim = Claim::new(key, &self.settings);
+        let spec = Spec::new(Verb::Keyed, self.settings);
+        let (shared, pools, view) = (&self.db.shared, &self.db.pools, View::new());
+        async move {
+            let claim = claim.map_err(|fault| call::refuse(shared, &spec, fault).into_failure())?;
+            let mut job = keys::KeyedJob::new(Job::new(work, view));
+            let ended = keys::run(shared, pools, &spec, claim, &mut job).await;
+            job.conclude(ended)
+        }
+    }
+
+    /// [`Db::resolve`], with these options. The deadline is the one that matters.
+    #[track_caller]
+    pub fn resolve(self, ticket: &Ticket) -> impl Future<Output = Result<Outcome, Failure>> + Send {
+        call::settle(&self.db.shared, Spec::new(Verb::Own("resolve"), self.settings), ticket)
+    }
+}
+
+impl<D: Driver, E> Clone for Options<'_, D, E> {
+    fn clone(&self) -> Self {
+        Self { db: self.db, settings: self.settings.clone() }
+    }
+}
+
+impl<D: Driver, E> fmt::Debug for Options<'_, D, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options").field("name", &self.settings.name).finish_non_exhaustive()
+    }
+}

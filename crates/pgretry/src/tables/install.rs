@@ -1,0 +1,140 @@
+//! Creating the tables.
+
+use std::sync::Arc;
+
+use pgretry_core::Phase;
+
+use super::{INSTALLATION, KEYS, LEDGER, Tables, VERSION};
+use crate::call::{self, Attempt, Spec, Work};
+use crate::drivers::Step;
+use crate::fault::{Fault, What};
+use crate::nodes::Look;
+use crate::shared::Shared;
+use crate::{ConfigError, Engine, Failure};
+
+/// The SQL that [`Db::install`](crate::Db::install) runs, for an application's own migrations. It
+/// holds no BEGIN or COMMIT, and can be run again.
+///
+/// ```
+/// let sql = pgretry::install_sql(pgretry::Engine::Postgres, "pgretry")?;
+/// assert!(sql.contains("CREATE TABLE"));
+/// # Ok::<_, pgretry::ConfigError>(())
+/// ```
+///
+/// # Errors
+///
+/// A schema whose name is not 1 to 63 lower-case letters, digits or underscores.
+pub fn install_sql(engine: Engine, schema: &str) -> Result<String, ConfigError> {
+    Ok(statements(engine, &Tables::new(schema)?).map(|sql| sql + ";\n").join("\n"))
+}
+
+fn statements(engine: Engine, tables: &Tables) -> [String; 7] {
+    let Tables { schema, installation, ledger, keys } = tables;
+    // A key that starts with the time is cheapest on one server, and makes one node hot on many.
+    let (ledger_key, expiry_index) = match engine {
+        Engine::Yugabyte | Engine::Cockroach => ("token, expires", "bucket, expires"),
+        _ => ("expires, token", "expires"),
+    };
+    [
+        format!("CREATE SCHEMA IF NOT EXISTS \"{schema}\""),
+        format!(
+            "CREATE TABLE IF NOT EXISTS {installation} (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    version integer NOT NULL,
+    id uuid NOT NULL,
+    token_seconds integer NOT NULL DEFAULT 600 CHECK (token_seconds > 0),
+    grace_seconds integer NOT NULL DEFAULT 300 CHECK (grace_seconds >= 0)
+)"
+        ),
+        format!(
+            "-- A table that is made anew has forgotten its commits, so it gets a new id.
+DELETE FROM {installation} WHERE version = {VERSION} AND 2 > (
+    SELECT count(*) FROM pg_catalog.pg_tables
+    WHERE schemaname = '{schema}' AND tablename IN ('{LEDGER}', '{KEYS}')
+)"
+        ),
+        format!(
+            "CREATE TABLE IF NOT EXISTS {ledger} (
+    expires bigint NOT NULL,
+    token uuid NOT NULL,
+    committed boolean NOT NULL,
+    PRIMARY KEY ({ledger_key})
+)"
+        ),
+        format!(
+            "CREATE TABLE IF NOT EXISTS {keys} (
+    key text NOT NULL,
+    scope text NOT NULL,
+    fingerprint text,
+    token uuid NOT NULL,
+    bucket smallint NOT NULL,
+    expires bigint NOT NULL,
+    result text,
+    PRIMARY KEY (key, scope)
+)"
+        ),
+        format!("CREATE INDEX IF NOT EXISTS {KEYS}_expiry ON {keys} ({expiry_index})"),
+        format!(
+            "INSERT INTO {installation} (version, id)
+VALUES ({VERSION}, md5(random()::text || clock_timestamp()::text)::uuid)
+ON CONFLICT (only_row) DO NOTHING"
+        ),
+    ]
+}
+
+pub(crate) async fn install(shared: &Arc<Shared>, spec: Spec) -> Result<(), Failure> {
+    let ended = call::run(shared, &spec, &mut Install).await;
+    shared.nodes.all().iter().for_each(|node| node.forget_look());
+    ended.map_err(|details| details.into_failure())
+}
+
+struct Install;
+
+impl Work for Install {
+    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
+        Box::pin(async move {
+            let shared = attempt.shared;
+            let (node, _) = attempt.find_node().await?;
+            let mut side = node.side(shared).await?;
+            let Look { engine, installed, .. } = Look::take(&mut side, shared).await?;
+            match (installed.version, installed.ledger) {
+                // A role that may use the tables need not be allowed to create them.
+                (Some(VERSION), _) if installed.complete => return Ok(()),
+                (Some(VERSION) | None, _) => {}
+                (Some(_), ledger) => return Err(Fault::setup(ledger.err().unwrap_or_default())),
+            }
+            let [schema, rest @ ..] = statements(engine, &shared.tables);
+            // Even IF NOT EXISTS needs the right to create a schema.
+            let exists = "SELECT nspname::text FROM pg_catalog.pg_namespace WHERE nspname = ";
+            let exists = side.text(&format!("{exists}'{}'", shared.tables.schema), &[]).await?;
+            let statements: Vec<_> =
+                exists.is_none().then_some(schema).into_iter().chain(rest).collect();
+            attempt.progress.phase = Phase::Commit;
+            let messages = match engine {
+                Engine::Postgres => vec![format!(
+                    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
+                     SELECT pg_advisory_xact_lock(hashtext('pgretry.{INSTALLATION}')); {}",
+                    statements.join("; ")
+                )],
+                // These limit what may share a transaction with DDL.
+                _ => statements,
+            };
+            for message in &messages {
+                side.batch(message).await.map_err(install_fault)?;
+            }
+            Ok(())
+        })
+    }
+}
+
+fn install_fault(fault: Fault) -> Fault {
+    match fault.sqlstate() {
+        // Another process is creating the same thing.
+        Some("23505" | "42P06" | "42P07" | "42710") => fault.seen_as(What::Queued),
+        Some("25006") => fault.seen_as(What::NodeReadOnly),
+        _ => fault.in_own_sql(
+            "the tables could not be created; use a role that may, or put the output of \
+             `pgretry ledger sql` in a migration",
+        ),
+    }
+}

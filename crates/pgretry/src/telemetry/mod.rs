@@ -1,0 +1,85 @@
+//! Logs, metrics and the callback. Every label is a constant or a rule's id.
+
+mod event;
+mod observed;
+mod redact;
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use metrics::{counter, gauge};
+use tracing::{info, warn};
+
+pub use event::Event;
+pub(crate) use observed::Observed;
+pub(crate) use redact::sql_fingerprint;
+
+use crate::fault::Fault;
+use crate::{BreakerState, Engine, Witness, lock};
+
+const TARGET: &str = "pgretry";
+
+pub(crate) type Listener = Box<dyn Fn(Event<'_>) + Send + Sync>;
+
+/// Reports what concerns a whole `Db`.
+pub(crate) struct Telemetry {
+    db: &'static str,
+    listener: Option<Listener>,
+    /// The witness last logged for each node.
+    logged: Mutex<HashMap<usize, Result<Witness, String>>>,
+}
+
+impl Telemetry {
+    pub(crate) fn new(db: &'static str, listener: Option<Listener>) -> Self {
+        Self { db, listener, logged: Mutex::default() }
+    }
+
+    fn tell(&self, event: Event<'_>) {
+        if let Some(listener) = &self.listener {
+            listener(event);
+        }
+    }
+
+    pub(crate) fn breaker_changed(&self, state: BreakerState) {
+        let (db, name) = (self.db, state.as_str());
+        match state {
+            BreakerState::Open { retry_after } => {
+                warn!(target: TARGET, db, state = name, ?retry_after, "circuit breaker changed");
+            }
+            _ => info!(target: TARGET, db, state = name, "circuit breaker changed"),
+        }
+        counter!("pgretry_breaker_transitions_total", "db" => db, "state" => name).increment(1);
+        gauge!("pgretry_breaker_open", "db" => db).set(u8::from(state != BreakerState::Closed));
+        self.tell(Event::Breaker { state });
+    }
+
+    pub(crate) fn looked_at(&self, node: usize, engine: Engine, choice: Result<Witness, String>) {
+        if lock(&self.logged).insert(node, choice.clone()).as_ref() == Some(&choice) {
+            return;
+        }
+        let (db, system) = (self.db, engine.as_str());
+        match choice.map(Witness::as_str) {
+            Ok(witness) => {
+                info!(target: TARGET, db, node, db.system.name = system, witness, "witness chosen");
+            }
+            Err(problem) => {
+                warn!(target: TARGET, db, node, db.system.name = system, problem, "witness unusable");
+            }
+        }
+    }
+
+    pub(crate) fn moved_to(&self, node: usize) {
+        info!(target: TARGET, db = self.db, node, "calls go to another node");
+    }
+
+    pub(crate) fn could_not_prune(&self, fault: &Fault) {
+        let remedy = fault.blame.as_ref().map(|(_, remedy)| &**remedy);
+        warn!(
+            target: TARGET,
+            db = self.db,
+            db.response.status_code = fault.sqlstate(),
+            remedy,
+            "pruning failed, and will be tried again"
+        );
+    }
+}

@@ -1,0 +1,118 @@
+//! Which witness a node allows.
+
+use super::Witness;
+use crate::Engine;
+use crate::call::Spec;
+use crate::fault::Fault;
+use crate::nodes::{Look, ScopeRule};
+use crate::shared::Shared;
+use crate::tables::Installation;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Chosen<'a> {
+    Nobody,
+    Ledger(&'a Installation),
+    Xid,
+    Camo { scope: &'a str, may_degrade: bool },
+}
+
+impl Chosen<'_> {
+    pub(crate) fn witness(self) -> Witness {
+        match self {
+            Self::Nobody => Witness::None,
+            Self::Ledger(_) => Witness::Ledger,
+            Self::Xid => Witness::Xid,
+            Self::Camo { .. } => Witness::Camo,
+        }
+    }
+}
+
+/// The error says why the witness that was asked for cannot work.
+pub(crate) fn choose<'a>(
+    shared: &'a Shared,
+    look: &'a Look,
+    call_scope: Option<&'a str>,
+) -> Result<Chosen<'a>, String> {
+    let scope = call_scope.or(default_scope(shared, look));
+    let rule = look.scopes.rule(scope);
+    let asked = shared.choices.witness;
+    let chosen = match asked {
+        Witness::None => Ok(Chosen::Nobody),
+        Witness::Auto if look.engine == Engine::Pgd => {
+            Ok(rule.and_then(|rule| camo(scope, rule).ok()).unwrap_or(Chosen::Nobody))
+        }
+        Witness::Auto => Ok(match (&look.installed.ledger, look.xid_problem) {
+            (Ok(installation), _) => Chosen::Ledger(installation),
+            (Err(_), None) => Chosen::Xid,
+            (Err(_), Some(_)) => Chosen::Nobody,
+        }),
+        Witness::Ledger => check_quorum(shared, look, call_scope)
+            .and(look.installed.ledger.as_ref().map(Chosen::Ledger).map_err(String::clone)),
+        Witness::Xid => look.xid_problem.map_or(Ok(Chosen::Xid), |why| Err(why.to_owned())),
+        Witness::Camo if look.engine != Engine::Pgd => Err("the server is not PGD".to_owned()),
+        Witness::Camo if shared.nodes.all().len() < 2 => {
+            Err("the partner must be another of the nodes given".to_owned())
+        }
+        // A rule that cannot be read may have a DEGRADE clause.
+        Witness::Camo => {
+            camo(scope, rule.unwrap_or(ScopeRule { camo: true, quorum: false, may_degrade: true }))
+        }
+    };
+    chosen.map_err(|why| format!("the {asked} witness cannot be used: {why}"))
+}
+
+fn camo(scope: Option<&str>, rule: ScopeRule) -> Result<Chosen<'_>, String> {
+    match scope {
+        Some(scope) if rule.camo => Ok(Chosen::Camo { scope, may_degrade: rule.may_degrade }),
+        _ => Err("the commit scope is not a CAMO scope; set one for the session or call".into()),
+    }
+}
+
+fn default_scope<'a>(shared: &'a Shared, look: &'a Look) -> Option<&'a str> {
+    shared.choices.commit_scope.as_deref().or(look.scopes.default.as_deref())
+}
+
+/// On PGD a unique row only guards against a duplicate under Quorum Commit.
+pub(crate) fn check_quorum(
+    shared: &Shared,
+    look: &Look,
+    call_scope: Option<&str>,
+) -> Result<(), String> {
+    if look.engine != Engine::Pgd {
+        return Ok(());
+    }
+    // The resolver writes under the default scope.
+    let default = default_scope(shared, look);
+    let contradicted = [default, call_scope.or(default)]
+        .into_iter()
+        .any(|scope| look.scopes.rule(scope).is_some_and(|rule| !rule.quorum));
+    let remedy = match (shared.choices.quorum_commit, contradicted) {
+        (true, false) => return Ok(()),
+        (true, true) => "the commit scope in use is not one",
+        (false, _) => "use such a scope everywhere and declare it, or use CAMO",
+    };
+    Err(format!(
+        "on PGD two nodes can both commit the same unique row, unless every transaction runs under \
+         a Quorum Commit scope; {remedy}"
+    ))
+}
+
+/// The commit scope that the caller named, which any other engine would silently ignore.
+pub(crate) fn named_scope<'a>(
+    shared: &'a Shared,
+    spec: &'a Spec,
+    look: &Look,
+) -> Result<Option<&'a str>, Fault> {
+    let scope = spec.settings.commit_scope.as_deref().or(shared.choices.commit_scope.as_deref());
+    if scope.is_some() && look.engine != Engine::Pgd {
+        return Err(Fault::setup("a commit scope was named, but the server is not PGD"));
+    }
+    Ok(scope)
+}
+
+pub(crate) fn check_scope_name(scope: &str) -> Result<(), String> {
+    if scope.is_empty() || scope.len() > 63 || scope.contains(char::is_control) {
+        return Err("commit_scope: must have 1 to 63 bytes, and no control character".to_owned());
+    }
+    Ok(())
+}

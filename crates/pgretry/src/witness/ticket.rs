@@ -1,0 +1,135 @@
+//! A commit in doubt, as text.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::{camo, ledger, xid};
+
+const LONGEST: usize = 200;
+
+/// Names a commit in doubt, so that [`Db::resolve`](crate::Db::resolve) or `pgretry resolve` can
+/// settle it later.
+///
+/// Store its text, which has at most 200 letters, digits, dots and hyphens, and no secret.
+/// Every later release reads it.
+///
+/// ```
+/// let damaged = "pgr1.x.7.1.0.725.00000000".parse::<pgretry::Ticket>();
+/// assert!(damaged.unwrap_err().to_string().contains("checksum"));
+/// ```
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Ticket(pub(super) Subject);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Subject {
+    Ledger(ledger::Token),
+    Xid(xid::Id),
+    Camo(camo::Id),
+}
+
+impl From<ledger::Token> for Ticket {
+    fn from(token: ledger::Token) -> Self {
+        Self(Subject::Ledger(token))
+    }
+}
+
+impl From<xid::Id> for Ticket {
+    fn from(id: xid::Id) -> Self {
+        Self(Subject::Xid(id))
+    }
+}
+
+impl From<camo::Id> for Ticket {
+    fn from(id: camo::Id) -> Self {
+        Self(Subject::Camo(id))
+    }
+}
+
+impl fmt::Display for Ticket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let body = match &self.0 {
+            Subject::Ledger(ledger::Token { installation, expires, id }) => {
+                format!("pgr1.l.{}.{expires}.{}", installation.simple(), id.simple())
+            }
+            Subject::Xid(xid::Id { xid, server: xid::Server { system, started, replayed } }) => {
+                format!("pgr1.x.{system}.{started}.{replayed}.{xid}")
+            }
+            Subject::Camo(camo::Id { node, xid, sent, may_degrade }) => {
+                format!("pgr1.c.{node}.{xid}.{sent}.{}", u8::from(*may_degrade))
+            }
+        };
+        write!(f, "{body}.{}", checksum(&body))
+    }
+}
+
+impl fmt::Debug for Ticket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Ticket({self})")
+    }
+}
+
+impl FromStr for Ticket {
+    type Err = ParseTicketError;
+
+    /// Letter case and surrounding white space do not matter.
+    fn from_str(text: &str) -> Result<Self, ParseTicketError> {
+        let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+        if text.len() > LONGEST {
+            return Err(ParseTicketError("it is longer than 200 characters"));
+        }
+        let text = text.to_ascii_lowercase();
+        if !text.starts_with("pgr1.") {
+            return Err(ParseTicketError(match text.starts_with("pgr") {
+                true => "it is damaged, or from a later release of pgretry",
+                false => "it does not start with pgr1",
+            }));
+        }
+        // A mistyped token would be fenced, and reported as not committed.
+        let Some((body, _)) = text.rsplit_once('.').filter(|(body, sum)| checksum(body) == *sum)
+        else {
+            return Err(ParseTicketError("its checksum is wrong, so it was cut short or changed"));
+        };
+        parse(body).map(Self).ok_or(ParseTicketError("it is from a later release of pgretry"))
+    }
+}
+
+fn parse(body: &str) -> Option<Subject> {
+    Some(match body.split('.').collect::<Vec<_>>()[1..] {
+        ["l", installation, expires, id] => Subject::Ledger(ledger::Token {
+            installation: installation.parse().ok()?,
+            expires: expires.parse::<i64>().ok()?.try_into().ok()?,
+            id: id.parse().ok()?,
+        }),
+        ["x", system, started, replayed, xid] => Subject::Xid(xid::Id {
+            xid: xid.parse().ok()?,
+            server: xid::Server {
+                system: system.parse().ok()?,
+                started: started.parse().ok()?,
+                replayed: replayed.parse().ok()?,
+            },
+        }),
+        ["c", node, xid, sent, may_degrade @ ("0" | "1")] => Subject::Camo(camo::Id {
+            node: node.parse().ok()?,
+            xid: xid.parse().ok()?,
+            sent: sent.parse().ok()?,
+            may_degrade: may_degrade == "1",
+        }),
+        _ => return None,
+    })
+}
+
+fn checksum(body: &str) -> String {
+    crate::sha256_hex(body.as_bytes())[..8].to_owned()
+}
+
+/// Text that is not a [`Ticket`]. The message says why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ParseTicketError(&'static str);
+
+impl fmt::Display for ParseTicketError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "not a ticket: {}", self.0)
+    }
+}
+
+impl std::error::Error for ParseTicketError {}
