@@ -1,0 +1,28 @@
+//! What the tests share.
+
+mod drivers;
+mod rig;
+
+pub(crate) use drivers::{DieselBb8, DieselDeadpool, Pool, SeaOrm, Sqlx, TokioPostgres};
+pub(crate) use rig::{PAY, Rig};
+
+/// Makes a test for each driver from each `async fn name<D: Pool>()`.
+macro_rules! on_each_driver {
+    ($($test:ident),+ $(,)?) => {
+        on_each_driver!(@one sqlx Sqlx $($test)+);
+        on_each_driver!(@one tokio_postgres TokioPostgres $($test)+);
+        on_each_driver!(@one diesel_deadpool DieselDeadpool $($test)+);
+        on_each_driver!(@one diesel_bb8 DieselBb8 $($test)+);
+        on_each_driver!(@one sea_orm SeaOrm $($test)+);
+    };
+    (@one $module:ident $pool:ident $($test:ident)+) => {
+        mod $module {
+            $(
+                #[tokio::test]
+                async fn $test() {
+                    super::$test::<crate::support::$pool>().await;
+                }
+            )+
+        }
+    };
+}
