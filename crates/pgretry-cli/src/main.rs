@@ -2,11 +2,16 @@
 
 mod completions;
 mod connect;
+mod database;
+mod doctor;
 mod exec;
 mod explain;
 mod input;
+mod ledger;
 mod output;
+mod problem;
 mod relay;
+mod resolve;
 mod rules;
 mod signals;
 
@@ -37,8 +42,12 @@ Examples:
 
 #[derive(Subcommand)]
 enum Command {
+    Exec(exec::Args),
     Explain(explain::Args),
     Rules(rules::Args),
+    Doctor(doctor::Args),
+    Ledger(ledger::Args),
+    Resolve(resolve::Args),
     Relay(relay::Args),
     Completions(completions::Args),
 }
@@ -70,8 +79,12 @@ impl From<Outcome> for Exit {
 impl Command {
     async fn run(self, format: Format) -> anyhow::Result<Exit> {
         match self {
+            Self::Exec(args) => exec::run(&args, format).await,
             Self::Explain(args) => explain::run(&args, format),
             Self::Rules(args) => rules::run(&args, format),
+            Self::Doctor(args) => doctor::run(&args, format).await,
+            Self::Ledger(args) => ledger::run(&args, format).await,
+            Self::Resolve(args) => resolve::run(&args, format).await,
             Self::Relay(args) => relay::run(&args, format).await,
             Self::Completions(args) => completions::run(&args, format),
         }
@@ -85,7 +98,7 @@ async fn main() -> ExitCode {
         Err(error) => return ExitCode::from(explain_usage(&error) as u8),
     };
     let format = if json { Format::Json } else { Format::Text };
-    let states_outcome = matches!(command, Command::Relay(_));
+    let states_outcome = matches!(command, Command::Exec(_) | Command::Resolve(_));
     let exit = match command.run(format).await {
         Ok(Exit::Success) if output::was_lost() && !states_outcome => Exit::Failure,
         Ok(exit) => exit,

@@ -1,6 +1,7 @@
 //! The options of a script's outer BEGIN.
 
 use clap::ValueEnum;
+use pgretry::Isolation;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(super) enum Level {
@@ -14,6 +15,28 @@ pub(super) struct Modes {
     pub(super) isolation: Option<Level>,
     pub(super) read_only: Option<bool>,
     pub(super) deferrable: Option<bool>,
+}
+
+impl From<Level> for Isolation {
+    fn from(level: Level) -> Self {
+        match level {
+            Level::ReadCommitted => Self::ReadCommitted,
+            Level::RepeatableRead => Self::RepeatableRead,
+            Level::Serializable => Self::Serializable,
+        }
+    }
+}
+
+impl Modes {
+    /// SQL for the modes that the library has no option for. DEFERRABLE matters only to a reader.
+    pub(super) fn beyond_the_librarys(self) -> Option<&'static str> {
+        match (self.read_only?, self.deferrable) {
+            (false, _) => Some("SET TRANSACTION READ WRITE"),
+            (true, Some(true)) => Some("SET TRANSACTION DEFERRABLE"),
+            (true, Some(false)) => Some("SET TRANSACTION NOT DEFERRABLE"),
+            (true, None) => None,
+        }
+    }
 }
 
 /// Reads BEGIN or START TRANSACTION, given as words in upper case.

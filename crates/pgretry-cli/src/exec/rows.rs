@@ -7,7 +7,7 @@ use crate::output;
 /// Wider values are shown whole, but do not widen their column.
 const MAX_PADDING: usize = 60;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Results {
     pub(super) results: Vec<Reply>,
     /// Whether some rows or replies were left out for their size.
@@ -16,7 +16,7 @@ pub(super) struct Results {
     room: usize,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Reply {
     pub(super) command: String,
     /// The rows returned or changed.
@@ -53,7 +53,9 @@ impl Results {
             }
         }
         if self.truncated {
-            output::note("warning: the rest of the output is left out for its size; all the SQL ran");
+            output::note(
+                "warning: the rest of the output is left out for its size; all the SQL ran",
+            );
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Finds the SQLSTATE that a report states. Five digits alone are no code: process ids, ports and
 //! row ids look the same.
 
-use pgretry_core::Policy;
+use pgretry_core::{Cause, Engine, Policy, ServerError};
 
 use super::fields::without_quotations;
 use super::message::Found;
@@ -19,8 +19,37 @@ pub(super) fn is_documented(code: &str) -> bool {
     policy.rules().flat_map(|rule| rule.sqlstates()).any(|known| code.starts_with(known))
 }
 
-/// A code that is called one, nearest to the message first.
-pub(super) fn labelled(found: &Found) -> Option<String> {
+/// The code that the report gives for its message. Of two that disagree, one may be user data, so
+/// the one that is not retried wins.
+pub(super) fn stated(found: &Found) -> Option<String> {
+    let attached = [found.code.clone(), suffix(found)].into_iter().flatten();
+    attached.min_by_key(|code| is_retried(code, found)).or_else(|| {
+        let code = labelled(found).or_else(|| in_line_prefix(found))?;
+        let known = known::by_opening(&found.message);
+        let is_contradicted = known.is_some_and(|known| !is_retried(known, found));
+        (!is_contradicted || !is_retried(&code, found)).then_some(code)
+    })
+}
+
+fn is_retried(code: &str, found: &Found) -> bool {
+    let error = ServerError::new(code, &found.message);
+    Policy::default().judge(Cause::Server(&error), Engine::Postgres).class().is_retried()
+}
+
+fn suffix(found: &Found) -> Option<String> {
+    let named =
+        pattern!(r"\((?:SQLSTATE|pgsql error):? ({CODE})\)|(?:^|[,;] )SQLSTATE:? ({CODE})$");
+    let message = without_quotations(&found.message);
+    let named = named.captures_iter(&message).last().and_then(|end| end.get(1).or(end.get(2)));
+    // lib/pq and Vert.x end with the bare code.
+    let adds_code = pattern!(r"(?:pq|PgException: [A-Z]+): $").is_match(&found.before);
+    let bare = pattern!(r" \(({CODE})\)$").captures(&message).and_then(|end| end.get(1));
+    let bare = bare.filter(|code| adds_code && is_documented(code.as_str()));
+    Some(named.or(bare)?.as_str().to_owned())
+}
+
+/// A code that is called one, in a field of its own: the nearest before the message, or else after.
+fn labelled(found: &Found) -> Option<String> {
     let label = pattern!(
         r#"(?x)
         (?: \b(?i:sql[\ _]?state(?:_?code)?|state_code|pgcode|(?:error[\ _]?|original)?code|SQL\ Error) | 'C' )
@@ -31,22 +60,16 @@ pub(super) fn labelled(found: &Found) -> Option<String> {
         let codes = label.captures_iter(text).map(|found| found[1].to_owned());
         codes.filter(|code| is_plausible(code))
     };
-    let suffix = pattern!(r"\((?:SQLSTATE|pgsql error):? ({CODE})\)|[,;] SQLSTATE:? ({CODE})$");
-    let message = without_quotations(&found.message);
-    let suffix = suffix.captures_iter(&message).last();
-    let suffix = suffix.and_then(|parts| Some(parts.get(1).or(parts.get(2))?.as_str().to_owned()));
-    // lib/pq ends its message with the bare code.
-    let bare = pattern!(r" \(({CODE})\)$").captures(&found.message).map(|end| end[1].to_owned());
-    let suffix =
-        suffix.or(bare.filter(|code| found.before.ends_with("pq: ") && is_documented(code)));
-    found.code.clone().or_else(|| all_in(&found.before).last()).or(suffix).or_else(|| {
-        let next_error = pattern!(r"\b(?:ERROR|FATAL|PANIC):  ").find(&found.after);
-        all_in(&found.after[..next_error.map_or(found.after.len(), |next| next.start())]).next()
-    })
+    let next_error = pattern!(r"\b(?:ERROR|FATAL|PANIC): ").find(&found.after);
+    let after = &found.after[..next_error.map_or(found.after.len(), |next| next.start())];
+    // A record of an unknown shape is all message.
+    let names_code = pattern!(r"(?i)sql ?state").is_match(&without_quotations(&found.message));
+    let own = if names_code && !found.from_server { found.message.as_str() } else { "" };
+    all_in(&found.before).last().or_else(|| all_in(own).chain(all_in(after)).next())
 }
 
 /// A bare code before the severity, where `%e` in `log_line_prefix` and some SQL tools put it.
-pub(super) fn in_line_prefix(found: &Found) -> Option<String> {
+fn in_line_prefix(found: &Found) -> Option<String> {
     let line = found.before.rsplit('\n').next()?;
     let bare = pattern!(r"\b({CODE})\b[\]: ]+(?:[A-Za-z]+Error: )?(?:ERROR|FATAL|PANIC): +$");
     let code = bare.captures(line)?.get(1)?;

@@ -1,5 +1,7 @@
 //! Sets aside the parts of a report that echo user data: DETAIL, HINT, CONTEXT, the SQL itself.
 
+use std::borrow::Cow;
+
 use super::pattern;
 
 /// A quoted string as Rust, Go, JavaScript and JSON print one.
@@ -57,6 +59,11 @@ pub(super) fn separate(text: &str) -> Parts {
     }
     parts.primary.push_str(rest);
     parts
+}
+
+/// JDBC's batches and Spring quote the statement, with its values, ahead of the message.
+pub(super) fn without_leading_sql(text: &str) -> Cow<'_, str> {
+    pattern!(r"(?s)Batch entry [0-9]+ .*? was aborted: |; SQL \[.*?\]; ").replace_all(text, ": ")
 }
 
 /// The DETAIL among several fields of running text.

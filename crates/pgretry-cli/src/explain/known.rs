@@ -15,6 +15,7 @@ const OPENINGS: &[(&str, &[&str])] = &[
             "terminating connection due to conflict with recovery",
             "tuple to be locked was already moved to another partition",
             "restart transaction:",
+            "current transaction is expired or aborted",
             "change conflicts with another transaction",
             "schema has been updated by another transaction",
         ],

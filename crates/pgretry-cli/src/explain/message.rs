@@ -37,13 +37,14 @@ pub(super) struct Found {
 impl Found {
     fn is_recognised(&self) -> bool {
         self.from_server
-            || code::labelled(self).is_some()
+            || code::stated(self).is_some()
+            || known::client_side(&self.message).is_some()
             || known::by_opening(&self.message).or(known::by_passage(&self.message)).is_some()
     }
 }
 
 pub(super) fn find(text: &str) -> Found {
-    in_csv_log(text).unwrap_or_else(|| at_depth(text, 0))
+    in_csv_log(text).unwrap_or_else(|| at_depth(&fields::without_leading_sql(text), 0))
 }
 
 fn in_csv_log(text: &str) -> Option<Found> {
@@ -61,15 +62,21 @@ fn in_csv_log(text: &str) -> Option<Found> {
 }
 
 fn at_depth(text: &str, depth: usize) -> Found {
-    let start = marked_start(text);
-    if let Some(found) = (depth < MAX_DEPTH).then(|| in_record(text, start, depth)).flatten() {
+    let may_descend = depth < MAX_DEPTH;
+    if let Some(found) = may_descend.then(|| in_record(text, marked_start(text), depth)).flatten() {
         return found;
     }
     let fields::Parts { primary, detail } = fields::separate(text);
     let primary = primary.replace("\\n", "\n");
-    let start = marked_start(&primary).unwrap_or_else(|| first_words(&primary));
+    let start = marked_start(&primary);
+    if let Some(error) = after_other_entries(text).filter(|_| start.is_none() && may_descend) {
+        return at_depth(error, depth + 1);
+    }
     let mut found = Found { detail, ..Found::default() };
-    let rest = peel(&primary[start..], &mut found);
+    let rest = peel(&primary[start.unwrap_or_else(|| first_words(&primary))..], &mut found);
+    if rest.starts_with('{') && start.is_some() && may_descend {
+        return at_depth(rest, depth + 1);
+    }
     let end = pattern!(r"\n|; nested exception is|, FILE=|\s+Position: [0-9]").find(rest);
     let (message, after) = rest.split_at(end.map_or(rest.len(), |end| end.start()));
     found.message = message.trim_end().to_owned();
@@ -107,6 +114,16 @@ fn in_record(text: &str, limit: Option<usize>, depth: usize) -> Option<Found> {
     found.after = format!("{}\n{}", found.after, after.primary);
     found.detail += &(before.detail + &after.detail);
     Some(found)
+}
+
+/// In an excerpt that begins with notices or queries, the text from the error's line on.
+fn after_other_entries(text: &str) -> Option<&str> {
+    const MAX_LINES: usize = 200;
+    let error =
+        pattern!(r"(?m)^(?:(?:\S.*)?\b(?:ERROR|FATAL|PANIC):  |error: |psycopg2?\.|asyncpg\.)");
+    let mut lines = error.find_iter(text).take(MAX_LINES).filter(|line| line.start() > 0);
+    let own = lines.find(|line| fields::separate(line.as_str()).primary == line.as_str())?;
+    Some(&text[own.start()..])
 }
 
 /// The start of the text, or of the exception that ends a Python traceback.
@@ -160,7 +177,7 @@ fn peel<'a>(mut text: &'a str, found: &mut Found) -> &'a str {
         r"(?x)^\s*(?:
             (?P<severity>{SEVERITY})(?:\ ?:\ +|\ \#?(?P<named>{CODE})\ (?:\([a-z_]+\)\ )?)
             | '?(?P<code>{CODE})(?:(?::|\ -)\ +|(?m:$))
-            | {DRIVER}
+            | (?:<class\ ')?{DRIVER}
             | [A-Za-z_.]*(?:[Ee]rror|Exception):\ +
             | connection\ (?:failed:\ +|to\ server\ [^\n]*?failed:\ +)
         )"

@@ -29,7 +29,7 @@ pub(super) fn read(text: &str, sqlstate: Option<&str>) -> Reading {
     let found = message::find(&text);
 
     let given = sqlstate.map(|code| (code.to_owned(), Source::Flag));
-    let stated = || Some((code::labelled(&found).or(code::in_line_prefix(&found))?, Source::Text));
+    let stated = || Some((code::stated(&found)?, Source::Text));
     let inferred = || Some((code::inferred(&found)?.to_owned(), Source::Inferred));
     let Some((sqlstate, source)) = given.or_else(stated).or_else(inferred) else {
         let words = without_quotations(&format!("{}\n{}", found.message, found.after));

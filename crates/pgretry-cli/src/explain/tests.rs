@@ -26,6 +26,8 @@ const WITH_CODE: &[&str] = &[
     "ERROR:  {message}\nDETAIL:  {detail}\nSQL state: {code}",
     "ERROR: {message}\nSQLSTATE: {code}\nHINT: {detail}",
     "pq: {message} ({code})",
+    "io.vertx.pgclient.PgException: ERROR: {message} ({code})",
+    r#"pg8000.exceptions.DatabaseError: {'S': 'ERROR', 'C': '{code}', 'M': '{message}'}"#,
     "\x1b[31mERROR:\x1b[0m  {code}: {message}",
 ];
 
@@ -42,6 +44,10 @@ const WITHOUT_CODE: &[&str] = &[
     "db error: ERROR: {message}\nDETAIL: {detail}",
     r#"called `Result::unwrap()` on an `Err` value: DatabaseError(Unknown, "{"message"}")"#,
     r#"{"message":"PSQLException: ERROR: {"message"}\n  Detail: {"detail"}"}"#,
+    "BatchUpdateException: Batch entry 0 INSERT INTO t VALUES ('{detail}') was aborted: ERROR: {message}",
+    "DataAccessException: StatementCallback; SQL [SELECT '{detail}']; ERROR: {message}",
+    "04:05 [7] LOG:  still waiting\n04:05 [7] DETAIL:  {detail}\n04:06 [7] ERROR:  {message}",
+    "DBAPIError: (dialect.asyncpg.Error) <class 'asyncpg.exceptions.PostgresError'>: {message}",
     "[worker-3] could not save order: {message}",
 ];
 
@@ -123,6 +129,18 @@ fn severity_and_detail_are_kept_for_the_doubt_that_they_add() {
             error.is_fatal() && detail.contains("timed out") && !detail.contains("hint"),
             "{text}"
         );
+    }
+}
+
+#[test]
+fn of_two_codes_the_one_that_is_not_retried_wins() {
+    for (text, code) in [
+        ("ERROR: 40001: try me again (SQLSTATE P0001)", "P0001"),
+        ("ERROR:  P0001: the other server said no (SQLSTATE 40001)", "P0001"),
+        ("api code=40001 ERROR: division by zero", "22012"),
+    ] {
+        let Reading::Server(error, _) = read(text, None) else { panic!("{text}") };
+        assert_eq!(error.sqlstate(), code, "{text}");
     }
 }
 

@@ -111,7 +111,12 @@ fn a_seed_always_runs_the_same_way() {
 
 #[track_caller]
 fn assert_caught(bug: Bug, is_symptom: fn(Violation) -> bool) {
-    let shows = |seed: &u64| world::run(*seed, Some(bug), false).is_err_and(is_symptom);
+    let shows = |seed: &u64| match world::run(*seed, Some(bug), false) {
+        Err(other @ (Violation::Limit(..) | Violation::Endless)) => {
+            panic!("seed {seed}: {bug:?} does not explain {other:?}")
+        }
+        result => result.is_err_and(is_symptom),
+    };
     let seed = (0..USUAL_SEEDS).find(shows).expect("the planted bug went unnoticed");
     println!("{bug:?} is caught at seed {seed}");
     // The bug is to blame, not the seed.

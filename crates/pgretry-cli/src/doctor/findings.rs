@@ -1,0 +1,230 @@
+//! From facts to findings. Whatever is not in order comes with its remedy.
+
+use pgretry::{Engine, NodeReport, Witness};
+use serde::Serialize;
+
+use super::server::Server;
+use crate::problem::Problem;
+
+/// A process that uses the library keeps far fewer expired rows than this.
+const LARGE_BACKLOG: u64 = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Level {
+    Ok,
+    /// Calls work, with a weaker guarantee or a slower recovery than they could have.
+    Warning,
+    /// Calls fail or hang.
+    Problem,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Finding {
+    pub(super) level: Level,
+    pub(super) topic: &'static str,
+    pub(super) message: String,
+    pub(super) remedy: Option<String>,
+}
+
+fn ok(topic: &'static str, message: impl Into<String>) -> Finding {
+    Finding { level: Level::Ok, topic, message: message.into(), remedy: None }
+}
+
+fn warning(topic: &'static str, message: impl Into<String>, remedy: &str) -> Finding {
+    Finding { level: Level::Warning, remedy: Some(remedy.to_owned()), ..ok(topic, message) }
+}
+
+fn problem(topic: &'static str, message: impl Into<String>, remedy: &str) -> Finding {
+    Finding { level: Level::Problem, ..warning(topic, message, remedy) }
+}
+
+/// The library words its problems as "what is wrong; what to do".
+fn from_library(level: Level, topic: &'static str, sentence: &str) -> Finding {
+    let (message, remedy) =
+        sentence.split_once("; ").unwrap_or((sentence, "choose another witness"));
+    Finding { level, ..warning(topic, message, remedy) }
+}
+
+pub(super) fn unreachable(why: &Problem) -> Finding {
+    let remedy = "check that the server is up, and the host, port, user, password and sslmode";
+    problem("connection", why.to_string(), remedy)
+}
+
+pub(super) fn of_node(report: &NodeReport, server: Result<&Server, &Problem>) -> Vec<Finding> {
+    let version = server.map_or("", |server| server.setting("server_version"));
+    let duty = if report.writable { "accepts writes" } else { "is read-only" };
+    let mut findings = vec![ok("engine", format!("{} {version}, {duty}", report.engine))];
+    findings
+        .extend(server.ok().map(|s| ok("role", format!("{} in database {}", s.role, s.database))));
+    findings.push(witness(report));
+    findings.extend(tables(report));
+    findings.extend(camo(report));
+    match server {
+        Ok(server) => {
+            findings.extend(durability(server));
+            findings.extend(replication(server).filter(|_| report.writable));
+            findings.extend(timeouts(server));
+        }
+        Err(why) => findings.push(warning(
+            "settings",
+            format!("they could not be read: {why}"),
+            "let this role read pg_settings and pg_stat_replication",
+        )),
+    }
+    findings
+}
+
+fn witness(report: &NodeReport) -> Finding {
+    const TOPIC: &str = "witness";
+    const INSTALL: &str = "run `pgretry ledger install`, and let this role use the tables";
+    match &report.witness {
+        Ok(Witness::Ledger) => {
+            ok(TOPIC, "ledger: settles any commit in doubt, also after a crash or a failover")
+        }
+        Ok(Witness::Camo) => ok(TOPIC, "camo: the partner node settles a commit in doubt"),
+        Ok(Witness::Xid) => warning(
+            TOPIC,
+            "xid: settles a commit in doubt, but may answer unknown after a crash or a failover",
+            INSTALL,
+        ),
+        Ok(_) => warning(
+            TOPIC,
+            "none: work is applied at most once, but a commit in doubt stays unknown",
+            match report.engine {
+                Engine::Pgd => "use a CAMO commit scope, or the ledger under Quorum Commit",
+                _ => INSTALL,
+            },
+        ),
+        Err(why) => from_library(Level::Problem, TOPIC, why),
+    }
+}
+
+fn tables(report: &NodeReport) -> [Finding; 2] {
+    let version = report.tables_version.unwrap_or_default();
+    let ledger = match (&report.ledger_problem, report.backlog.unwrap_or_default()) {
+        (Some(why), _) => from_library(Level::Warning, "ledger", why),
+        (None, backlog) => {
+            let message =
+                format!("version {version}, usable by this role; expired rows: {backlog}");
+            match backlog {
+                LARGE_BACKLOG.. => {
+                    warning("ledger", message, "run `pgretry ledger prune`, or schedule it")
+                }
+                _ => ok("ledger", message),
+            }
+        }
+    };
+    let keys = match &report.keys_problem {
+        Some(why) => from_library(Level::Warning, "keys", why),
+        None => ok("keys", "usable by this role"),
+    };
+    [ledger, keys]
+}
+
+fn camo(report: &NodeReport) -> Option<Finding> {
+    let scope = report.commit_scope.as_deref().unwrap_or_default();
+    Some(match (report.partner_ready?, report.may_degrade) {
+        (false, _) => problem(
+            "camo",
+            format!(
+                "the partner under scope {scope} is not connected and ready, so writes are refused"
+            ),
+            "bring the partner node back, and let it catch up",
+        ),
+        (true, Some(true)) => warning(
+            "camo",
+            format!(
+                "the partner is ready, but scope {scope} may commit without it, so \"aborted\" proves nothing"
+            ),
+            "use a CAMO scope without DEGRADE, and let this role read bdr.commit_scopes",
+        ),
+        (true, _) => ok("camo", format!("the partner under scope {scope} is connected and ready")),
+    })
+}
+
+fn durability(server: &Server) -> Option<Finding> {
+    // Distributed engines make a commit durable in a layer of their own.
+    server.standbys?;
+    let off =
+        ["fsync", "synchronous_commit"].into_iter().filter(|name| server.setting(name) == "off");
+    Some(match off.collect::<Vec<_>>().join(" and ") {
+        off if off.is_empty() => ok("durability", "a commit is on disk before it is reported"),
+        off => warning(
+            "durability",
+            format!("with {off} off, a crash can lose work that was reported as committed"),
+            &format!("turn {off} on"),
+        ),
+    })
+}
+
+fn replication(server: &Server) -> Option<Finding> {
+    const TOPIC: &str = "replication";
+    let (connected, synchronous) = server.standbys?;
+    let names = server.setting("synchronous_standby_names");
+    let mode = server.setting("synchronous_commit");
+    let waits = !names.is_empty() && !matches!(mode, "off" | "local");
+    Some(match (waits, connected, synchronous) {
+        (true, _, 0) => problem(
+            TOPIC,
+            format!("commits wait for the standby {names}, and none is connected"),
+            "start the standby, or change synchronous_standby_names",
+        ),
+        (true, ..) => ok(TOPIC, format!("synchronous: commits wait for {names}")),
+        (false, 0, _) if names.is_empty() => ok(TOPIC, "no standby is connected"),
+        (false, ..) => warning(
+            TOPIC,
+            "asynchronous: a failover can lose work that was reported as committed",
+            "name a standby in synchronous_standby_names, and keep synchronous_commit on",
+        ),
+    })
+}
+
+/// A lost connection can leave its session alive, with its locks, until one of these ends it.
+fn timeouts(server: &Server) -> [Finding; 3] {
+    let check = |when: &str, settings: &[&str], remedy| {
+        let limits: Vec<_> = settings.iter().filter_map(|name| server.limit(name)).collect();
+        match limits.join(", ") {
+            none if none.is_empty() => {
+                warning("timeouts", format!("nothing soon ends {when}"), remedy)
+            }
+            limits => ok("timeouts", format!("{limits} ends {when}")),
+        }
+    };
+    [
+        check(
+            "a lost client's open transaction, which keeps its locks",
+            &["idle_in_transaction_session_timeout", "transaction_timeout"],
+            "ALTER ROLE ... SET idle_in_transaction_session_timeout = '30s'",
+        ),
+        check(
+            "a lost client's running statement",
+            &["client_connection_check_interval", "statement_timeout", "transaction_timeout"],
+            "set client_connection_check_interval = '5s' (PostgreSQL 14 or later), or a statement_timeout",
+        ),
+        check(
+            "a connection whose client has vanished",
+            &["tcp_keepalives_idle", "tcp_user_timeout"],
+            "set tcp_keepalives_idle = '60s' and tcp_keepalives_interval = '10s'",
+        ),
+    ]
+}
+
+pub(super) fn of_cluster(reports: &[&NodeReport], named: usize) -> Vec<Finding> {
+    let writable: Vec<_> = reports.iter().filter(|report| report.writable).collect();
+    let count = format!("{named} named, {} reached, {} writable", reports.len(), writable.len());
+    let mut findings = vec![match writable[..] {
+        [] => problem("nodes", count, "name the primary among the hosts"),
+        [first, _, ..] if first.engine == Engine::Postgres => warning(
+            "nodes",
+            format!("{count}: on two primaries, work can be applied twice"),
+            "make sure that these hosts lead to one and the same server",
+        ),
+        _ => ok("nodes", count),
+    }];
+    if named < 2 && reports.iter().any(|report| report.witness == Ok(Witness::Camo)) {
+        let message = "the CAMO partner is not among the nodes, so nobody can be asked";
+        findings.push(warning("camo", message, "name the partner as a second host"));
+    }
+    findings
+}

@@ -1,0 +1,107 @@
+//! `pgretry doctor`
+
+mod findings;
+mod server;
+
+use futures_util::future::join_all;
+use pgretry::{NodeReport, Witness};
+use serde_json::{Value, json};
+
+use self::findings::{Finding, Level};
+use self::server::Server;
+use crate::Exit;
+use crate::connect::Node;
+use crate::database::{self, DatabaseArgs};
+use crate::output::{self, BAD, DOUBTFUL, Format, GOOD, PLAIN};
+use crate::problem::Problem;
+
+/// Say what this server is, what pgretry can promise on it, and what to change
+///
+/// It only reads. Run it as the role that your application uses.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Example:
+  pgretry doctor --url postgres://app@db1,db2/shop
+
+Exit codes: 0 no problem (there may be warnings), 1 a problem, 2 wrong usage.")]
+pub(crate) struct Args {
+    /// The witness that your application asks for
+    #[arg(long, default_value = "auto", value_parser = database::witness())]
+    witness: Witness,
+
+    #[command(flatten)]
+    database: DatabaseArgs,
+}
+
+struct Examined {
+    name: String,
+    report: Option<NodeReport>,
+    server: Option<Server>,
+    findings: Vec<Finding>,
+}
+
+pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
+    let nodes = args.database.server.nodes()?;
+    let db = args.database.builder(nodes.iter().map(Node::pool))?.witness(args.witness).build()?;
+    let patience = args.database.policy.load()?.limits().checkout_timeout;
+    let examine = async |(node, report): (&Node, Result<NodeReport, _>)| {
+        let (report, server, findings) = match report {
+            Ok(report) => {
+                let server = Server::read(node, report.engine, patience).await;
+                let findings = findings::of_node(&report, server.as_ref());
+                (Some(report), server.ok(), findings)
+            }
+            Err(failure) => (None, None, vec![findings::unreachable(&Problem::from(&failure))]),
+        };
+        Examined { name: node.name(), report, server, findings }
+    };
+    let nodes = join_all(nodes.iter().zip(db.inspect().await).map(examine)).await;
+    let reports: Vec<_> = nodes.iter().filter_map(|node| node.report.as_ref()).collect();
+    let cluster = findings::of_cluster(&reports, nodes.len());
+
+    let mut all = nodes.iter().flat_map(|node| &node.findings).chain(&cluster);
+    let healthy = all.all(|finding| finding.level != Level::Problem);
+    match format {
+        Format::Text => {
+            nodes.iter().for_each(|node| print(&format!("Node {}", node.name), &node.findings));
+            print("Cluster", &cluster);
+        }
+        Format::Json => {
+            let nodes: Vec<_> = nodes.iter().map(Examined::to_json).collect();
+            output::json(&json!({ "healthy": healthy, "nodes": nodes, "findings": cluster }));
+        }
+    }
+    Ok(if healthy { Exit::Success } else { Exit::Failure })
+}
+
+impl Examined {
+    fn to_json(&self) -> Value {
+        let (report, server) = (self.report.as_ref(), self.server.as_ref());
+        json!({
+            "node": self.name,
+            "engine": report.map(|report| report.engine.as_str()),
+            "writable": report.map(|report| report.writable),
+            "role": server.map(|server| &server.role),
+            "witness": report.and_then(|report| Some(report.witness.as_ref().ok()?.as_str())),
+            "tables_version": report.and_then(|report| report.tables_version),
+            "backlog": report.and_then(|report| report.backlog),
+            "findings": self.findings,
+        })
+    }
+}
+
+fn print(title: &str, findings: &[Finding]) {
+    output::labelled(PLAIN, title, "");
+    for Finding { level, topic, message, remedy } in findings {
+        let (style, label) = match level {
+            Level::Ok => (GOOD, "ok"),
+            Level::Warning => (DOUBTFUL, "warning"),
+            Level::Problem => (BAD, "problem"),
+        };
+        let message = output::one_line(message);
+        output::labelled(style, format!("  {label:<9}"), format!("{topic:<13}{message}"));
+        if let Some(remedy) = remedy {
+            output::line(format_args!("{:24}Remedy: {remedy}", ""));
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! How a run ended, for people and as JSON.
+
+use std::error::Error as _;
+
+use pgretry::{Error, Outcome, Ticket};
+use serde_json::json;
+
+use super::rows::Results;
+use super::work::Failed;
+use crate::output::{self, Format};
+use crate::problem::{Problem, print_outcome};
+
+pub(super) struct Report {
+    pub(super) outcome: Outcome,
+    pub(super) replayed: bool,
+    /// Empty unless the work committed.
+    pub(super) results: Results,
+    pub(super) ticket: Option<Ticket>,
+    pub(super) problem: Option<Problem>,
+}
+
+impl Report {
+    pub(super) fn new(outcome: Outcome) -> Self {
+        Self { outcome, replayed: false, results: Results::default(), ticket: None, problem: None }
+    }
+
+    pub(super) fn committed(results: Results, replayed: bool) -> Self {
+        Self { results, replayed, ..Self::new(Outcome::Committed) }
+    }
+
+    pub(super) fn failed(error: &Error<Failed>) -> Self {
+        let (mut problem, failed) = match error {
+            Error::Work { error, .. } => (Problem::of("statement", error), Some(error)),
+            Error::Failure(failure) => {
+                (Problem::from(failure), failure.source().and_then(|source| source.downcast_ref()))
+            }
+        };
+        problem.line = failed.and_then(|failed| failed.line);
+        let ticket = error.failure().and_then(|failure| failure.ticket().cloned());
+        Self { ticket, problem: Some(problem), ..Self::new(error.outcome()) }
+    }
+
+    pub(super) fn print(&self, attempts: u32, has_key: bool, format: Format) {
+        if let Some(problem) = &self.problem {
+            output::note(format_args!("error: {problem}"));
+        }
+        if format == Format::Json {
+            return output::json(&json!({
+                "outcome": self.outcome.as_str(),
+                "replayed": self.replayed,
+                "attempts": attempts,
+                "results": self.results.results,
+                "truncated": self.results.truncated,
+                "ticket": self.ticket.as_ref().map(Ticket::to_string),
+                "error": self.problem,
+            }));
+        }
+        self.results.print();
+        let settle = self.ticket.as_ref().map(|ticket| {
+            format!("do not run it again before you have asked: pgretry resolve {ticket}")
+        });
+        let remark = match self.outcome {
+            Outcome::Committed if self.replayed => Some("by an earlier run with this key"),
+            Outcome::Unknown if has_key => Some("it is safe to run it again with the same key"),
+            Outcome::Unknown => {
+                settle.as_deref().or(Some("look at the data before you run it again"))
+            }
+            _ => None,
+        };
+        print_outcome(self.outcome, remark);
+    }
+}

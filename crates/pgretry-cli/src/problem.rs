@@ -1,0 +1,76 @@
+//! A call's error, for people and as the `error` of a JSON report.
+
+use std::error::Error;
+use std::{fmt, iter};
+
+use pgretry::{Failure, Outcome};
+use serde::Serialize;
+use tokio_postgres::error::DbError;
+
+use crate::output::{BAD, DOUBTFUL, GOOD, labelled, without_passwords};
+
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Problem {
+    kind: &'static str,
+    message: String,
+    sqlstate: Option<String>,
+    detail: Option<String>,
+    hint: Option<String>,
+    pub(crate) line: Option<usize>,
+}
+
+impl Problem {
+    pub(crate) fn new(kind: &'static str, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), ..Self::default() }
+    }
+
+    /// Reads an error and its sources.
+    pub(crate) fn of(kind: &'static str, error: &(dyn Error + 'static)) -> Self {
+        let mut problem = Self::new(kind, "");
+        let mut parts = Vec::new();
+        for cause in iter::successors(Some(error), |&error| error.source()) {
+            let driver = cause.downcast_ref::<tokio_postgres::Error>();
+            let Some(server) =
+                driver.and_then(|e| e.as_db_error()).or(cause.downcast_ref::<DbError>())
+            else {
+                parts.push(cause.to_string());
+                continue;
+            };
+            let code = server.code().code();
+            parts.push(format!("{} {code}: {}", server.severity(), server.message()));
+            problem.sqlstate = Some(code.to_owned());
+            problem.detail = server.detail().map(without_passwords);
+            problem.hint = server.hint().map(without_passwords);
+            break;
+        }
+        Self { message: without_passwords(&parts.join(": ")), ..problem }
+    }
+}
+
+impl From<&Failure> for Problem {
+    fn from(failure: &Failure) -> Self {
+        Self::of(failure.kind().as_str(), failure)
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        for (label, text) in [("DETAIL", &self.detail), ("HINT", &self.hint)] {
+            if let Some(text) = text {
+                write!(f, "\n{label}: {text}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Prints the line with which `exec` and `resolve` end.
+pub(crate) fn print_outcome(outcome: Outcome, remark: Option<&str>) {
+    let style = match outcome {
+        Outcome::Committed => GOOD,
+        Outcome::NotCommitted => BAD,
+        Outcome::Unknown => DOUBTFUL,
+    };
+    labelled(style, outcome, remark.map(|remark| format!(": {remark}")).unwrap_or_default());
+}

@@ -1,0 +1,57 @@
+//! `pgretry resolve`
+
+use std::time::Duration;
+
+use pgretry::{Outcome, Ticket};
+use serde_json::json;
+
+use crate::database::DatabaseArgs;
+use crate::output::{self, Format};
+use crate::problem::{Problem, print_outcome};
+use crate::{Exit, input};
+
+/// Settle an unknown outcome from its ticket
+///
+/// Ask the database that the work ran on, and ask soon: a ledger can prove for 10 minutes that work
+/// did not commit. After "not committed" the work can no longer commit, so it is safe to run again.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Example:
+  pgretry resolve --url postgres://app@db/shop \"$ticket\"
+
+Exit codes: 0 committed, 1 not committed, 2 wrong usage, 3 unknown or no answer.")]
+pub(crate) struct Args {
+    /// The ticket that `exec` printed, or that the library returned or logged
+    ticket: Ticket,
+
+    /// How long to keep asking [default: the policy's resolution_timeout]
+    #[arg(long, value_name = "DURATION", value_parser = input::duration)]
+    deadline: Option<Duration>,
+
+    #[command(flatten)]
+    database: DatabaseArgs,
+}
+
+pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
+    let db = args.database.db()?;
+    let call = args.deadline.into_iter().fold(db.with(), |call, after| call.deadline(after));
+    let answer = call.resolve(&args.ticket).await;
+    let problem = answer.as_ref().err().map(Problem::from);
+    let outcome = answer.unwrap_or(Outcome::Unknown);
+    if let Some(problem) = &problem {
+        output::note(format_args!("error: {problem}"));
+    }
+    let remark = match (outcome, &problem) {
+        (Outcome::Unknown, Some(_)) => Some("the witness gave no answer; ask again"),
+        (Outcome::Unknown, None) => Some(
+            "the witness cannot tell; the ticket is too old, is another database's, \
+             or the server has changed since. Look at the data",
+        ),
+        _ => None,
+    };
+    match format {
+        Format::Text => print_outcome(outcome, remark),
+        Format::Json => output::json(&json!({ "outcome": outcome.as_str(), "error": problem })),
+    }
+    Ok(outcome.into())
+}

@@ -1,0 +1,146 @@
+//! Logins, as psql's users expect them. `exec` is the probe: it runs only if the login works.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use pgretry_lab::{Cluster, Relay, Replication};
+use serde_json::{Value, json};
+use tempfile::tempdir;
+use tokio::process::Command;
+use tokio::sync::OnceCell;
+
+use crate::support::{Database, pgretry, run, shared_cluster, write};
+
+const PASSWORD: &str = r"hunter2 @:/\'é";
+const IN_URL: &str = "hunter2%20%40%3A%2F%5C%27%C3%A9";
+const IN_PGPASS: &str = r"hunter2 @\:/\\'é";
+
+/// A server that asks the user `app` for its password by SCRAM.
+async fn guarded() -> &'static Cluster {
+    static CLUSTER: OnceCell<Cluster> = OnceCell::const_new();
+    let start = async || {
+        let hba = "host all all 127.0.0.1/32 scram-sha-256";
+        let cluster = Cluster::builder().hba(hba).start().await.unwrap();
+        let create = format!("CREATE USER app PASSWORD $${PASSWORD}$$");
+        cluster.connect().await.unwrap().batch_execute(&create).await.unwrap();
+        cluster
+    };
+    CLUSTER.get_or_init(start).await
+}
+
+fn select(columns: &str) -> Command {
+    pgretry(&["exec", "--json", "-c", &format!("SELECT {columns}")])
+}
+
+async fn row(command: &mut Command) -> Value {
+    run(command).await.exits(0).json()["results"][0]["rows"][0].take()
+}
+
+#[tokio::test]
+async fn a_url_pairs_and_variables_all_log_in() {
+    let port = guarded().await.addr().port().to_string();
+    let url = format!("postgresql://app:{IN_URL}@127.0.0.1:{port}/postgres");
+    let pairs =
+        format!(r"host=127.0.0.1 port={port} user=app password='hunter2 @:/\\\'é' dbname=postgres");
+    for string in [&url, &pairs] {
+        assert_eq!(row(select("user").args(["--url", string])).await, json!(["app"]));
+        assert_eq!(row(select("user").env("DATABASE_URL", string)).await, json!(["app"]));
+    }
+
+    let mut command = select(
+        "user, current_setting('application_name'), current_setting('work_mem'), current_setting('timezone')",
+    );
+    command.envs([("PGHOST", "127.0.0.1"), ("PGPORT", &port), ("PGDATABASE", "postgres")]);
+    command.envs([("PGUSER", "app"), ("PGPASSWORD", PASSWORD), ("PGAPPNAME", "job")]);
+    command.envs([("PGOPTIONS", "-c work_mem=7MB"), ("PGTZ", "Asia/Tokyo")]);
+    assert_eq!(row(&mut command).await, json!(["app", "job", "7MB", "Asia/Tokyo"]));
+    assert_eq!(row(command.args(["--url", "application_name=mine"])).await[1], "mine");
+}
+
+#[tokio::test]
+async fn the_password_file_and_the_service_file_are_read() {
+    let port = guarded().await.addr().port();
+    let home = tempdir().unwrap();
+    let service = format!(
+        "[other]\nport=1\n\n[shop]\n# a note\nhost=127.0.0.1\nport={port}\nuser=app\ndbname=postgres\n"
+    );
+    write(&home, ".pg_service.conf", service);
+    let lines =
+        format!("\u{feff}127.0.0.1:1:*:app:other\r\n\r\n127.0.0.1:{port}:*:app:{IN_PGPASS}\r\n");
+    let pgpass = write(&home, ".pgpass", &lines);
+    let mut command = select("user");
+    command.env("HOME", home.path()).env("PGSERVICE", "shop");
+    assert_eq!(row(&mut command).await, json!(["app"]));
+
+    fs::set_permissions(pgpass, Permissions::from_mode(0o644)).unwrap();
+    run(&mut command).await.exits(1).says("chmod 600").says("password missing");
+    assert_eq!(row(command.env("PGPASSFILE", write(&home, "other", &lines))).await, json!(["app"]));
+}
+
+#[tokio::test]
+async fn a_wrong_password_is_tried_once_and_never_shown() {
+    let relay = Relay::start(&guarded().await.url()).await.unwrap();
+    let url = format!("postgres://app:not-hunter2@{}/postgres", relay.addr());
+    let ran = run(select("1").args(["--url", &url])).await.exits(1).hides("hunter2");
+    assert_eq!(ran.json()["error"]["sqlstate"], "28P01");
+    assert_eq!(relay.connections(), 1);
+    for command in [&["doctor"][..], &["ledger", "status"], &["ledger", "install"]] {
+        let ran = run(pgretry(command).args(["--url", &url])).await.exits(1);
+        ran.says("password authentication failed").hides("hunter2");
+    }
+}
+
+#[tokio::test]
+async fn a_mistyped_connection_string_is_refused_without_its_password() {
+    let address = guarded().await.addr();
+    for (string, why) in [
+        (format!("postgres://app:hunter2/x@{address}/postgres"), "%2F"),
+        (format!("postgres://app:hunter2%ff@{address}/postgres"), "%25"),
+        (format!("mysql://app:hunter2@{address}/postgres?a=b"), "expected postgres://"),
+        (format!("postgres://app:hunter2@{address}/postgres?sslmode=on"), "verify-full"),
+        (
+            format!("postgres://app:hunter2@{address}/postgres?sslcrl=a"),
+            "\"sslcrl\" is not supported",
+        ),
+        ("port=hunter2".to_owned(), "port"),
+        ("password=my hunter2".to_owned(), "quotes"),
+        ("password=my hunter2=x".to_owned(), "after the password"),
+    ] {
+        run(select("1").args(["--url", &string])).await.exits(2).says(why).hides("hunter2");
+    }
+}
+
+#[tokio::test]
+async fn a_unix_socket_needs_no_tls() {
+    let cluster = shared_cluster().await;
+    let (folder, port) = (cluster.socket_dir().to_str().unwrap(), cluster.addr().port());
+    let encoded = folder.replace('/', "%2F");
+    for string in [
+        format!("host={folder} port={port} user=postgres sslmode=verify-full"),
+        format!("postgres://postgres@{encoded}:{port}"),
+        format!("postgres:///postgres?host={folder}&port={port}&user=postgres"),
+    ] {
+        assert_eq!(row(select("inet_client_addr()").args(["--url", &string])).await, json!([null]));
+    }
+}
+
+#[tokio::test]
+async fn of_several_hosts_the_one_that_accepts_writes_gets_the_work() {
+    let primary = Cluster::start().await.unwrap();
+    let database = Database::on(&primary).await;
+    let standby = primary.standby(Replication::Asynchronous).await.unwrap();
+    let down = Relay::start(&database.url).await.unwrap();
+    down.set_down(true);
+
+    let hosts = format!("{},{},{}", down.addr(), standby.addr(), primary.addr());
+    let url = database.url.replace(&primary.addr().to_string(), &hosts);
+    run(&mut pgretry(&["exec", "--url", &url, "-c", "INSERT INTO payment VALUES (1)"]))
+        .await
+        .exits(0);
+    assert_eq!(database.payments().await, 1);
+    assert!(down.connections() > 0);
+
+    let nodes = &run(&mut pgretry(&["doctor", "--json", "--url", &url])).await.json()["nodes"];
+    let writable: Vec<_> = (0..3).map(|node| &nodes[node]["writable"]).collect();
+    assert_eq!(json!(writable), json!([null, false, true]));
+}

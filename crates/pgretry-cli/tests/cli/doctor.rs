@@ -1,0 +1,87 @@
+use pgretry_lab::{Cluster, Relay, Replication, wait_until};
+use serde_json::{Value, json};
+
+use crate::support::{Database, pgretry, run};
+
+/// The levels of the first node's findings on `topic`. Checks that all faults have a remedy.
+fn levels(report: &Value, topic: &str) -> Value {
+    let findings = report["nodes"][0]["findings"].as_array().unwrap();
+    for finding in findings {
+        assert_eq!(finding["level"] == "ok", finding["remedy"].is_null(), "{finding}");
+    }
+    findings.iter().filter(|f| f["topic"] == topic).map(|f| f["level"].clone()).collect()
+}
+
+async fn examine(database: &Database, options: &str) -> Value {
+    run(database.pgretry(&["doctor", "--json"]).env("PGOPTIONS", options)).await.json()
+}
+
+#[tokio::test]
+async fn it_names_the_witness_and_changes_nothing() {
+    let database = Database::new().await;
+    let ran = run(&mut database.pgretry(&["doctor"])).await.exits(0);
+    ran.says("postgresql")
+        .says("accepts writes")
+        .says("xid: ")
+        .says("Remedy: run `pgretry ledger install`");
+    run(&mut database.pgretry(&["doctor", "--witness", "ledger"]))
+        .await
+        .exits(1)
+        .says("cannot be used");
+    assert_eq!(database.count("pg_namespace WHERE nspname = 'pgretry'").await, 0);
+
+    run(&mut database.pgretry(&["ledger", "install"])).await.exits(0);
+    database.add_expired_tokens(10_000).await;
+    let relay = Relay::start(&database.url).await.unwrap();
+    relay.record();
+    let report =
+        run(&mut pgretry(&["doctor", "--json", "--url", &relay.url()])).await.exits(0).json();
+    let node = &report["nodes"][0];
+    let facts = json!([node["witness"], node["role"], node["tables_version"], node["backlog"]]);
+    assert_eq!(facts, json!(["ledger", "postgres", 1, 10_000]));
+    assert_eq!(levels(&report, "ledger"), json!(["warning"]));
+    let sent = relay.statements();
+    assert!(!sent.is_empty() && sent.iter().all(|sql| sql.starts_with("SELECT")), "{sent:#?}");
+}
+
+#[tokio::test]
+async fn a_role_without_privileges_is_told_what_to_grant() {
+    let database = Database::with_ledger().await;
+    database.judge.batch_execute("CREATE USER visitor").await.unwrap();
+    let url = database.url.replace("//postgres", "//visitor");
+    let ran = run(&mut pgretry(&["doctor", "--url", &url])).await.exits(0);
+    ran.says("visitor in database").says("xid: ").says("Remedy: grant this role USAGE");
+}
+
+#[tokio::test]
+async fn each_timeout_is_judged_by_its_setting() {
+    let database = Database::new().await;
+    assert_eq!(
+        levels(&examine(&database, "").await, "timeouts"),
+        json!(["warning", "warning", "warning"])
+    );
+    let report =
+        examine(&database, "-c idle_in_transaction_session_timeout=30s -c tcp_keepalives_idle=60")
+            .await;
+    assert_eq!(levels(&report, "timeouts"), json!(["ok", "warning", "ok"]));
+    assert!(report.to_string().contains("tcp_keepalives_idle = 1m"));
+    let report = examine(&database, "-c statement_timeout=1min -c synchronous_commit=off").await;
+    assert_eq!(levels(&report, "timeouts"), json!(["warning", "ok", "warning"]));
+    assert!(report.to_string().contains("synchronous_commit off, a crash can lose"));
+}
+
+#[tokio::test]
+async fn it_tells_synchronous_replication_from_the_other_kinds() {
+    let primary = Cluster::start().await.unwrap();
+    let database = Database::on(&primary).await;
+    let standby = primary.standby(Replication::Synchronous).await.unwrap();
+    let level = async |options| levels(&examine(&database, options).await, "replication");
+    assert_eq!(level("").await, json!(["ok"]));
+    assert_eq!(level("-c synchronous_commit=local").await, json!(["warning"]));
+    run(&mut pgretry(&["doctor", "--url", &standby.url()])).await.exits(1).says("name the primary");
+
+    standby.stop().await.unwrap();
+    let gone = async || database.count("pg_stat_replication").await == 0;
+    wait_until("the standby has gone", gone).await.unwrap();
+    assert_eq!(level("").await, json!(["problem"]));
+}

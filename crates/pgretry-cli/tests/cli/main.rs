@@ -1,0 +1,13 @@
+//! The `pgretry` binary, run as a user runs it.
+
+mod connect;
+mod doctor;
+mod exec;
+mod explain;
+mod faults;
+mod ledger;
+mod relay;
+mod rules;
+mod support;
+mod tls;
+mod usage;

@@ -1,0 +1,154 @@
+use pgretry_core::{Cause, Engine, Policy, ServerError};
+use serde_json::Value;
+use tempfile::tempdir;
+
+use crate::support::{docs, pgretry, run, write};
+
+const POLICY: &str = r#"
+[[rule]]
+id = "busy_row"
+sqlstate = "55P03"
+message = "Could Not*lock"
+class = "conflict"
+
+[[rule]]
+id = "no_second_chance"
+sqlstate = "57"
+class = "permanent"
+
+[reclassify]
+deadlock = "permanent"
+"#;
+
+#[tokio::test]
+async fn the_page_in_docs_is_current() {
+    let page = run(&mut pgretry(&["rules", "--markdown"])).await.exits(0).stdout;
+    let saved = std::fs::read_to_string(docs("rules.md")).unwrap();
+    assert!(page == saved, "run: cargo run -p pgretry-cli -- rules --markdown > docs/rules.md");
+}
+
+#[tokio::test]
+async fn people_see_every_rule_and_their_own_first() {
+    let folder = tempdir().unwrap();
+    let file = write(&folder, "retry.toml", POLICY);
+    let table = run(&mut pgretry(&["rules", "--policy", &file])).await.exits(0).stdout;
+    let mut first_words = table.lines().filter_map(|line| line.split(' ').next());
+    for rule in Policy::from_toml(POLICY).unwrap().rules() {
+        assert!(first_words.any(|word| word == rule.id()), "{}", rule.id());
+    }
+}
+
+#[tokio::test]
+async fn the_json_alone_gives_the_same_decisions() {
+    let folder = tempdir().unwrap();
+    for toml in ["", POLICY] {
+        let file = write(&folder, "retry.toml", toml);
+        let document = run(&mut pgretry(&["rules", "--json", "--policy", &file])).await.json();
+        assert_eq!(document["version"], 1);
+        let policy = Policy::from_toml(toml).unwrap();
+        for error in errors(&policy) {
+            for engine in [Engine::Postgres, Engine::Pgd] {
+                let verdict = policy.judge(Cause::Server(&error), engine);
+                let (id, class) = (verdict.rule().id(), verdict.class());
+                let wanted =
+                    (id, class.as_str(), verdict.at_commit().as_str(), verdict.spends_connection());
+                assert_eq!(
+                    decide(&document, &error, engine.as_str()),
+                    wanted,
+                    "{error:?} on {engine}"
+                );
+                let retried = strings(&document["retried_classes"]).any(|c| c == class.as_str());
+                assert_eq!(retried, class.is_retried());
+            }
+        }
+        for cause in [Cause::ConnectionLost, Cause::TimedOut, Cause::Queued, Cause::Application] {
+            let verdict = policy.judge(cause, Engine::Postgres);
+            let rule = items(&document["client_rules"]).find(|r| r["id"] == verdict.rule().id());
+            assert_eq!(rule.unwrap()["class"], verdict.class().as_str());
+            assert_eq!(rule.unwrap()["at_commit"], verdict.at_commit().as_str());
+        }
+    }
+}
+
+/// Each code of the table with each message that could matter to it, and with words of doubt.
+fn errors(policy: &Policy) -> Vec<ServerError> {
+    const WORDS: &str = "nothing,could not serialize,it could not serialize,Could not serialize,\
+        Expired,expiry,TIMEOUT,timed out,deadline,commit scope,bdr.commit_scope,abort,unknown";
+    let listed = policy.rules().flat_map(|rule| rule.sqlstates()).filter(|code| *code != "*");
+    let mut errors = Vec::new();
+    for code in listed.chain(["ZZ999", "40999", "P0999"]).map(|code| format!("{code:9<5}")) {
+        for words in WORDS.split(',') {
+            errors.push(ServerError::new(&code, words));
+            errors.push(ServerError::new(&code, "could not serialize").with_detail(Some(words)));
+        }
+        errors.push(ServerError::new(&code, "goodbye").with_fatal(true));
+    }
+    for pattern in policy.rules().flat_map(|rule| rule.messages()) {
+        let fitting = format!("Before {} after", pattern.replace('*', " between ").to_uppercase());
+        let backwards = pattern.rsplit('*').collect::<Vec<_>>().join(" ");
+        for code in ["40001", "40P01", "XX000", "08P01", "53400", "55P03", "23505"] {
+            errors.extend([&fitting, &backwards].map(|message| ServerError::new(code, message)));
+            errors.push(ServerError::new(code, "other").with_detail(Some(&fitting)));
+        }
+    }
+    errors
+}
+
+// What follows is the document's `steps`, as a team would write them in another language.
+
+fn decide<'a>(
+    document: &'a Value,
+    error: &ServerError,
+    engine: &str,
+) -> (&'a str, &'a str, &'a str, bool) {
+    let first_match = |list: &str| items(&document[list]).find(|rule| matches(rule, error));
+    let built_in = first_match("rules").unwrap();
+    let rule = first_match("custom_rules").unwrap_or(built_in);
+    let holds = |condition| holds(condition, error, engine);
+    let doubted = items(&document["doubts"])
+        .any(|doubt| holds(&doubt["when"]) && !items(&doubt["unless"]).any(holds));
+    let at_commit = match built_in["at_commit"].as_str().unwrap() {
+        "rolled_back" if doubted => "in_doubt",
+        as_listed => as_listed,
+    };
+    let discard = built_in["discard_connection"] == true || error.is_fatal();
+    (rule["id"].as_str().unwrap(), rule["class"].as_str().unwrap(), at_commit, discard)
+}
+
+fn matches(rule: &Value, error: &ServerError) -> bool {
+    let fits = |pattern: &str| {
+        let (message, mut from) = (error.message().to_lowercase(), 0);
+        pattern
+            .to_lowercase()
+            .split('*')
+            .all(|part| message[from..].find(part).inspect(|at| from += at + part.len()).is_some())
+    };
+    covers(&rule["sqlstates"], error)
+        && (items(&rule["messages"]).len() == 0 || strings(&rule["messages"]).any(fits))
+}
+
+fn covers(sqlstates: &Value, error: &ServerError) -> bool {
+    strings(sqlstates).any(|entry| ["*", error.sqlstate(), &error.sqlstate()[..2]].contains(&entry))
+}
+
+fn holds(condition: &Value, error: &ServerError, engine: &str) -> bool {
+    condition.as_object().unwrap().iter().all(|(field, value)| match field.as_str() {
+        "fatal" => *value == error.is_fatal(),
+        "engine" => value == engine,
+        "sqlstates" => covers(value, error),
+        "message_starts_with" => error.message().starts_with(value.as_str().unwrap()),
+        "mentions" => [error.message(), error.detail().unwrap_or_default()]
+            .map(str::to_lowercase)
+            .iter()
+            .any(|text| strings(value).any(|word| text.contains(word))),
+        other => panic!("the steps do not describe {other}"),
+    })
+}
+
+fn items(list: &Value) -> std::slice::Iter<'_, Value> {
+    list.as_array().unwrap().iter()
+}
+
+fn strings(list: &Value) -> impl Iterator<Item = &str> {
+    items(list).map(|item| item.as_str().unwrap())
+}
