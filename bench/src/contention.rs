@@ -1,0 +1,113 @@
+//! Retry policies while 64 callers move money between a few accounts, under SERIALIZABLE.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use deadpool_postgres::{Pool, Transaction};
+use pgretry::{Db, Error, FailureKind, Options, Policy, PolicyBuilder};
+use tokio::time::sleep;
+
+use crate::race::{Contender, Ended, Lap, Schedule, race};
+use crate::server;
+
+const CALLERS: usize = 64;
+const MILLISECOND: Duration = Duration::from_millis(1);
+
+type Bank = (Db<Pool>, i32);
+
+pub async fn run(fsync: bool, schedule: Schedule) -> Result<()> {
+    let cluster = server::start(fsync).await?;
+    let admin = cluster.connect().await?;
+    let pool = server::deadpool(&cluster.url())?;
+    Db::new(pool.clone()).install().await?;
+    println!("\n## Contention\n");
+    println!("| Rows | Policy | Commits/s | Worst round over the best other | Gave up | p99 |");
+    println!("|--:|---|--:|--:|--:|--:|");
+    for rows in [4, 32] {
+        let accounts = format!(
+            "DROP TABLE IF EXISTS account;
+             CREATE TABLE account (id int PRIMARY KEY, balance bigint NOT NULL);
+             INSERT INTO account SELECT id, 0 FROM generate_series(1, {rows}) id"
+        );
+        admin.batch_execute(&accounts).await?;
+        let contenders = contenders(&pool, rows)?;
+        let laps = race(&contenders, CALLERS, schedule).await?;
+        for (index, contender) in contenders.iter().enumerate() {
+            println!("| {rows} | {} | {} |", contender.name, figures(&laps, index, schedule));
+        }
+        let total = admin.query_one("SELECT sum(balance)::bigint FROM account", &[]).await?;
+        ensure!(total.get::<_, i64>(0) == 0, "money was lost");
+    }
+    Ok(())
+}
+
+fn contenders(pool: &Pool, rows: i32) -> Result<Vec<Contender>> {
+    let bank = |policy: PolicyBuilder| {
+        anyhow::Ok((Db::builder(pool.clone()).policy(policy.build()?).build()?, rows))
+    };
+    let plain = async |(db, rows): Bank| transfer(db.with(), rows).await;
+    let policy = Policy::builder;
+    let short = policy().conflict_attempts(3).conflict_first_delay(MILLISECOND);
+    Ok(vec![
+        Contender::new("no sleep", bank(policy().conflict_first_delay(Duration::ZERO))?, plain),
+        Contender::new("3 attempts from 1 ms", bank(short)?, plain),
+        Contender::new("full jitter", bank(policy().conflict_attempts(1))?, with_full_jitter),
+        Contender::new("default", bank(policy())?, plain),
+        Contender::new("default, taking turns", bank(policy())?, async |(db, rows): Bank| {
+            transfer(db.with().take_turns(), rows).await
+        }),
+    ])
+}
+
+async fn with_full_jitter((db, rows): Bank) -> Result<Ended> {
+    for doublings in 1..10 {
+        if let Ended::Committed = transfer(db.with(), rows).await? {
+            return Ok(Ended::Committed);
+        }
+        sleep((MILLISECOND * (1 << doublings)).mul_f64(fastrand::f64())).await;
+    }
+    transfer(db.with(), rows).await
+}
+
+async fn transfer(options: Options<'_, Pool, tokio_postgres::Error>, rows: i32) -> Result<Ended> {
+    let one = fastrand::i32(1..=rows);
+    let other = (one + fastrand::i32(0..rows - 1)) % rows + 1;
+    // In a fixed order, since PostgreSQL takes a second to find a deadlock.
+    let accounts = [one.min(other), one.max(other)];
+    let call = options.name("transfer").serializable();
+    match call.transaction(async |tx| move_money(tx, accounts).await).await {
+        Ok(()) => Ok(Ended::Committed),
+        Err(Error::Failure(f)) if f.kind() == FailureKind::Exhausted => Ok(Ended::GaveUp),
+        Err(error) => Err(error.into()),
+    }
+}
+
+async fn move_money(
+    tx: &Transaction<'_>,
+    [from, to]: [i32; 2],
+) -> Result<(), tokio_postgres::Error> {
+    let read = tx.prepare_cached("SELECT balance FROM account WHERE id = $1").await?;
+    let write = tx.prepare_cached("UPDATE account SET balance = $2 WHERE id = $1").await?;
+    let payer: i64 = tx.query_one(&read, &[&from]).await?.get(0);
+    let payee: i64 = tx.query_one(&read, &[&to]).await?.get(0);
+    tx.execute(&write, &[&from, &(payer - 1)]).await?;
+    tx.execute(&write, &[&to, &(payee + 1)]).await.map(drop)
+}
+
+/// Rates count the commits within the slice, so that the sleeps of the last calls lower none.
+fn figures(laps: &[Vec<Lap>], index: usize, schedule: Schedule) -> String {
+    let against_best = |round: usize| {
+        let others = laps.iter().enumerate().filter(|&(other, _)| other != index);
+        let best = others.map(|(_, laps)| laps[round].in_slice).max().unwrap_or(0);
+        laps[index][round].in_slice as f64 / best as f64
+    };
+    let worst = (0..laps[index].len()).map(against_best).fold(f64::INFINITY, f64::min);
+    let Lap { mut latencies, in_slice, gave_up, .. } = Lap::sum(&laps[index]);
+    latencies.sort_unstable();
+    format!(
+        "{:.0} | {worst:.2} | {gave_up} ({:.2}%) | {} ms",
+        in_slice as f64 / (schedule.slice * schedule.rounds).as_secs_f64(),
+        100.0 * gave_up as f64 / (gave_up + latencies.len()) as f64,
+        latencies.get(latencies.len() * 99 / 100).map_or(0, Duration::as_millis),
+    )
+}

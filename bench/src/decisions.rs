@@ -1,0 +1,24 @@
+//! The core alone.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use pgretry_core::{Breaker, Call, Effect, Ending, Plan, Policy, Step};
+
+const CALLS: u32 = 20_000_000;
+
+pub fn run() -> Result<()> {
+    let policy = Policy::default();
+    let mut breaker = Breaker::new(&policy);
+    let started = Instant::now();
+    for number in 0..u64::from(CALLS) {
+        let now = black_box(Duration::from_micros(number));
+        let mut call = Call::new(black_box(&policy), Plan::new(Effect::AtMostOnce), now, number);
+        ensure!(matches!(call.next(now, &mut breaker), Step::Attempt(_)));
+        black_box(&mut call).committed(now, &mut breaker);
+        ensure!(matches!(call.next(now, &mut breaker), Step::Finish(Ending::Committed)));
+    }
+    println!("\n## Core\n\nA call that succeeds at once takes {:?}.", started.elapsed() / CALLS);
+    Ok(())
+}
