@@ -4,6 +4,7 @@ mod completions;
 mod connect;
 mod database;
 mod doctor;
+mod drill;
 mod exec;
 mod explain;
 mod input;
@@ -36,12 +37,14 @@ struct Cli {
 
 const EXAMPLES: &str = "\
 Examples:
+  pgretry drill
   pgretry explain 'ERROR: deadlock detected (SQLSTATE 40P01)'
   pgretry exec --url postgres://app@db/shop -c 'UPDATE stock SET n = n - 1 WHERE id = 7'
   pgretry doctor --url postgres://app@db/shop";
 
 #[derive(Subcommand)]
 enum Command {
+    Drill(drill::Args),
     Exec(exec::Args),
     Explain(explain::Args),
     Rules(rules::Args),
@@ -79,6 +82,7 @@ impl From<Outcome> for Exit {
 impl Command {
     async fn run(self, format: Format) -> anyhow::Result<Exit> {
         match self {
+            Self::Drill(args) => drill::run(&args, format).await,
             Self::Exec(args) => exec::run(&args, format).await,
             Self::Explain(args) => explain::run(&args, format),
             Self::Rules(args) => rules::run(&args, format),
