@@ -4,3 +4,4 @@
 mod support;
 
 mod commit_in_doubt;
+mod turns;
