@@ -32,7 +32,8 @@ pub enum Event<'a> {
         /// That error's SQLSTATE.
         sqlstate: Option<&'a str>,
     },
-    /// A call that may have committed has ended, or was dropped.
+    /// A call that may have committed has ended, or was dropped. An
+    /// [idempotent](crate::Options::idempotent) call that is dropped is not reported.
     #[non_exhaustive]
     UnknownOutcome {
         /// The call's name.

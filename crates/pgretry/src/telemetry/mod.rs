@@ -1,18 +1,23 @@
 //! Logs, metrics and the callback. Every label is a constant or a rule's id.
 
 mod event;
+mod fingerprint;
+mod meters;
 mod observed;
 mod redact;
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use metrics::{counter, gauge};
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 pub use event::Event;
+pub(crate) use fingerprint::sql_fingerprint;
 pub(crate) use observed::Observed;
-pub(crate) use redact::sql_fingerprint;
 
 use crate::fault::Fault;
 use crate::{BreakerState, Engine, Witness, lock};
@@ -25,18 +30,25 @@ pub(crate) type Listener = Box<dyn Fn(Event<'_>) + Send + Sync>;
 pub(crate) struct Telemetry {
     db: &'static str,
     listener: Option<Listener>,
+    breaker_open: AtomicBool,
     /// The witness last logged for each node.
     logged: Mutex<HashMap<usize, Result<Witness, String>>>,
 }
 
 impl Telemetry {
     pub(crate) fn new(db: &'static str, listener: Option<Listener>) -> Self {
-        Self { db, listener, logged: Mutex::default() }
+        meters::describe();
+        // Shows the gauge from the start, without resetting it for another `Db` of this name.
+        gauge!(meters::BREAKER_OPEN, "db" => db).increment(0);
+        Self { db, listener, breaker_open: AtomicBool::new(false), logged: Mutex::default() }
     }
 
+    /// A listener's panic must not cost the caller its outcome.
     fn tell(&self, event: Event<'_>) {
-        if let Some(listener) = &self.listener {
-            listener(event);
+        if let Some(listener) = &self.listener
+            && catch_unwind(AssertUnwindSafe(|| listener(event))).is_err()
+        {
+            error!(target: TARGET, db = self.db, "the event callback panicked");
         }
     }
 
@@ -48,8 +60,10 @@ impl Telemetry {
             }
             _ => info!(target: TARGET, db, state = name, "circuit breaker changed"),
         }
-        counter!("pgretry_breaker_transitions_total", "db" => db, "state" => name).increment(1);
-        gauge!("pgretry_breaker_open", "db" => db).set(u8::from(state != BreakerState::Closed));
+        counter!(meters::BREAKER_CHANGES, "db" => db, "state" => name).increment(1);
+        let open = state != BreakerState::Closed;
+        self.breaker_open.store(open, Relaxed);
+        gauge!(meters::BREAKER_OPEN, "db" => db).set(u8::from(open));
         self.tell(Event::Breaker { state });
     }
 
@@ -81,5 +95,14 @@ impl Telemetry {
             remedy,
             "pruning failed, and will be tried again"
         );
+    }
+}
+
+impl Drop for Telemetry {
+    /// Nothing could close this breaker any more, so its alert would never end.
+    fn drop(&mut self) {
+        if *self.breaker_open.get_mut() {
+            gauge!(meters::BREAKER_OPEN, "db" => self.db).set(0);
+        }
     }
 }

@@ -1,24 +1,31 @@
 //! What one call reports.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use metrics::{counter, histogram};
-use pgretry_core::Phase;
+use pgretry_core::{Phase, ServerError};
 use tokio::time::Instant;
 use tracing::field::Empty;
 use tracing::{Span, debug, error, info, info_span, warn};
 
 use super::redact::mask;
-use super::{Event, TARGET, Telemetry};
-use crate::call::Spec;
+use super::{Event, TARGET, Telemetry, meters};
+use crate::call::{Spec, Verb};
 use crate::error::Details;
 use crate::fault::Fault;
 use crate::{Engine, FailureKind, Isolation, Outcome, Ticket};
 
-/// Only an unfamiliar error's message is logged, since others' messages can echo values.
+/// Of a server's texts, only an unfamiliar error's message is logged, masked. DETAIL never is: it
+/// is where values go, and not always in quotes.
 pub(crate) struct Observed<'a> {
     telemetry: &'a Telemetry,
     spec: &'a Spec,
     span: Span,
     started: Instant,
+    ended: AtomicBool,
+    /// A nested call has one attempt and leaves retries to the outer one, so it is not exhausted.
+    pub(crate) nested: bool,
 }
 
 impl<'a> Observed<'a> {
@@ -35,16 +42,17 @@ impl<'a> Observed<'a> {
             outcome = Empty,
             "error.type" = Empty,
         );
-        Self { telemetry, spec, span, started: Instant::now() }
+        let ended = AtomicBool::new(false);
+        Self { telemetry, spec, span, started: Instant::now(), ended, nested: false }
     }
 
     pub(crate) fn span(&self) -> Span {
         self.span.clone()
     }
 
-    /// The call's name and request id. Events repeat them, since the span may be filtered out.
-    fn call(&self) -> (&'static str, Option<&'a str>) {
-        (self.spec.name(), self.spec.settings.request_id.as_deref())
+    /// The `Db`, the call's name and its request id. Events repeat them, as a filter may hide the span.
+    fn call(&self) -> (&'static str, &'static str, Option<&'a str>) {
+        (self.telemetry.db, self.spec.name(), self.spec.settings.request_id.as_deref())
     }
 
     fn count(&self, metric: &'static str, more: &[(&'static str, &str)]) {
@@ -54,13 +62,16 @@ impl<'a> Observed<'a> {
     }
 
     pub(crate) fn retrying(&self, attempt: u32, rule: &str, fault: &Fault) {
-        let ((name, request_id), sqlstate) = (self.call(), fault.sqlstate());
+        let ((db, name, request_id), sqlstate) = (self.call(), fault.sqlstate());
         info!(
             target: TARGET,
-            { db.operation.name = name, request_id, attempt, rule, db.response.status_code = sqlstate },
+            {
+                db, db.operation.name = name, request_id,
+                attempt, rule, db.response.status_code = sqlstate
+            },
             "retrying"
         );
-        self.count("pgretry_retries_total", &[("rule", rule)]);
+        self.count(meters::RETRIES, &[("rule", rule)]);
         self.telemetry.tell(Event::Retry { name, request_id, attempt, rule, sqlstate });
     }
 
@@ -72,11 +83,14 @@ impl<'a> Observed<'a> {
         attempt: u32,
         node: Option<usize>,
     ) {
-        let (name, request_id) = self.call();
+        let (db, name, request_id) = self.call();
         let settings = &self.spec.settings;
         let fingerprint = settings.sql_fingerprint.clone();
         let fingerprint = fingerprint.unwrap_or_else(|| self.spec.caller.to_string());
-        let server = fault.server.as_deref();
+        let server = fault.server.as_deref().map(|error| {
+            ServerError::new(error.sqlstate(), mask(error.message())).with_fatal(error.is_fatal())
+        });
+        let server = server.as_ref();
         error!(
             target: TARGET,
             {
@@ -84,9 +98,9 @@ impl<'a> Observed<'a> {
                 error = server.map(|error| debug(error.to_string())),
                 db.response.status_code = fault.sqlstate(),
                 error.message = server.map(|error| debug(error.message())),
-                error.detail = server.and_then(|error| error.detail()).map(|d| debug(mask(d))),
                 rule,
                 fingerprint,
+                db,
                 db.operation.name = name,
                 verb = self.spec.verb.as_str(),
                 isolation = settings.isolation.map_or("default", Isolation::as_sql),
@@ -97,71 +111,102 @@ impl<'a> Observed<'a> {
             },
             "unfamiliar error, which is not retried"
         );
-        self.count("pgretry_unfamiliar_errors_total", &[("rule", rule)]);
+        self.count(meters::UNFAMILIAR, &[("rule", rule)]);
     }
 
     pub(crate) fn resolved(&self, witness: &'static str, outcome: Outcome) {
-        let ((name, request_id), answer) = (self.call(), outcome.as_str());
+        let ((db, name, request_id), answer) = (self.call(), outcome.as_str());
         info!(
             target: TARGET,
-            { db.operation.name = name, request_id, witness, answer },
+            { db, db.operation.name = name, request_id, witness, answer },
             "the witness answered"
         );
-        self.count("pgretry_resolutions_total", &[("witness", witness), ("answer", answer)]);
+        if self.settles_a_ticket() {
+            self.span.record("outcome", answer);
+        }
+        self.count(meters::RESOLUTIONS, &[("witness", witness), ("answer", answer)]);
     }
 
     pub(crate) fn unanswered(&self, rule: &str, fault: &Fault, for_good: bool) {
-        let sqlstate = fault.sqlstate();
+        let ((db, name, request_id), sqlstate) = (self.call(), fault.sqlstate());
         let remedy = fault.blame.as_ref().map(|(_, remedy)| &**remedy);
         if for_good {
             warn!(
                 target: TARGET,
-                { rule, db.response.status_code = sqlstate, remedy },
+                {
+                    db, db.operation.name = name, request_id,
+                    rule, db.response.status_code = sqlstate, remedy
+                },
                 "the witness cannot be asked"
             );
         } else {
             debug!(
                 target: TARGET,
-                { rule, db.response.status_code = sqlstate },
+                {
+                    db, db.operation.name = name, request_id,
+                    rule, db.response.status_code = sqlstate
+                },
                 "the witness has not answered yet"
             );
         }
     }
 
     pub(crate) fn unknown(&self, ticket: Option<&Ticket>, dropped: bool) {
-        let (name, request_id) = self.call();
+        let (db, name, request_id) = self.call();
         error!(
             target: TARGET,
             parent: &self.span,
-            { db.operation.name = name, request_id, ticket = ticket.map(display), dropped },
+            { db, db.operation.name = name, request_id, ticket = ticket.map(display), dropped },
             "the outcome is unknown"
         );
-        self.count("pgretry_unknown_outcomes_total", &[]);
+        if dropped {
+            self.span.record("outcome", Outcome::Unknown.as_str());
+        }
+        self.count(meters::UNKNOWN, &[]);
         self.telemetry.tell(Event::UnknownOutcome { name, request_id, ticket });
     }
 
     pub(crate) fn ended(&self, attempts: u32, engine: Option<Engine>, failure: Option<&Details>) {
-        let (name, request_id) = self.call();
-        let system = engine.unwrap_or_default().as_str();
-        let outcome = failure.map_or(Outcome::Committed, |details| details.outcome).as_str();
-        let error_type =
-            failure.map(|d| if d.is_the_works_own() { "work" } else { d.kind.as_str() });
-        if !self.span.is_disabled() {
-            self.span.record("db.system.name", system).record("attempts", attempts);
-            self.span.record("outcome", outcome).record("error.type", error_type);
+        let (db, name, request_id) = self.call();
+        let outcome = match failure {
+            // The retry loop does not know that the key's work committed.
+            Some(details) if details.kind != FailureKind::UnreadableResult => details.outcome,
+            _ => Outcome::Committed,
+        };
+        let outcome = outcome.as_str();
+        if failure.is_some() || !self.settles_a_ticket() {
+            self.span.record("outcome", outcome);
         }
-        if let Some(details) = failure.filter(|details| details.kind == FailureKind::Exhausted) {
+        self.span.record("attempts", attempts);
+        if let Some(details) = failure.filter(|d| d.kind == FailureKind::Exhausted && !self.nested)
+        {
             let rule = details.rule.as_deref().unwrap_or_default();
             warn!(
                 target: TARGET,
                 parent: &self.span,
-                { db.operation.name = name, request_id, attempts, rule, outcome },
+                { db, db.operation.name = name, request_id, attempts, rule, outcome },
                 "the attempts ran out"
             );
-            self.count("pgretry_exhausted_total", &[("rule", rule)]);
+            self.count(meters::EXHAUSTED, &[("rule", rule)]);
         }
-        let db = self.telemetry.db;
-        histogram!("pgretry_call_attempts", "db" => db, "name" => name).record(attempts);
+        histogram!(meters::ATTEMPTS, "db" => db, "name" => name).record(attempts);
+        let error_type =
+            failure.map(|d| if d.is_the_works_own() { "work" } else { d.kind.as_str() });
+        self.close(engine, error_type);
+    }
+
+    /// Such a call's outcome is the witness's answer.
+    fn settles_a_ticket(&self) -> bool {
+        self.spec.verb == Verb::Own("resolve")
+    }
+
+    fn close(&self, engine: Option<Engine>, error_type: Option<&'static str>) {
+        if self.ended.swap(true, Relaxed) {
+            return;
+        }
+        let (db, name, _) = self.call();
+        let system = engine.unwrap_or_default().as_str();
+        self.span.record("db.system.name", system).record("error.type", error_type);
         let labels = [
             ("db", db),
             ("db.system.name", system),
@@ -169,6 +214,13 @@ impl<'a> Observed<'a> {
             ("error.type", error_type.unwrap_or_default()),
         ];
         let labels = &labels[..if error_type.is_some() { 4 } else { 3 }];
-        histogram!("db.client.operation.duration", labels).record(self.started.elapsed());
+        histogram!(meters::DURATION, labels).record(self.started.elapsed());
+    }
+}
+
+impl Drop for Observed<'_> {
+    /// The calls that their callers give up on are the slowest, so the durations must have them.
+    fn drop(&mut self) {
+        self.close(None, Some("dropped"));
     }
 }

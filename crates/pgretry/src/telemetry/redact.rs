@@ -1,62 +1,42 @@
 //! Keeping users' values out of logs.
 
-/// A hash that is the same for SQL that differs only in literals, spacing and letter case.
-pub(crate) fn sql_fingerprint(sql: &str) -> String {
-    let mut shape = String::new();
-    let mut rest = sql.trim_start();
-    while !rest.is_empty() {
-        let (length, is_literal) = token(rest);
-        let (token, after) = rest.split_at(length);
-        shape += if is_literal { "?" } else { token };
-        shape.push(' ');
-        rest = after.trim_start();
-    }
-    crate::sha256_hex(shape.to_lowercase().as_bytes())[..16].to_owned()
-}
+/// The marks that servers put around values, in the languages of `lc_messages`.
+const QUOTES: [char; 12] = ['"', '`', '«', '»', '„', '“', '”', '‘', '「', '」', '‹', '›'];
 
-/// The length of the token that `sql` starts with, and whether it is a literal.
-fn token(sql: &str) -> (usize, bool) {
-    let is_word = |c: char| c.is_alphanumeric() || c == '_';
-    let run =
-        |text: &str, part: &dyn Fn(char) -> bool| text.find(|c| !part(c)).unwrap_or(text.len());
-    if let Some(after) = sql.strip_prefix('$') {
-        let tag = run(after, &is_word);
-        if !after[tag..].starts_with('$') {
-            return (1 + tag, false);
-        }
-        let (quote, body) = sql.split_at(tag + 2);
-        (body.find(quote).map_or(sql.len(), |end| end + 2 * quote.len()), true)
-    } else if sql.starts_with('\'') {
-        (string_length(sql, false), true)
-    } else if sql.starts_with("e'") || sql.starts_with("E'") {
-        (1 + string_length(&sql[1..], true), true)
-    } else if sql.starts_with(|c: char| c.is_ascii_digit()) {
-        (run(sql, &|c| is_word(c) || c == '.'), true)
-    } else {
-        (run(sql, &is_word).max(sql.chars().next().map_or(0, char::len_utf8)), false)
-    }
-}
-
-fn string_length(quoted: &str, backslash_escapes: bool) -> usize {
-    let mut characters = quoted.char_indices().skip(1).peekable();
-    while let Some((at, character)) = characters.next() {
-        match character {
-            '\\' if backslash_escapes => drop(characters.next()),
-            '\'' if characters.next_if(|(_, next)| *next == '\'').is_none() => return at + 1,
-            _ => {}
-        }
-    }
-    quoted.len()
-}
-
-/// DETAIL echoes values in quotes and brackets, which it does not escape. So everything from the
-/// first of those to the last is left out.
-pub(super) fn mask(detail: &str) -> String {
-    let Some(start) = detail.find(['(', '[', '{', '"', '\'']) else {
-        return detail.to_owned();
+/// Hides the values in a server's message. They stand in quotes or brackets, and are not escaped,
+/// so everything from the first opening mark to the last closing one goes.
+///
+/// Round brackets hold asides such as an error number, unless they follow `=` or `contains`.
+pub(super) fn mask(message: &str) -> String {
+    let Some((start, mark)) = message.char_indices().find(|&(at, c)| opens(&message[..at], c))
+    else {
+        return message.to_owned();
     };
-    let end = detail.rfind([')', ']', '}', '"', '\'']).filter(|end| *end > start);
-    format!("{}[masked]{}", &detail[..start], end.map_or("", |end| &detail[end + 1..]))
+    let (before, rest) = (&message[..start], &message[start + mark.len_utf8()..]);
+    let closes = |c: char| QUOTES.contains(&c) || "')]}’".contains(c);
+    // A message that was cut short may end inside a value.
+    let after = rest.rsplit_once(closes).filter(|_| is_balanced(&message[start..]));
+    format!("{before}[masked]{}", after.map_or("", |(_, after)| after))
+}
+
+fn opens(before: &str, mark: char) -> bool {
+    match mark {
+        '[' | '{' => true,
+        '(' => before.trim_end().ends_with('=') || before.ends_with("contains "),
+        // "can't" opens nothing, but E'..' and x'..' do.
+        '\'' => {
+            before.chars().rev().take(2).filter(|c| c.is_alphabetic()).count() < 2
+                || !before.ends_with(char::is_alphabetic)
+        }
+        _ => QUOTES.contains(&mark),
+    }
+}
+
+fn is_balanced(text: &str) -> bool {
+    let count = |marks: &[char]| text.matches(marks).count();
+    count(&QUOTES) % 2 == 0
+        && count(&['\'']) % 2 == 0
+        && count(&['(', '[', '{']) == count(&[')', ']', '}'])
 }
 
 #[cfg(test)]
@@ -64,34 +44,39 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::*;
+    use super::mask;
 
     #[test]
-    fn literals_spacing_and_case_do_not_change_a_fingerprint() {
-        let plain = sql_fingerprint("UPDATE t SET a = 1, b = 'x' WHERE c = $1");
-        for same in [
-            "update t set a=2.5,b='it''s'\r\n where c=$1",
-            r"UPDATE t SET a = 7, b = E'\'' WHERE c = $1",
-            "UPDATE t SET a = 7, b = $q$ ' $q$ WHERE c = $1",
-        ] {
-            assert_eq!(sql_fingerprint(same), plain, "{same}");
-        }
-        assert_ne!(sql_fingerprint("UPDATE t2 SET a = 1, b = 'x' WHERE c = $1"), plain);
+    fn a_message_without_values_stays_whole() {
+        let message = "Illegal state: can't flush (yb/tablet/tablet.cc:12): busy (system error 16)";
+        assert_eq!(mask(message), message);
     }
 
     #[test]
-    fn a_value_cannot_escape_the_mask_with_a_bracket_of_its_own() {
-        assert_eq!(mask("Key (a)=(x) secret (y) already exists."), "Key [masked] already exists.");
-        assert_eq!(mask("Failing row contains (secret"), "Failing row contains [masked]");
+    fn values_are_hidden_however_they_are_marked() {
+        for (message, masked) in [
+            (r#"bad input "secret" here"#, "bad input [masked] here"),
+            ("ungültige Eingabe »secret« hier", "ungültige Eingabe [masked] hier"),
+            ("near E'secret'", "near E[masked]"),
+            ("is it 'secret'?", "is it [masked]?"),
+            ("no DocKey([], [4111]) found", "no DocKey([masked]"),
+            ("Key (a)=(x) secret (y) exists", "Key (a)=[masked] exists"),
+            ("Failing row contains (secret", "Failing row contains [masked]"),
+            (r#"column "a" has "cut sho"#, "column [masked]"),
+        ] {
+            assert_eq!(mask(message), masked);
+        }
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn any_text_has_a_fingerprint_and_a_mask(text in r#"[eE'$\\"( )é1._a]{0,24}"#) {
-            prop_assert_eq!(sql_fingerprint(&text).len(), 16);
-            prop_assert!(!mask(&text).contains('('));
+        fn a_value_cannot_escape_with_marks_of_its_own(value in r#"[Z"'()\[\]{}«»é= ]{0,16}"#) {
+            for (open, close) in [("\"", "\""), ("'", "'"), ("[", "]"), ("=(", ")"), ("«", "»")] {
+                let masked = mask(&format!("bad {open}{value}{close} here"));
+                prop_assert!(!masked.contains('Z'), "{masked}");
+            }
         }
     }
 }

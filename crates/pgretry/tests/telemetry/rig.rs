@@ -1,0 +1,134 @@
+//! A place for one test: a schema of its own, a relay, and a record of what pgretry reports.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use pgretry::{Builder, Error, Event, Options, Policy, PolicyBuilder};
+use pgretry_lab::{Cluster, Fault, Injection, Plan, Point, Relay, ServerError, connect};
+use sqlx::PgPool;
+use sqlx::postgres::PgPoolOptions;
+use tokio::sync::OnceCell;
+use tokio_postgres::Client;
+
+use crate::capture::Capture;
+
+pub(crate) type Db = pgretry::Db<PgPool>;
+
+const PAY: &str = "INSERT INTO payment DEFAULT VALUES";
+
+const SCHEMA: &str = "
+    CREATE TABLE payment (card text UNIQUE);
+    CREATE FUNCTION fail(code text, message text, detail text) RETURNS void LANGUAGE plpgsql
+    AS 'BEGIN RAISE USING ERRCODE = code, MESSAGE = message, DETAIL = detail; END'";
+
+pub(crate) struct Rig {
+    pub(crate) seen: Capture,
+    pub(crate) relay: Relay,
+    /// Goes past the relay, as `judge` does.
+    pub(crate) direct_url: String,
+    pub(crate) judge: Client,
+    schema: String,
+    heard: Arc<Mutex<Vec<String>>>,
+}
+
+impl Rig {
+    pub(crate) async fn new() -> Self {
+        static SHARED: OnceCell<Cluster> = OnceCell::const_new();
+        let seen = Capture::start();
+        let cluster = SHARED.get_or_init(async || Cluster::start().await.unwrap()).await;
+        let schema = format!("test_{:016x}", fastrand::u64(..));
+        let separator = if cluster.url().contains('?') { '&' } else { '?' };
+        let direct_url = format!("{}{separator}options=-csearch_path%3D{schema}", cluster.url());
+        let judge = connect(&direct_url).await.unwrap();
+        judge.batch_execute(&format!("CREATE SCHEMA {schema}; {SCHEMA}")).await.unwrap();
+        let relay = Relay::start(&direct_url).await.unwrap();
+        Self { seen, relay, direct_url, judge, schema, heard: Arc::default() }
+    }
+
+    /// A `Db` named `shop` behind the relay, whose callback fills [`heard`](Self::heard).
+    pub(crate) fn builder(&self, policy: PolicyBuilder) -> Builder<PgPool> {
+        self.builder_at(&self.relay.url(), policy)
+    }
+
+    pub(crate) fn builder_at(&self, url: &str, policy: PolicyBuilder) -> Builder<PgPool> {
+        let pool = PgPoolOptions::new().test_before_acquire(false).connect_lazy(url).unwrap();
+        let heard = self.heard.clone();
+        Db::builder(pool)
+            .name("shop")
+            .schema(&self.schema)
+            .policy(policy.build().unwrap())
+            .on_event(move |event| heard.lock().unwrap().push(describe(event)))
+    }
+
+    /// With the ledger and the key table installed.
+    pub(crate) async fn db(&self, policy: PolicyBuilder) -> Db {
+        let db = self.builder(policy).build().unwrap();
+        db.install().await.unwrap();
+        db
+    }
+
+    pub(crate) fn heard(&self) -> Vec<String> {
+        self.heard.lock().unwrap().clone()
+    }
+
+    /// Answers the next payments' INSERT with an error.
+    pub(crate) fn refuse_payments(&self, times: u64, code: &str, message: &str) -> Injection {
+        let fault = Fault::Error(ServerError::new(code, message));
+        self.relay.inject_with(Plan::new(Point::statement(PAY), fault).times(times))
+    }
+
+    pub(crate) async fn payments(&self) -> i64 {
+        self.judge.query_one("SELECT count(*) FROM payment", &[]).await.unwrap().get(0)
+    }
+}
+
+fn describe(event: Event<'_>) -> String {
+    match event {
+        Event::Retry { name, request_id, attempt, rule, sqlstate, .. } => {
+            format!("retry {name} {request_id:?} {attempt} {rule} {sqlstate:?}")
+        }
+        Event::UnknownOutcome { name, request_id, ticket, .. } => {
+            format!("unknown {name} {request_id:?} {:?}", ticket.map(ToString::to_string))
+        }
+        Event::Breaker { state, .. } => format!("breaker {}", state.as_str()),
+        other => panic!("{other:?}"),
+    }
+}
+
+/// Short sleeps, and a breaker that stays closed.
+pub(crate) fn quick() -> PolicyBuilder {
+    let moment = Duration::from_millis(1);
+    Policy::builder()
+        .conflict_first_delay(moment)
+        .conflict_max_delay(moment)
+        .transient_first_delay(moment)
+        .transient_max_delay(moment)
+        .breaker_min_attempts(u32::MAX)
+}
+
+/// One attempt a call, and a breaker that the first transient error opens.
+pub(crate) fn touchy(open_for: Duration) -> PolicyBuilder {
+    quick()
+        .transient_attempts(1)
+        .breaker_min_attempts(1)
+        .breaker_threshold(0.001)
+        .breaker_open_for(open_for)
+}
+
+/// A call named `pay`, for request `r-1`.
+pub(crate) fn call(db: &Db) -> Options<'_, PgPool, sqlx::Error> {
+    db.with().name("pay").request_id("r-1")
+}
+
+pub(crate) async fn pay(call: Options<'_, PgPool, sqlx::Error>) -> Result<(), Error<sqlx::Error>> {
+    call.transaction(async |tx| sqlx::query(PAY).execute(&mut **tx).await.map(drop)).await
+}
+
+/// Has the real server raise an error that is made of bind values.
+pub(crate) async fn raise(
+    conn: &mut sqlx::PgConnection,
+    [code, message, detail]: [&str; 3],
+) -> sqlx::Result<()> {
+    let query = sqlx::query("SELECT fail($1, $2, $3)").bind(code).bind(message).bind(detail);
+    query.execute(conn).await.map(drop)
+}

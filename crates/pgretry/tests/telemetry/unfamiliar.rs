@@ -1,0 +1,88 @@
+//! An error of which nothing is known is logged once, with all that an operator needs.
+
+use pgretry_lab::{Fault, Point, ServerError};
+use tracing::Level;
+
+use crate::rig::{Rig, call, pay, quick, raise};
+
+pub(crate) const UNFAMILIAR: &str = "unfamiliar error, which is not retried";
+
+#[tokio::test]
+async fn an_unfamiliar_xx000_is_logged_once_with_every_field() {
+    let rig = Rig::new().await;
+    let db = rig.db(quick()).await;
+    let work = async |tx: &mut pgretry::Tx<'_, sqlx::PgPool>| {
+        let code = if tx.attempt() == 1 { "40001" } else { "XX000" };
+        raise(tx, [code, "the index is upside down (error 7)", ""]).await
+    };
+
+    let (line, called) = (line!(), call(&db).serializable().transaction(work));
+    called.await.unwrap_err();
+
+    let mut event = rig.seen.only_event(UNFAMILIAR);
+    let fingerprint = event.fields.remove("fingerprint").unwrap();
+    assert!(fingerprint.starts_with(&format!("{}:{line}:", file!())), "{fingerprint}");
+    let expected = [
+        "attempt=2",
+        "db=shop",
+        "db.operation.name=pay",
+        "db.response.status_code=XX000",
+        r#"error="ERROR XX000: the index is upside down (error 7)""#,
+        r#"error.message="the index is upside down (error 7)""#,
+        "isolation=SERIALIZABLE",
+        "message=unfamiliar error, which is not retried",
+        "node=0",
+        "phase=work",
+        "request_id=r-1",
+        "rule=internal_error",
+        "verb=transaction",
+    ];
+    assert_eq!(event.pairs(), expected);
+    assert_eq!(event.level, Level::ERROR);
+    let labels = [("name", "pay"), ("rule", "internal_error")];
+    assert_eq!(rig.seen.count("pgretry_unfamiliar_errors_total", &labels), 1);
+    assert_eq!(rig.seen.count("pgretry_retries_total", &[]), 1);
+}
+
+#[tokio::test]
+async fn one_at_commit_is_logged_although_the_call_succeeds() {
+    let rig = Rig::new().await;
+    let db = rig.db(quick()).await;
+    let error = ServerError::new("XX000", "the disk hiccuped");
+    let fault = rig.relay.inject(Point::Commit, Fault::ErrorAfter(error));
+
+    pay(call(&db)).await.unwrap();
+
+    assert_eq!((fault.fired(), rig.payments().await), (1, 1));
+    assert_eq!(rig.seen.only_event(UNFAMILIAR).get("phase"), "commit");
+}
+
+#[tokio::test]
+async fn the_fingerprint_of_given_sql_ignores_its_literals() {
+    let rig = Rig::new().await;
+    let db = rig.db(quick()).await;
+    rig.refuse_payments(3, "XX000", "odd");
+
+    for sql in ["UPDATE a SET b = 'x'", "update a set b = 'y' -- it's new", "UPDATE a SET c = 'x'"]
+    {
+        pay(call(&db).sql(sql)).await.unwrap_err();
+    }
+
+    let events = rig.seen.events(UNFAMILIAR);
+    let [first, same, other] = [0, 1, 2].map(|n| events[n].get("fingerprint"));
+    assert_eq!(first, same);
+    assert_ne!(first, other);
+}
+
+#[tokio::test]
+async fn a_message_cannot_forge_a_log_line_or_drive_a_terminal() {
+    let rig = Rig::new().await;
+    let db = rig.db(quick()).await;
+    rig.refuse_payments(1, "XX000", "odd\nINFO all is well\x1bc");
+
+    pay(call(&db)).await.unwrap_err();
+
+    let event = rig.seen.only_event(UNFAMILIAR);
+    assert_eq!(event.get("error.message"), r#""odd\nINFO all is well\u{1b}c""#);
+    assert!(!event.pairs().concat().contains(char::is_control));
+}
