@@ -28,7 +28,8 @@ pub struct NodeReport {
     pub ledger_problem: Option<String>,
     /// Why this role cannot use idempotency keys.
     pub keys_problem: Option<String>,
-    /// The expired rows that await pruning, counted up to 100,000 in each table.
+    /// The expired rows that await pruning, counted up to 100,000 in each table. On YugabyteDB and
+    /// CockroachDB, they are counted among each table's first 100,000 rows.
     pub backlog: Option<u64>,
     /// On PGD, the commit scope that a transaction would run under.
     pub commit_scope: Option<String>,
@@ -56,6 +57,9 @@ async fn report(shared: &Shared, node: &Node) -> Result<NodeReport, Fault> {
     };
     let installed = &look.installed;
     let not_quorum = witness::check_quorum(shared, &look, None).err();
+    let scope = shared.choices.commit_scope.as_deref().or(look.scopes.default_scope());
+    let backlog =
+        tables::count_backlog(&mut side, &shared.tables, installed, look.engine, BACKLOG_COUNTED);
     Ok(NodeReport {
         engine: look.engine,
         writable: look.writable,
@@ -63,9 +67,8 @@ async fn report(shared: &Shared, node: &Node) -> Result<NodeReport, Fault> {
         tables_version: installed.version,
         ledger_problem: not_quorum.clone().or(installed.ledger.clone().err()),
         keys_problem: not_quorum.or(installed.keys.clone().err()),
-        backlog: tables::count_backlog(&mut side, &shared.tables, installed, BACKLOG_COUNTED)
-            .await?,
-        commit_scope: shared.choices.commit_scope.clone().or(look.scopes.default.clone()),
+        backlog: backlog.await?,
+        commit_scope: scope.map(str::to_owned),
         partner_ready,
         may_degrade,
     })

@@ -30,7 +30,9 @@ impl Db<PgPool> {
         options: PgPoolOptions,
     ) -> Result<Builder<PgPool>, ConfigError> {
         let mut builder: Option<Builder<PgPool>> = None;
-        for (index, url) in one_per_host(url.trim())?.iter().enumerate() {
+        for (index, url) in
+            one_per_host(url.trim_start_matches('\u{feff}').trim())?.iter().enumerate()
+        {
             let pool = options.clone().connect_lazy(url).map_err(|_| {
                 refuse(&format!("host {} or the parameters are not valid", index + 1))
             })?;
@@ -44,8 +46,10 @@ impl Db<PgPool> {
 }
 
 fn one_per_host(url: &str) -> Result<Vec<String>, ConfigError> {
-    let (scheme, rest) =
-        url.split_once("://").ok_or_else(|| refuse("it must start with postgres://"))?;
+    let (scheme, rest) = url
+        .split_once("://")
+        .filter(|(scheme, _)| ["postgres", "postgresql"].contains(&&*scheme.to_lowercase()))
+        .ok_or_else(|| refuse("it must start with postgres://"))?;
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     let (user, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
@@ -91,6 +95,7 @@ mod tests {
     fn a_url_that_cannot_be_honoured_is_refused_without_its_password() {
         for url in [
             "host=a password=secret",
+            "mysql://u:secret@a,b/d",
             "postgres://u:secret@a,,b/d",
             "postgres://u:secret@a,b/d?port=1",
             "postgres://u:secret@/d?host=a,b",

@@ -10,7 +10,7 @@ use crate::fault::{Fault, What};
 use crate::nodes::{Look, Side};
 use crate::shared::Shared;
 use crate::tables::is_missing;
-use crate::{FailureKind, Outcome};
+use crate::{Engine, FailureKind, Outcome};
 
 /// Together they fit in an index entry.
 const LONGEST_KEY: usize = 1024;
@@ -66,8 +66,9 @@ impl Claim {
     /// Inserts the row, waiting for a call that holds it. Reading first would make serializable
     /// transactions with different keys conflict.
     pub(super) async fn take(&self, sql: &mut dyn Sql, shared: &Shared) -> Result<bool, Fault> {
+        // `before` is used twice, so it is evaluated once. YugabyteDB 2024 lacks MATERIALIZED.
         let query = format!(
-            "WITH before AS MATERIALIZED (SELECT current_setting('lock_timeout') AS setting) \
+            "WITH before AS (SELECT current_setting('lock_timeout') AS setting) \
              INSERT INTO {} {COLUMNS} SELECT $1, $2, nullif($3, ''), $4::uuid, $5::smallint, {} \
              FROM before WHERE set_config('lock_timeout', $6, true) || setting <> '' \
              ON CONFLICT (key, scope) DO NOTHING \
@@ -81,24 +82,32 @@ impl Claim {
     }
 
     /// An upsert, since an UPDATE would read the index as a SELECT does. It only inserts, without a
-    /// result, if the closure has rolled the claim back.
+    /// result, if the closure has rolled the claim back. Returns the [`node_sql`] of the attempt.
     pub(super) async fn store(
         &self,
         sql: &mut dyn Sql,
         shared: &Shared,
         look: &Look,
         json: &str,
-    ) -> Result<(), Fault> {
+    ) -> Result<String, Fault> {
         let query = format!(
             "INSERT INTO {} AS k {COLUMNS} \
              VALUES ($1, $2, nullif($3, ''), $4::uuid, $5::smallint, {}) \
              ON CONFLICT (key, scope) DO UPDATE SET result = $6, expires = excluded.expires \
-             WHERE k.token = excluded.token RETURNING {}",
+             WHERE k.token = excluded.token RETURNING {} || ',' || {}",
             shared.tables.keys,
             expiry(shared),
+            node_sql(look.engine),
             look.limit_idle_sql(shared)
         );
-        sql.text(&query, &self.params(json)).await.map(drop).map_err(|f| key_fault(f, shared))
+        let row = sql.text(&query, &self.params(json)).await.map_err(|f| key_fault(f, shared))?;
+        match row.as_deref().and_then(|row| row.split_once(',')) {
+            Some((node, _)) => Ok(node.to_owned()),
+            None => Err(Fault::new(What::Application).blaming(
+                FailureKind::TransactionEnded,
+                "the closure ended the transaction itself, and another call took the key",
+            )),
+        }
     }
 
     /// Reads the row by rewriting it, so that our COMMIT waits until a synchronous standby has it.
@@ -140,35 +149,51 @@ impl Claim {
 pub(crate) struct KeyDoubt {
     claim: Claim,
     installation: Uuid,
+    engine: Engine,
+    /// What [`node_sql`] gave in the attempt.
+    node: String,
     sent: Instant,
 }
 
 impl KeyDoubt {
-    pub(super) fn new(claim: Claim, installation: Uuid) -> Self {
-        Self { claim, installation, sent: Instant::now() }
+    pub(super) fn new(claim: Claim, installation: Uuid, engine: Engine, node: String) -> Self {
+        Self { claim, installation, engine, node, sent: Instant::now() }
     }
 
     /// The attempt holds the row's lock until it ends, so getting the row proves that it has.
     pub(crate) async fn ask(&self, side: &mut Side<'_>, shared: &Shared) -> Result<Answer, Fault> {
         let sql = format!(
             "INSERT INTO {} AS k {COLUMNS} SELECT $1, $2, NULL, id, 0, 0 FROM {} WHERE id = $3::uuid \
-             ON CONFLICT (key, scope) DO UPDATE SET token = k.token RETURNING token::text",
-            shared.tables.keys, shared.tables.installation
+             ON CONFLICT (key, scope) DO UPDATE SET token = k.token \
+             RETURNING token::text || ',' || {}",
+            shared.tables.keys,
+            shared.tables.installation,
+            node_sql(self.engine)
         );
         let Claim { key, scope, token, .. } = &self.claim;
         side.begin().await?;
-        let holder = match side.text(&sql, &[key, scope, &self.installation.to_string()]).await {
+        let row = match side.text(&sql, &[key, scope, &self.installation.to_string()]).await {
             Err(fault) if is_missing(&fault) => return Ok(Answer::Final(Outcome::Unknown)),
             other => other?,
         };
-        if holder.as_ref() == Some(token) {
+        let found = row.as_deref().and_then(|row| row.split_once(','));
+        if found.is_some_and(|(holder, _)| holder == token) {
             side.commit().await?;
             return Ok(Answer::Final(Outcome::Committed));
         }
         side.rollback().await?;
         let could_be_pruned = self.sent.elapsed() >= shared.limits.key_retention;
-        let proof = holder.is_some() && !could_be_pruned;
+        let proof = found.is_some_and(|(_, node)| node == self.node) && !could_be_pruned;
         Ok(Answer::Final(if proof { Outcome::NotCommitted } else { Outcome::Unknown }))
+    }
+}
+
+/// Names the place where a row's lock holds. On PGD that is one node, so another node cannot tell
+/// that an attempt has ended.
+fn node_sql(engine: Engine) -> &'static str {
+    match engine {
+        Engine::Pgd => "current_setting('bdr.local_node_id')",
+        _ => "''",
     }
 }
 

@@ -3,7 +3,7 @@
 mod claim;
 mod result;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::future::BoxFuture;
 
@@ -56,25 +56,34 @@ impl<D: Driver, J: TxJob<D> + Results> Work for KeyedWork<'_, D, J> {
                 .and(look.installed.keys.as_ref().map_err(String::clone))
                 .map_err(|why| Fault::setup(format!("keys cannot be used: {why}")))?;
             shared.pruner.nudge(shared, &look);
-            let result = self.job.slot();
-            let holding = Holding { claim: &self.claim, result, installation, look: &look };
+            let (result, conflict) = (self.job.slot(), OnceLock::new());
+            let holding =
+                Holding { claim: &self.claim, result, installation, look: &look, conflict };
             let on = (node, &*look);
             match call::attempt_transaction(&mut attempt, on, self.pools, self.job, &holding)
                 .await?
             {
                 Claimed::Yes => Ok(()),
-                Claimed::No => self.replay(&mut attempt, node).await,
+                Claimed::No => {
+                    let conflict = holding.conflict.into_inner();
+                    self.replay(&mut attempt, node, conflict).await
+                }
             }
         })
     }
 }
 
 impl<D: Driver, J: TxJob<D> + Results> KeyedWork<'_, D, J> {
-    async fn replay(&mut self, attempt: &mut Attempt<'_>, node: &Node) -> Result<(), Fault> {
+    async fn replay(
+        &mut self,
+        attempt: &mut Attempt<'_>,
+        node: &Node,
+        conflict: Option<Fault>,
+    ) -> Result<(), Fault> {
         let mut side = node.side(attempt.shared).await?;
         let Some(stored) = self.claim.read(&mut side, attempt.shared).await? else {
-            // It was pruned since the claim, so the next attempt claims it again.
-            return Err(Fault::new(What::Queued));
+            // Without a conflict, it was pruned since the claim. The next attempt claims it again.
+            return Err(conflict.unwrap_or(Fault::new(What::Queued)));
         };
         if stored.mismatch {
             // The key is another request's, so this one has not committed.
@@ -97,6 +106,8 @@ struct Holding<'a> {
     result: Slot,
     installation: &'a Installation,
     look: &'a Look,
+    /// The serialization failure that the claim met, if any.
+    conflict: OnceLock<Fault>,
 }
 
 impl Bookkeeping for Holding<'_> {
@@ -108,7 +119,14 @@ impl Bookkeeping for Holding<'_> {
         Box::pin(async move {
             let shared = attempt.shared;
             let limit = shared.limits.key_wait.saturating_add(shared.limits.step_timeout);
-            let won = within(limit, self.claim.take(sql, shared)).await?;
+            let won = match within(limit, self.claim.take(sql, shared)).await {
+                // Each replay rewrites the row, so in a crowd a new snapshot would conflict again.
+                Err(fault) if fault.sqlstate() == Some("40001") => {
+                    self.conflict.get_or_init(|| fault);
+                    false
+                }
+                other => other?,
+            };
             attempt.progress.held_key = won;
             Ok(if won { Claimed::Yes } else { Claimed::No })
         })
@@ -116,8 +134,9 @@ impl Bookkeeping for Holding<'_> {
 
     fn seal<'a>(&'a self, sql: &'a mut dyn Sql, shared: &'a Shared) -> Step<'a, Seal> {
         Box::pin(async move {
-            self.claim.store(sql, shared, self.look, &self.result.take()?).await?;
-            let doubt = KeyDoubt::new(self.claim.clone(), self.installation.id);
+            let node = self.claim.store(sql, shared, self.look, &self.result.take()?).await?;
+            let (installation, engine) = (self.installation.id, self.look.engine);
+            let doubt = KeyDoubt::new(self.claim.clone(), installation, engine, node);
             Ok(Seal { prelude: Some(GUARD.to_owned()), doubt: Some(Doubt::Key(Box::new(doubt))) })
         })
     }

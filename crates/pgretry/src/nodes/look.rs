@@ -71,7 +71,8 @@ impl Look {
         };
         let found = engine(version, facts["pgd"] == true);
         let engine = shared.choices.engine.unwrap_or(found);
-        let xid_problem = if engine != Engine::Postgres || facts["aurora"] == true {
+        let stock = [engine, found] == [Engine::Postgres; 2] && facts["aurora"] != true;
+        let xid_problem = if !stock {
             Some("transaction ids can only be trusted on stock PostgreSQL")
         } else if side.text(XID_FUNCTIONS_USABLE, &[]).await?.as_deref() != Some("true") {
             Some(
@@ -89,7 +90,7 @@ impl Look {
             engine,
             writable: facts["writable"] == true,
             xid_problem,
-            installed: Installed::read(side, &shared.tables, &facts["tables"]).await?,
+            installed: Installed::read(side, &shared.tables, engine, &facts["tables"]).await?,
             scopes: if engine == Engine::Pgd {
                 Scopes::read(side).await?
             } else {

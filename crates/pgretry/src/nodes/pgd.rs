@@ -2,23 +2,22 @@
 
 use std::collections::HashMap;
 
+use serde_json::Value;
+
 use super::Side;
 use crate::fault::Fault;
 
 const SESSION_SCOPE: &str = "SELECT current_setting('bdr.commit_scope', true)";
-const GROUP_SCOPE: &str = "\
-    SELECT g.default_commit_scope::text FROM bdr.node_group_summary g \
-    JOIN bdr.local_node_summary n ON n.node_group_name = g.node_group_name";
-/// A scope has a rule for each origin group.
-const RULES: &str = "\
-    SELECT json_object_agg(name, rules)::text FROM (SELECT commit_scope_name::text AS name, \
-    json_agg(upper(commit_scope_rule)) AS rules FROM bdr.commit_scopes GROUP BY 1) scopes";
+/// EDB's reference gives the rule's column the first name, and sample output the second.
+const RULE_COLUMNS: [&str; 2] = ["sync_scope_rule", "commit_scope_rule"];
 
 #[derive(Default)]
 pub(crate) struct Scopes {
-    /// The session's scope, or else the group's.
-    pub(crate) default: Option<String>,
-    /// `None` if the catalog cannot be read.
+    /// What a pooled connection has set.
+    pub(crate) session: Option<String>,
+    /// The default of the node's group, or of the nearest group above it that has one.
+    pub(crate) group: Option<String>,
+    /// The rules that can apply on this node; `None` if the catalog cannot be read.
     rules: Option<HashMap<String, Vec<String>>>,
 }
 
@@ -32,22 +31,40 @@ pub(crate) struct ScopeRule {
 
 impl Scopes {
     pub(super) async fn read(side: &mut Side<'_>) -> Result<Self, Fault> {
-        let mut default = if_readable(side, SESSION_SCOPE).await?;
-        if default.is_none() {
-            default = if_readable(side, GROUP_SCOPE).await?;
-        }
-        let rules = if_readable(side, RULES).await?;
-        Ok(Self { default, rules: rules.and_then(|json| serde_json::from_str(&json).ok()) })
+        let session = if_readable(side, SESSION_SCOPE).await?;
+        let node = rows(side, "local_node_summary").await?;
+        let groups = rows(side, "node_group_summary").await?;
+        let ids = rows(side, "node_group").await?;
+        let rules = rows(side, "commit_scopes").await?;
+
+        let own = node.first().and_then(|node| group_named(&groups, &node["node_group_name"]));
+        let lineage: Vec<_> =
+            std::iter::successors(own, |group| group_named(&groups, &group["parent_group_name"]))
+                .take(groups.len())
+                .collect();
+        let group = lineage.iter().find_map(|group| group["default_commit_scope"].as_str());
+        let origins: Option<Vec<_>> = lineage
+            .iter()
+            .map(|group| Some(&group_named(&ids, &group["node_group_name"])?["node_group_id"]))
+            .collect();
+        let origins = origins.filter(|origins| !origins.is_empty());
+        Ok(Self {
+            session,
+            group: group.filter(|name| !name.is_empty()).map(str::to_owned),
+            rules: by_scope(&rules, origins.as_deref()),
+        })
+    }
+
+    /// The session's scope, or else the group's.
+    pub(crate) fn default_scope(&self) -> Option<&str> {
+        self.session.as_deref().or(self.group.as_deref())
     }
 
     /// `None` if the catalog cannot tell.
     pub(crate) fn rule(&self, scope: Option<&str>) -> Option<ScopeRule> {
         let all = self.rules.as_ref()?;
         let rules = scope.and_then(|scope| all.get(scope)).map_or(&[][..], Vec::as_slice);
-        let says = |rule: &String, word: &str| {
-            rule.split(|c: char| !c.is_alphanumeric() && c != '_').any(|found| found == word)
-        };
-        let all_say = |word| !rules.is_empty() && rules.iter().all(|rule| says(rule, word));
+        let all_say = |word| !rules.is_empty() && rules.iter().all(|rule| has_keyword(rule, word));
         Some(ScopeRule {
             camo: all_say("CAMO"),
             quorum: all_say("QUORUM"),
@@ -56,7 +73,38 @@ impl Scopes {
     }
 }
 
-/// The catalog's columns differ between releases, and a role may lack the right to read them.
+fn group_named<'v>(groups: &'v [Value], name: &Value) -> Option<&'v Value> {
+    groups.iter().find(|group| name.is_string() && group["node_group_name"] == *name)
+}
+
+/// PGD ignores a rule whose origin group does not hold the node, so those are left out if the ids
+/// of the node's groups are known.
+fn by_scope(rows: &[Value], origins: Option<&[&Value]>) -> Option<HashMap<String, Vec<String>>> {
+    let mut scopes = HashMap::<_, Vec<_>>::new();
+    for row in rows {
+        let rule = RULE_COLUMNS.iter().find_map(|column| row[column].as_str())?;
+        let rules = scopes.entry(row["commit_scope_name"].as_str()?.to_owned()).or_default();
+        if origins.is_none_or(|ids| ids.contains(&&row["commit_scope_origin_node_group"])) {
+            rules.push(rule.to_uppercase());
+        }
+    }
+    (!scopes.is_empty()).then_some(scopes)
+}
+
+/// Words in parentheses are the names of groups and parameters.
+fn has_keyword(rule: &str, keyword: &str) -> bool {
+    let outside = rule.split(')').filter_map(|part| part.split('(').next());
+    outside.flat_map(str::split_whitespace).any(|word| word == keyword)
+}
+
+/// Whole rows, since the columns differ between releases. None if the catalog cannot be read.
+async fn rows(side: &mut Side<'_>, catalog: &str) -> Result<Vec<Value>, Fault> {
+    let sql = format!("SELECT json_agg(c)::text FROM bdr.{catalog} c");
+    let json = if_readable(side, &sql).await?.unwrap_or_default();
+    Ok(serde_json::from_str(&json).unwrap_or_default())
+}
+
+/// `bdr_application` alone may not read the catalogs.
 async fn if_readable(side: &mut Side<'_>, sql: &str) -> Result<Option<String>, Fault> {
     match side.text(sql, &[]).await {
         Err(fault) if fault.sqlstate().is_some_and(|c| c.starts_with("42") || c == "3F000") => {

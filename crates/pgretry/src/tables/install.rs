@@ -25,17 +25,17 @@ use crate::{ConfigError, Engine, Failure};
 ///
 /// A schema whose name is not 1 to 63 lower-case letters, digits or underscores.
 pub fn install_sql(engine: Engine, schema: &str) -> Result<String, ConfigError> {
-    Ok(statements(engine, &Tables::new(schema)?).map(|sql| sql + ";\n").join("\n"))
+    Ok(statements(engine, &Tables::new(schema)?).join(";\n\n") + ";\n")
 }
 
-fn statements(engine: Engine, tables: &Tables) -> [String; 7] {
-    let Tables { schema, installation, ledger, keys } = tables;
+fn statements(engine: Engine, tables: &Tables) -> Vec<String> {
+    let Tables { schema, installation, ledger, keys, .. } = tables;
     // A key that starts with the time is cheapest on one server, and makes one node hot on many.
     let (ledger_key, expiry_index) = match engine {
         Engine::Yugabyte | Engine::Cockroach => ("token, expires", "bucket, expires"),
         _ => ("expires, token", "expires"),
     };
-    [
+    let mut statements = vec![
         format!("CREATE SCHEMA IF NOT EXISTS \"{schema}\""),
         format!(
             "CREATE TABLE IF NOT EXISTS {installation} (
@@ -74,12 +74,28 @@ DELETE FROM {installation} WHERE version = {VERSION} AND 2 > (
 )"
         ),
         format!("CREATE INDEX IF NOT EXISTS {KEYS}_expiry ON {keys} ({expiry_index})"),
-        format!(
-            "INSERT INTO {installation} (version, id)
+    ];
+    statements.extend((engine == Engine::Postgres).then(|| procedure(tables)));
+    statements.push(format!(
+        "INSERT INTO {installation} (version, id)
 VALUES ({VERSION}, md5(random()::text || clock_timestamp()::text)::uuid)
 ON CONFLICT (only_row) DO NOTHING"
-        ),
-    ]
+    ));
+    statements
+}
+
+/// The server keeps its plan, where an INSERT sent with each COMMIT is planned each time.
+fn procedure(Tables { ledger, record_commit, .. }: &Tables) -> String {
+    format!(
+        "CREATE OR REPLACE PROCEDURE {record_commit}(bigint, uuid) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO {ledger} VALUES ($1, $2, true);
+    -- After the insert, which may have waited while its fence was pruned.
+    IF pg_catalog.date_part('epoch', pg_catalog.clock_timestamp()) >= $1 THEN
+        RAISE 'pgretry_token_expired' USING ERRCODE = '22P02';
+    END IF;
+END $$"
+    )
 }
 
 pub(crate) async fn install(shared: &Arc<Shared>, spec: Spec) -> Result<(), Failure> {
@@ -103,12 +119,13 @@ impl Work for Install {
                 (Some(VERSION) | None, _) => {}
                 (Some(_), ledger) => return Err(Fault::setup(ledger.err().unwrap_or_default())),
             }
-            let [schema, rest @ ..] = statements(engine, &shared.tables);
+            let mut statements = statements(engine, &shared.tables);
             // Even IF NOT EXISTS needs the right to create a schema.
             let exists = "SELECT nspname::text FROM pg_catalog.pg_namespace WHERE nspname = ";
             let exists = side.text(&format!("{exists}'{}'", shared.tables.schema), &[]).await?;
-            let statements: Vec<_> =
-                exists.is_none().then_some(schema).into_iter().chain(rest).collect();
+            if exists.is_some() {
+                statements.remove(0);
+            }
             attempt.progress.phase = Phase::Commit;
             let messages = match engine {
                 Engine::Postgres => vec![format!(

@@ -10,16 +10,20 @@ pub(crate) use install::install;
 pub use install::install_sql;
 pub(crate) use prune::{Pruner, count_backlog, prune};
 
-use crate::ConfigError;
 use crate::fault::Fault;
 use crate::nodes::Side;
+use crate::{ConfigError, Engine};
 
 /// The format of the tables that this release reads and writes.
 const VERSION: u32 = 1;
 
+/// How many rows of each table a look at a node may read.
+const BACKLOG_SAMPLE: u64 = 100;
+
 const INSTALLATION: &str = "installation";
 const LEDGER: &str = "commit_ledger";
 const KEYS: &str = "idempotency_keys";
+const RECORD_COMMIT: &str = "record_commit";
 
 /// The tables' qualified and quoted names.
 pub(crate) struct Tables {
@@ -27,6 +31,8 @@ pub(crate) struct Tables {
     pub(crate) installation: String,
     pub(crate) ledger: String,
     pub(crate) keys: String,
+    /// The procedure that inserts a token, on PostgreSQL.
+    pub(crate) record_commit: String,
 }
 
 impl Default for Tables {
@@ -56,6 +62,7 @@ impl Tables {
             installation: name(INSTALLATION),
             ledger: name(LEDGER),
             keys: name(KEYS),
+            record_commit: name(RECORD_COMMIT),
         }
     }
 
@@ -74,7 +81,18 @@ impl Tables {
 
     pub(crate) fn is_about_ledger(&self, fault: &Fault) -> bool {
         let denied = fault.sqlstate() == Some("42501");
-        (denied || is_missing(fault)) && (fault.mentions(LEDGER) || fault.mentions(&self.schema))
+        let no_procedure = fault.sqlstate() == Some("42883") && fault.mentions(RECORD_COMMIT);
+        let ours = [LEDGER, RECORD_COMMIT, &self.schema].iter().any(|name| fault.mentions(name));
+        no_procedure || ((denied || is_missing(fault)) && ours)
+    }
+
+    fn can_record_sql(&self) -> String {
+        format!(
+            "SELECT has_function_privilege(p.oid, 'EXECUTE')::text FROM pg_catalog.pg_proc p \
+             JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace \
+             WHERE n.nspname = '{}' AND p.proname = '{RECORD_COMMIT}'",
+            self.schema
+        )
     }
 
     pub(crate) fn remedy(&self, problem: &str) -> String {
@@ -114,6 +132,8 @@ pub(crate) struct Installed {
     pub(crate) version: Option<u32>,
     pub(crate) ledger: Result<Installation, String>,
     pub(crate) keys: Result<Installation, String>,
+    /// The ledger's procedure exists, and this role may call it.
+    pub(crate) can_record: bool,
     /// All three tables exist, whoever may use them.
     complete: bool,
     /// There are rows to prune.
@@ -124,6 +144,7 @@ impl Installed {
     pub(crate) async fn read(
         side: &mut Side<'_>,
         tables: &Tables,
+        engine: Engine,
         privileges: &Value,
     ) -> Result<Self, Fault> {
         let usable = |table: &str| match privileges[table].as_bool() {
@@ -146,14 +167,20 @@ impl Installed {
                 format!("{INSTALLATION} has no valid row; {}", tables.install_remedy())
             }),
         });
+        let ledger = usable(LEDGER).and(installation.clone());
+        let can_record = engine == Engine::Postgres
+            && ledger.is_ok()
+            && side.text(&tables.can_record_sql(), &[]).await?.as_deref() == Some("true");
         let mut installed = Self {
             version,
-            ledger: usable(LEDGER).and(installation.clone()),
+            ledger,
+            can_record,
             keys: usable(KEYS).and(installation),
             complete: [INSTALLATION, LEDGER, KEYS].iter().all(|t| privileges[t].is_boolean()),
             backlog: false,
         };
-        installed.backlog = count_backlog(side, tables, &installed, 1).await? > Some(0);
+        installed.backlog =
+            count_backlog(side, tables, &installed, engine, BACKLOG_SAMPLE).await? > Some(0);
         Ok(installed)
     }
 

@@ -102,18 +102,17 @@ async fn round(shared: &Shared, deleted: &mut u64) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Counts up to `most` prunable rows in each table; `None` if this role can use neither.
+/// Counts up to `most` prunable rows in each table; `None` if this role can use neither. Calls wait
+/// for this, so it must never scan a table.
 pub(crate) async fn count_backlog(
     side: &mut Side<'_>,
     tables: &Tables,
     installed: &Installed,
+    engine: Engine,
     most: u64,
 ) -> Result<Option<u64>, Fault> {
-    let counts: Vec<_> = targets(tables, installed)
-        .map(|Target { table, expired, .. }| {
-            format!("(SELECT count(*) FROM (SELECT 1 FROM {table} WHERE {expired} LIMIT {most}) e)")
-        })
-        .collect();
+    let counts: Vec<_> =
+        targets(tables, installed).map(|target| target.count_sql(engine, most)).collect();
     if counts.is_empty() {
         return Ok(None);
     }
@@ -144,8 +143,19 @@ fn targets<'t>(tables: &'t Tables, installed: &Installed) -> impl Iterator<Item 
 }
 
 impl Target<'_> {
+    fn count_sql(&self, engine: Engine, most: u64) -> String {
+        let Self { table, expired, .. } = self;
+        let rows = match is_distributed(engine) {
+            // No index has the rows in order of expiry, so this is a sample.
+            true => format!("(SELECT * FROM {table} LIMIT {most}) s WHERE {expired}"),
+            // Without the order, the planner expects to find them soon in a scan.
+            false => format!("{table} WHERE {expired} ORDER BY expires LIMIT {most}"),
+        };
+        format!("(SELECT count(*) FROM (SELECT 1 FROM {rows}) e)")
+    }
+
     fn delete_sql(&self, engine: Engine) -> String {
-        let Self { table, key, expired } = self;
+        let Self { table, key, expired, .. } = self;
         let batch = match is_distributed(engine) {
             true => format!("({key}) IN (SELECT {key} FROM {table} WHERE {expired} LIMIT {BATCH})"),
             false => format!(

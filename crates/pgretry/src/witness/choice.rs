@@ -69,7 +69,7 @@ fn camo(scope: Option<&str>, rule: ScopeRule) -> Result<Chosen<'_>, String> {
 }
 
 fn default_scope<'a>(shared: &'a Shared, look: &'a Look) -> Option<&'a str> {
-    shared.choices.commit_scope.as_deref().or(look.scopes.default.as_deref())
+    shared.choices.commit_scope.as_deref().or(look.scopes.default_scope())
 }
 
 /// On PGD a unique row only guards against a duplicate under Quorum Commit.
@@ -81,14 +81,18 @@ pub(crate) fn check_quorum(
     if look.engine != Engine::Pgd {
         return Ok(());
     }
-    // The resolver writes under the default scope.
-    let default = default_scope(shared, look);
-    let contradicted = [default, call_scope.or(default)]
+    // A resolver's connection may lack the session's scope, so that one alone is not enough.
+    let named = shared.choices.commit_scope.as_deref();
+    let resolvers = named.or(look.scopes.group.as_deref());
+    let sessions = default_scope(shared, look);
+    let contradicted = [resolvers, sessions, call_scope.or(sessions)]
         .into_iter()
         .any(|scope| look.scopes.rule(scope).is_some_and(|rule| !rule.quorum));
     let remedy = match (shared.choices.quorum_commit, contradicted) {
         (true, false) => return Ok(()),
-        (true, true) => "the commit scope in use is not one",
+        (true, true) => {
+            "name one with `commit_scope`, or make it the group's default, and use no other"
+        }
         (false, _) => "use such a scope everywhere and declare it, or use CAMO",
     };
     Err(format!(

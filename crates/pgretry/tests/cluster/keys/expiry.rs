@@ -1,0 +1,106 @@
+//! How long keys and tokens last, and who deletes them.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use pgretry_lab::{Fault, Point, wait_until};
+
+use crate::common::*;
+use crate::support::{Pool, Rig, Sqlx};
+
+const NOW: &str = "floor(date_part('epoch', clock_timestamp()))::bigint";
+
+/// Adds this many keys and as many tokens, which expired `ago` seconds ago.
+pub(crate) async fn add_expired(rig: &Rig, count: i64, ago: i64) {
+    let series =
+        format!("md5(random()::text)::uuid, {NOW} - {ago} FROM generate_series(1, {count}) n");
+    let sql = format!(
+        "INSERT INTO commit_ledger (committed, token, expires) SELECT n % 2 = 0, {series};
+         INSERT INTO idempotency_keys (key, scope, bucket, token, expires)
+         SELECT n::text, '{ago}', n % 16, {series}"
+    );
+    run(&rig.judge, &sql).await;
+}
+
+pub(crate) async fn kept(rig: &Rig) -> [i64; 2] {
+    [rows(&rig.judge, "commit_ledger").await, rows(&rig.judge, "idempotency_keys").await]
+}
+
+on_each_driver!(an_expired_key_replays_until_it_is_pruned);
+
+async fn an_expired_key_replays_until_it_is_pruned<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db::<D>().await;
+    pay_once(db.with(), "old").await.unwrap();
+    pay_once(db.with(), "new").await.unwrap();
+    run(&rig.judge, "UPDATE idempotency_keys SET expires = 1 WHERE key = 'old'").await;
+
+    assert_eq!(pay_once(db.with(), "old").await.unwrap(), (1, true));
+    assert_eq!(db.prune().await.unwrap(), 1);
+
+    assert_eq!(pay_once(db.with(), "old").await.unwrap(), (3, false));
+    assert_eq!(pay_once(db.with(), "new").await.unwrap(), (2, true));
+}
+
+#[tokio::test]
+async fn a_key_lasts_a_day_unless_the_policy_says_otherwise() {
+    let week = patient().key_retention(Duration::from_secs(7 * 86_400));
+    for (policy, seconds) in [(patient(), 86_400), (week, 7 * 86_400)] {
+        let rig = Rig::new().await;
+        let db = db_with::<Sqlx>(&rig, policy).await;
+
+        let before = number(&rig.judge, &format!("SELECT {NOW}")).await;
+        pay_once(db.with(), "k").await.unwrap();
+        let after = number(&rig.judge, &format!("SELECT {NOW}")).await;
+
+        let expires = number(&rig.judge, "SELECT expires FROM idempotency_keys").await;
+        assert!((before + 1..=after + 2).contains(&(expires - seconds)), "{before} {expires}");
+    }
+}
+
+#[tokio::test]
+async fn a_key_that_is_pruned_in_mid_call_is_claimed_again() {
+    let rig = Rig::new().await;
+    let db = db_with::<Sqlx>(&rig, patient()).await;
+    pay_once(db.with(), "k").await.unwrap();
+    // The lock lets the claim find the row, and holds the replay's read until the row is gone.
+    run(&rig.judge, "BEGIN; SELECT FROM idempotency_keys FOR UPDATE").await;
+    let read =
+        rig.relay.inject(Point::statement("SET token = token"), Fault::Delay(Duration::ZERO));
+
+    let (paid, ()) = tokio::join!(pay_once(db.with(), "k"), async {
+        read.wait().await;
+        run(&rig.judge, "DELETE FROM idempotency_keys; COMMIT").await;
+    });
+
+    assert_eq!((paid.unwrap(), rig.payments().await), ((2, false), 2));
+}
+
+#[tokio::test]
+async fn several_pruners_delete_each_row_once_and_spare_those_in_their_grace() {
+    let rig = Rig::new().await;
+    let dbs = join_all((0..3).map(|_| db_with::<Sqlx>(&rig, patient()))).await;
+    add_expired(&rig, 2500, 400).await;
+    add_expired(&rig, 3, 10).await;
+    add_expired(&rig, 4, -1000).await;
+
+    let deleted = join_all(dbs.iter().map(|db| db.prune())).await;
+    // One that met another's rows may have stopped early.
+    let rest = dbs[0].prune().await.unwrap();
+
+    assert_eq!(deleted.into_iter().map(Result::unwrap).sum::<u64>() + rest, 5000);
+    assert_eq!(kept(&rig).await, [7, 7]);
+}
+
+#[tokio::test]
+async fn a_db_in_use_prunes_by_itself() {
+    let rig = Rig::new().await;
+    rig.db::<Sqlx>().await;
+    add_expired(&rig, 1500, 400).await;
+    let db = rig.builder::<Sqlx>(1).policy(patient().build().unwrap()).build().unwrap();
+    assert_eq!(db.inspect().await.remove(0).unwrap().backlog, Some(3000));
+
+    pay_once(db.with(), "k").await.unwrap();
+
+    wait_until("the expired rows are gone", async || kept(&rig).await == [0, 1]).await.unwrap();
+}

@@ -1,0 +1,7 @@
+//! Idempotency keys.
+
+mod crowd;
+pub(crate) mod expiry;
+mod faults;
+mod replay;
+mod text;

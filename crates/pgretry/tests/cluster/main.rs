@@ -1,0 +1,13 @@
+//! Nodes, failover, idempotency keys, other engines, poolers and stored formats.
+
+#[macro_use]
+#[allow(dead_code, unused_imports, unused_macros)]
+#[path = "../suite/support/mod.rs"]
+mod support;
+
+mod common;
+mod formats;
+mod keys;
+mod outage;
+mod own_cluster;
+mod tables;

@@ -1,0 +1,208 @@
+//! Telling engines apart, and the YugabyteDB and CockroachDB stand-ins.
+
+use pgretry::{Db, Engine, FailureKind, Outcome, Witness};
+use pgretry_lab::{Cockroach, Fault, Point, ServerError, Yugabyte, connect, wait_until};
+
+use super::host;
+use super::pgd::report;
+use crate::common::*;
+use crate::keys::expiry::{add_expired, kept};
+use crate::support::{PAY, Pool, Rig, Sqlx};
+
+const TICKETS: &str = include_str!("../fixtures/tickets-v1.txt");
+
+on_each_driver!(on_yugabyte_the_ledger_and_keys_settle_a_commit_without_an_xid);
+
+async fn on_yugabyte_the_ledger_and_keys_settle_a_commit_without_an_xid<D: Pool>() {
+    let yugabyte = Yugabyte::start(host().await).await.unwrap();
+    let rig = Rig::at(&yugabyte.direct_url()).await;
+    let db = db_with::<D>(&rig, patient()).await;
+
+    for (n, fault) in (1..).zip([Fault::CutBefore, Fault::CutAfter, Fault::DeliverLate]) {
+        let hit = rig.relay.inject(Point::Commit, fault);
+        Rig::pay(&db).await.unwrap();
+        hit.release().await;
+        assert_eq!((hit.fired(), rig.payments().await), (1, n));
+    }
+    let cut = rig.relay.inject(Point::Commit, Fault::CutAfter);
+    assert_eq!((pay_once(db.with(), "k").await.unwrap(), cut.fired()), ((4, false), 1));
+
+    // On this engine the guard runs before the token's insert.
+    let ended = db.transaction(async |tx| D::execute(tx, "ROLLBACK").await).await;
+    failed(ended, FailureKind::TransactionEnded, Outcome::Unknown);
+    assert_eq!((rig.payments().await, yugabyte.xid_calls().unwrap()), (4, 0));
+}
+
+async fn ledger_key(rig: &Rig) -> String {
+    let sql = "SELECT pg_get_constraintdef(oid) FROM pg_constraint \
+               WHERE conrelid = 'commit_ledger'::regclass AND contype = 'p'";
+    rig.judge.query_one(sql, &[]).await.unwrap().get(0)
+}
+
+#[tokio::test]
+async fn each_engine_is_recognised_and_gets_its_tables_and_witness() {
+    let cluster = host().await;
+    let yugabyte = Yugabyte::start(cluster).await.unwrap();
+    let cockroach = Cockroach::start(cluster).await.unwrap();
+    let aurora = cluster.create_database("aurora").await.unwrap();
+    let mark = "CREATE FUNCTION aurora_version() RETURNS text LANGUAGE sql AS $$ SELECT '16' $$";
+    run(&connect(&aurora).await.unwrap(), mark).await;
+
+    for (url, told, engine, without_tables, key) in [
+        (cluster.url(), None, Engine::Postgres, Witness::Xid, "(expires, token)"),
+        (aurora, None, Engine::Postgres, Witness::None, "(expires, token)"),
+        (yugabyte.direct_url(), None, Engine::Yugabyte, Witness::None, "(token, expires)"),
+        (cockroach.direct_url(), None, Engine::Cockroach, Witness::None, "(token, expires)"),
+        (
+            cluster.url(),
+            Some(Engine::Yugabyte),
+            Engine::Yugabyte,
+            Witness::None,
+            "(token, expires)",
+        ),
+    ] {
+        let rig = Rig::at(&url).await;
+        let builder = on_nodes::<Sqlx>(&rig, &[rig.relay.url()]);
+        let db = told.into_iter().fold(builder, pgretry::Builder::engine).build().unwrap();
+        let before = report(&db).await;
+        assert_eq!((before.engine, before.witness), (engine, Ok(without_tables)), "{url}");
+
+        db.install().await.unwrap();
+        assert_eq!(report(&db).await.witness, Ok(Witness::Ledger));
+        mentions(ledger_key(&rig).await, key);
+
+        add_expired(&rig, 1100, 400).await;
+        add_expired(&rig, 2, 10).await;
+        Rig::pay(&db).await.unwrap();
+        wait_until("it has pruned", async || kept(&rig).await == [3, 2]).await.unwrap();
+    }
+    assert_eq!((yugabyte.xid_calls().unwrap(), cockroach.xid_calls().unwrap()), (0, 0));
+}
+
+#[tokio::test]
+async fn nothing_makes_it_call_an_xid_function_on_yugabyte() {
+    let yugabyte = Yugabyte::start(host().await).await.unwrap();
+    let rig = Rig::at(&yugabyte.direct_url()).await;
+    let builder = || on_nodes::<Sqlx>(&rig, &[rig.relay.url()]);
+    let ticket = TICKETS.split_whitespace().find(|word| word.starts_with("pgr1.x")).unwrap();
+
+    for (n, engine) in (1..).zip([Engine::Yugabyte, Engine::Postgres]) {
+        let db = builder().engine(engine).build().unwrap();
+        rig.relay.inject(Point::Commit, Fault::CutAfter);
+        failed(Rig::pay(&db).await, FailureKind::InDoubt, Outcome::Unknown);
+        assert_eq!(db.resolve(&ticket.parse().unwrap()).await.unwrap(), Outcome::Unknown);
+
+        let by_name = builder().engine(engine).witness(Witness::Xid).build().unwrap();
+        failed(Rig::pay(&by_name).await, FailureKind::Setup, Outcome::NotCommitted);
+        assert_eq!(rig.payments().await, n);
+    }
+    assert_eq!(yugabyte.xid_calls().unwrap(), 0);
+}
+
+/// Makes a payment that meets `fault`, and gives the attempt that paid or the outcome, and the rows.
+async fn meet(rig: &Rig, db: &Db<Sqlx>, at: Point, fault: Fault) -> (Result<u32, Outcome>, i64) {
+    let before = rig.payments().await;
+    let hit = rig.relay.inject(at, fault);
+    let paid = Rig::pay(db).await.map_err(|error| error.outcome());
+    assert_eq!(hit.fired(), 1);
+    (paid, rig.payments().await - before)
+}
+
+#[tokio::test]
+async fn each_of_yugabytes_errors_leaves_one_payment_at_each_phase() {
+    let yugabyte = Yugabyte::start(host().await).await.unwrap();
+    let rig = Rig::at(&yugabyte.direct_url()).await;
+    let db = db_with::<Sqlx>(&rig, patient()).await;
+    let unwitnessed = on_nodes(&rig, &[rig.relay.url()]).witness(Witness::None).build().unwrap();
+
+    for error in Yugabyte::errors() {
+        for at in [Point::Begin, Point::statement(PAY), Point::Commit] {
+            let met = meet(&rig, &db, at.clone(), Fault::Error(error.clone())).await;
+            assert_eq!(met, (Ok(2), 1), "{error:?} at {at:?}");
+        }
+        if error.code() == "XX000" || error.message().contains("expired") {
+            let after = || Fault::ErrorAfter(error.clone());
+            assert_eq!(meet(&rig, &db, Point::Commit, after()).await, (Ok(1), 1), "{error:?}");
+            let met = meet(&rig, &unwitnessed, Point::Commit, after()).await;
+            assert_eq!(met, (Err(Outcome::Unknown), 1), "{error:?}");
+        }
+    }
+
+    let unfamiliar = ServerError::new("XX000", "Corruption: block checksum mismatch");
+    for at in [Point::statement(PAY), Point::Commit] {
+        let met = meet(&rig, &db, at, Fault::Error(unfamiliar.clone())).await;
+        assert_eq!(met, (Err(Outcome::NotCommitted), 0));
+    }
+    assert_eq!(yugabyte.xid_calls().unwrap(), 0);
+}
+
+#[tokio::test]
+async fn each_of_cockroachs_errors_at_commit_gets_a_true_outcome() {
+    let cockroach = Cockroach::start(host().await).await.unwrap();
+    let rig = Rig::at(&cockroach.direct_url()).await;
+    let db = db_with::<Sqlx>(&rig, patient()).await;
+
+    for error in Cockroach::errors() {
+        let (rolled_back, committed) = match error.code() {
+            "40001" => (Some((Ok(2), 1)), None),
+            "XXA00" => (None, Some((Err(Outcome::Committed), 1))),
+            "XXUUU" => (Some((Err(Outcome::NotCommitted), 0)), Some((Ok(1), 1))),
+            _ => (Some((Ok(2), 1)), Some((Ok(1), 1))),
+        };
+        let faults = [Fault::Error(error.clone()), Fault::ErrorAfter(error.clone())];
+        for (fault, expected) in faults.into_iter().zip([rolled_back, committed]) {
+            if let Some(expected) = expected {
+                assert_eq!(meet(&rig, &db, Point::Commit, fault).await, expected, "{error:?}");
+            }
+        }
+    }
+    assert_eq!(cockroach.xid_calls().unwrap(), 0);
+}
+
+#[tokio::test]
+async fn a_look_at_a_node_scans_neither_table() {
+    for engine in [Engine::Postgres, Engine::Yugabyte] {
+        let rig = Rig::at(&host().await.url()).await;
+        let builder = || on_nodes::<Sqlx>(&rig, &[rig.relay.url()]).engine(engine);
+        installed(builder()).await;
+        add_expired(&rig, 20_000, -1000).await;
+        run(&rig.judge, "ANALYZE commit_ledger, idempotency_keys, installation").await;
+        rig.relay.record();
+
+        let db = builder().build().unwrap();
+        db.read(async |conn| Sqlx::execute_on(conn, "SELECT").await).await.unwrap();
+
+        let count = rig.relay.statements().into_iter().find(|sql| sql.contains("grace_seconds"));
+        let plan = rig.judge.query(&format!("EXPLAIN ANALYZE {}", count.unwrap()), &[]).await;
+        let plan: Vec<String> = plan.unwrap().iter().map(|row| row.get(0)).collect();
+        assert!(!plan.concat().contains("Removed by Filter: 20000"), "{engine}: {plan:#?}");
+    }
+}
+
+#[tokio::test]
+async fn a_role_gets_the_best_witness_that_its_rights_allow() {
+    let url = host().await.create_database("rights").await.unwrap();
+    let rig = Rig::at(&url).await;
+    rig.db::<Sqlx>().await;
+    let role = &rig.schema;
+    run(&rig.judge, &format!("CREATE ROLE {role} LOGIN; GRANT ALL ON payment TO {role}")).await;
+    let url = rig.relay.url().replacen("postgres@", &format!("{role}@"), 1);
+    let db = on_nodes::<Sqlx>(&rig, &[url]).build().unwrap();
+    let tables = "commit_ledger, idempotency_keys";
+
+    for (change, witness) in [
+        (format!("GRANT USAGE ON SCHEMA {role} TO {role}"), Witness::Xid),
+        ("REVOKE EXECUTE ON FUNCTION pg_control_system FROM PUBLIC".to_owned(), Witness::None),
+        (format!("GRANT SELECT, INSERT ON installation, {tables} TO {role}"), Witness::None),
+        (format!("GRANT UPDATE, DELETE ON {tables} TO {role}"), Witness::Ledger),
+    ] {
+        run(&rig.judge, &change).await;
+        let report = report(&db).await;
+        assert_eq!(report.witness, Ok(witness), "{change}");
+        assert_eq!(report.keys_problem.is_none(), witness == Witness::Ledger, "{change}");
+    }
+
+    // It may not create anything, and need not.
+    db.install().await.unwrap();
+    assert_eq!(pay_once(db.with(), "k").await.unwrap(), (1, false));
+}

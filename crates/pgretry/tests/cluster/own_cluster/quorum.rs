@@ -1,0 +1,85 @@
+//! The ledger and keys on PGD, where a unique row needs Quorum Commit.
+
+use pgretry::{Db, FailureKind, Outcome, Witness};
+use pgretry_lab::{Fault, Pgd, Point};
+
+use super::pgd::{Pair, report};
+use crate::common::*;
+use crate::support::{Rig, Sqlx};
+
+async fn refuses_the_ledger_and_keys(db: &Db<Sqlx>, why: &str) {
+    let ledger = failed(Rig::pay(db).await, FailureKind::Setup, Outcome::NotCommitted);
+    let keys = failed(pay_once(db.with(), "k").await, FailureKind::Setup, Outcome::Unknown);
+    let report = report(db).await;
+    let problems = [report.ledger_problem.unwrap(), report.keys_problem.unwrap()];
+    for text in [ledger.to_string(), keys.to_string()].iter().chain(&problems) {
+        mentions(text, "two nodes can both commit");
+        mentions(text, why);
+    }
+}
+
+#[tokio::test]
+async fn they_are_refused_unless_quorum_commit_is_declared_and_nothing_contradicts_it() {
+    let pair = Pair::start(Some(Pgd::QUORUM)).await;
+    let auto = installed(pair.builder::<Sqlx>()).await;
+    assert_eq!(report(&auto).await.witness, Ok(Witness::None));
+    let undeclared = pair.builder().witness(Witness::Ledger).build().unwrap();
+    refuses_the_ledger_and_keys(&undeclared, "declare it").await;
+
+    for (group, builder) in [
+        (None, pair.builder()),
+        (Some(Pgd::CAMO), pair.builder()),
+        (Some(Pgd::QUORUM), pair.in_session("local")),
+        (Some(Pgd::QUORUM), pair.builder().commit_scope("majority protect")),
+        (None, pair.in_session(Pgd::QUORUM)),
+    ] {
+        pair.pgd.set_default_scope(group).await.unwrap();
+        let db = builder.witness(Witness::Ledger).quorum_commit().build().unwrap();
+        refuses_the_ledger_and_keys(&db, "use no other").await;
+    }
+
+    let db = pair.builder::<Sqlx>().commit_scope(Pgd::QUORUM).quorum_commit().build().unwrap();
+    let opted_out = pay_once(db.with().commit_scope("local"), "k").await;
+    failed(opted_out, FailureKind::Setup, Outcome::Unknown);
+    assert_eq!(pair.rig.payments().await, 0);
+}
+
+#[tokio::test]
+async fn under_quorum_commit_they_settle_a_commit_and_every_transaction_has_the_scope() {
+    let pair = Pair::start(None).await;
+    let builder = pair.builder::<Sqlx>().commit_scope(Pgd::QUORUM).quorum_commit();
+    let db = installed(builder.witness(Witness::Ledger)).await;
+    let relay = pair.pgd.relay(0);
+    relay.record();
+
+    for (n, fault) in (1..).zip([Fault::CutBefore, Fault::CutAfter]) {
+        let first = relay.inject(Point::Commit, fault.clone());
+        Rig::pay(&db).await.unwrap();
+        let second = relay.inject(Point::Commit, fault);
+        assert_eq!(pay_once(db.with(), &n.to_string()).await.unwrap(), (2 * n, false));
+        assert_eq!((first.fired(), second.fired(), pair.rig.payments().await), (1, 1, 2 * n));
+    }
+
+    let begins: Vec<_> =
+        relay.statements().into_iter().filter(|s| s.starts_with("BEGIN")).collect();
+    assert!(begins.len() >= 6 && begins.iter().all(|sql| sql.contains(Pgd::QUORUM)), "{begins:?}");
+}
+
+#[tokio::test]
+async fn another_node_can_find_a_key_committed_but_cannot_rule_that_out() {
+    for (fault, payments) in [(Fault::SilenceAfter, 1), (Fault::Silence, 0)] {
+        let pair = Pair::start(Some(Pgd::QUORUM)).await;
+        let db = installed(pair.builder::<Sqlx>().quorum_commit()).await;
+        let silence = pair.pgd.relay(0).inject(Point::Commit, fault);
+
+        let (paid, ()) = tokio::join!(pay_once(db.with(), "k"), async {
+            silence.wait().await;
+            pair.pgd.relay(0).set_down(true);
+        });
+
+        let expected = if payments == 1 { Ok((1, false)) } else { Err(Outcome::Unknown) };
+        assert_eq!(paid.map_err(|error| error.outcome()), expected);
+        assert_eq!(pair.rig.payments().await, payments);
+        assert_eq!(pay_once(db.with(), "k").await.unwrap(), (1, payments == 1));
+    }
+}

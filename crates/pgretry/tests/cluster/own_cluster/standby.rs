@@ -1,0 +1,103 @@
+//! A commit that is visible on the primary, and that the synchronous standby lacks.
+
+use std::pin::pin;
+
+use pgretry::{Db, Outcome, Witness};
+use pgretry_lab::{Cluster, Replication, connect, wait_until, with_addr};
+
+use crate::common::*;
+use crate::support::{Rig, Sqlx};
+
+const WAITERS: &str = "pg_stat_activity WHERE wait_event = 'SyncRep'";
+
+struct Pair {
+    primary: Cluster,
+    standby: Cluster,
+    rig: Rig,
+}
+
+impl Pair {
+    async fn start() -> Self {
+        // Its workers would wait for the standby too.
+        let primary = Cluster::builder().setting("autovacuum", "off").start().await.unwrap();
+        let standby = primary.standby(Replication::Synchronous).await.unwrap();
+        let rig = Rig::at(&primary.url()).await;
+        rig.db::<Sqlx>().await;
+        Self { primary, standby, rig }
+    }
+
+    fn db(&self, witness: Witness) -> Db<Sqlx> {
+        on_nodes(&self.rig, &[self.rig.relay.url()]).witness(witness).build().unwrap()
+    }
+
+    /// Drives `call` until a backend waits for the standby. The call must not end first.
+    async fn until_it_waits<T: std::fmt::Debug>(&self, call: impl Future<Output = T>) {
+        let waits = async || rows(&self.rig.judge, WAITERS).await > 0;
+        tokio::select! {
+            ended = call => panic!("{ended:?}, although the standby lacks the commit"),
+            waiting = wait_until("a commit waits for the standby", waits) => waiting.unwrap(),
+        }
+    }
+
+    /// Lets `call` commit on the primary alone, and ends its backend, which makes that visible.
+    async fn commit_locally<T: std::fmt::Debug>(&self, call: impl Future<Output = T>) {
+        self.standby.stop().await.unwrap();
+        let before = self.rig.payments().await;
+        self.until_it_waits(call).await;
+        run(&self.rig.judge, &format!("SELECT pg_terminate_backend(pid, 60000) FROM {WAITERS}"))
+            .await;
+        assert_eq!(self.rig.payments().await, before + 1);
+    }
+
+    /// `call` must wait for the standby, and end once that is back.
+    async fn finish<T: std::fmt::Debug>(&self, call: impl Future<Output = T>) -> T {
+        let mut call = pin!(call);
+        self.until_it_waits(&mut call).await;
+        self.standby.restart().await.unwrap();
+        call.await
+    }
+
+    /// The payments that outlive the primary.
+    async fn survivors(self) -> i64 {
+        self.primary.crash().await.unwrap();
+        self.standby.promote().await.unwrap();
+        let url = with_addr(&self.rig.relay.url(), self.standby.addr());
+        rows(&connect(&url).await.unwrap(), "payment").await
+    }
+}
+
+#[tokio::test]
+async fn a_resolver_does_not_say_committed_until_the_standby_has_it() {
+    let pair = Pair::start().await;
+
+    for witness in [Witness::Ledger, Witness::Xid] {
+        let db = pair.db(witness);
+        let mut call = pin!(Rig::pay(&db));
+        pair.commit_locally(&mut call).await;
+        assert_eq!(pair.finish(call).await.unwrap(), 1, "{witness}");
+    }
+    let db = pair.db(Witness::None);
+    let mut call = Box::pin(pay_once(db.with(), "k"));
+    pair.commit_locally(&mut call).await;
+    assert_eq!(pair.finish(call).await.unwrap(), (3, false));
+
+    assert_eq!(pair.survivors().await, 3);
+}
+
+#[tokio::test]
+async fn a_replay_does_not_return_until_the_standby_has_the_key() {
+    let pair = Pair::start().await;
+    let db = pair.db(Witness::None);
+    pair.commit_locally(pay_once(db.with(), "k")).await;
+
+    assert_eq!(pair.finish(pay_once(db.with(), "k")).await.unwrap(), (1, true));
+
+    // If the standby stays away, the answer is unknown.
+    pair.commit_locally(pay_once(db.with(), "other")).await;
+    let hurried = db.with().deadline(std::time::Duration::from_millis(300));
+    assert_eq!(pay_once(hurried, "other").await.unwrap_err().outcome(), Outcome::Unknown);
+    pair.primary.crash().await.unwrap();
+    pair.standby.restart().await.unwrap();
+
+    assert_eq!(pair.survivors().await, 1);
+}
