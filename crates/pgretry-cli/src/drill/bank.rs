@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
+use fastrand::Rng;
 use futures_util::TryStreamExt;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Error, Transaction};
@@ -52,7 +53,8 @@ impl Bank {
 
     /// The statements are unnamed, so that they work through any PgBouncer.
     pub(super) async fn pay(&self, tx: &Transaction<'_>, payment: u32) -> Result<(), Error> {
-        let mut rng = fastrand::Rng::with_seed(self.seed.rotate_left(32) ^ u64::from(payment));
+        // Without the fork, neighbouring payments would almost never share an account.
+        let mut rng = Rng::with_seed(self.seed.rotate_left(32) ^ u64::from(payment)).fork();
         let (id, account) = (i64::from(payment), rng.i32(1..=self.accounts));
         let debit =
             format!("UPDATE {}.account SET balance = balance - 1 WHERE id = $1", self.schema);

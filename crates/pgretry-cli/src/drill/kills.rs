@@ -6,6 +6,9 @@ use pgretry_lab::{Fault, Injection, Point, wait_until};
 use super::queue::Queue;
 use super::stage::LabNode;
 
+/// A held commit may be a witness's own. Holding many would stall every resolver, and the kill too.
+const MOST_REPLIES_HELD: u32 = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kill {
     /// The server, which then restarts.
@@ -44,7 +47,7 @@ async fn strike(
 ) -> anyhow::Result<u64> {
     let primary = &nodes[0];
     let mut held = Held { node: primary, queue, callers, commits: Vec::new() };
-    for _ in 0..callers.div_ceil(4) {
+    for _ in 0..callers.div_ceil(4).min(MOST_REPLIES_HELD) {
         held.one_more(Fault::SilenceAfter).await;
     }
     // These come last, for they keep their locks, and the other callers may queue up behind them.

@@ -145,10 +145,9 @@ fn pgretry(loops: &[Row]) -> Option<&Row> {
 }
 
 fn print_verdict(row: &Row) {
-    let payments = |count| counted(count, "payment", "payments");
     match row.audit {
         ref audit if audit.wrong() > 0 => {
-            let text = format!(" about {}.", payments(audit.wrong()));
+            let text = format!(" about {}.", counted(audit.wrong(), "payment", "payments"));
             output::labelled(BAD, "pgretry was wrong", text);
         }
         Audit { failed: 0, unknown: 0, .. } => {
@@ -159,7 +158,7 @@ fn print_verdict(row: &Row) {
             );
         }
         Audit { failed, unknown, .. } => {
-            let text = format!(": {} failed, and it left {unknown} unknown.", payments(failed));
+            let text = format!(", but reported {failed} as failed and {unknown} as unknown.");
             output::labelled(DOUBTFUL, "pgretry was never wrong", text);
         }
     }
