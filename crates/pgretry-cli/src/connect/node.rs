@@ -30,7 +30,7 @@ pub(crate) struct Node {
     /// A name, an address, or the directory of a Unix socket.
     host: String,
     port: u16,
-    pub(super) config: Config,
+    pub(crate) config: Config,
     pub(super) on_notice: fn(&DbError),
     tls: Tls,
 }
