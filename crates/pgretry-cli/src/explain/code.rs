@@ -63,7 +63,8 @@ fn labelled(found: &Found) -> Option<String> {
     let next_error = pattern!(r"\b(?:ERROR|FATAL|PANIC): ").find(&found.after);
     let after = &found.after[..next_error.map_or(found.after.len(), |next| next.start())];
     // A record of an unknown shape is all message.
-    let names_code = pattern!(r"(?i)sql ?state").is_match(&without_quotations(&found.message));
+    let names_code =
+        pattern!(r"(?i:sql ?state)|Code: `").is_match(&without_quotations(&found.message));
     let own = if names_code && !found.from_server { found.message.as_str() } else { "" };
     all_in(&found.before).last().or_else(|| all_in(own).chain(all_in(after)).next())
 }

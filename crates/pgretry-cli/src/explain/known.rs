@@ -5,6 +5,8 @@
 
 use pgretry_core::Cause;
 
+use super::pattern;
+
 /// Messages that the server starts with these words. `*` stands for any text.
 const OPENINGS: &[(&str, &[&str])] = &[
     (
@@ -158,6 +160,9 @@ const CLIENT_SIDE: &[(Cause<'static>, &[&str])] = &[
             "the connection pool has been exhausted",
             "queuepool limit of size",
             "could not obtain a connection from the pool",
+            "couldn't get a connection after",
+            "timeout exceeded when trying to connect",
+            "pooltimedout",
         ],
     ),
     (
@@ -176,10 +181,18 @@ const CLIENT_SIDE: &[(Cause<'static>, &[&str])] = &[
             "connection to * refused",
             "exception while reading from stream",
             "exception while writing to stream",
+            "could not connect to server",
+            "is the server running",
+            "npgsqlexception*failed to connect to",
             "connection terminated unexpectedly",
+            "client has encountered a connection error",
+            "use of closed network connection",
+            "bytes at eof",
+            "kind: unexpectedeof",
+            "error { kind: closed",
             "connection was closed in the middle of operation",
             "connection already closed",
-            "the connection is closed",
+            "connection is closed",
             "the connection is lost",
             "error communicating with database",
             "error communicating with the server",
@@ -187,6 +200,7 @@ const CLIENT_SIDE: &[(Cause<'static>, &[&str])] = &[
             "connection reset",
             "connection refused",
             "connection closed",
+            "connection_closed",
             "conn closed",
             "unexpected eof",
             "broken pipe",
@@ -201,6 +215,8 @@ const CLIENT_SIDE: &[(Cause<'static>, &[&str])] = &[
             "i/o timeout",
             "timeout expired",
             "connection timed out",
+            "connection terminated due to connection timeout",
+            "timeout occurred while creating a new object",
             "query read timeout",
             "etimedout",
         ],
@@ -261,6 +277,8 @@ pub(super) fn by_passage(message: &str) -> Option<&'static str> {
 
 pub(super) fn client_side(text: &str) -> Option<Cause<'static>> {
     let text = text.to_lowercase();
+    // Parsers, too, meet an unexpected end.
+    let text = pattern!("unexpected eof while (?:in|parsing|looking) ?").replace_all(&text, "");
     look_up(CLIENT_SIDE, |pattern| text.lines().any(|line| occurs(pattern, line)))
 }
 

@@ -183,6 +183,8 @@ fn peel<'a>(mut text: &'a str, found: &mut Found) -> &'a str {
         )"
     );
     while let Some(parts) = prefix.captures(text) {
+        // lib/pq and sqlx leave the severity out, and word their own errors otherwise.
+        found.from_server |= matches!(parts[0].trim(), "pq:" | "error returned from database:");
         if let Some(severity) = parts.name("severity") {
             found.fatal |= matches!(severity.as_str(), "FATAL" | "FATALE" | "PANIC" | "ВАЖНО");
             found.from_server = true;

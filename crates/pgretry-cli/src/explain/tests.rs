@@ -158,11 +158,32 @@ fn a_drivers_own_error_is_told_from_the_servers() {
         ("dial tcp 127.0.0.1:40001: connect: connection refused", Cause::ConnectionLost),
         ("commit: timeout: context deadline exceeded", Cause::TimedOut),
         ("pool timed out while waiting for an open connection", Cause::Queued),
+        ("called `Result::unwrap()` on an `Err` value: PoolTimedOut", Cause::Queued),
+        ("Error: timeout exceeded when trying to connect\n    at pool.js:4:1", Cause::Queued),
+        ("Error { kind: Closed, cause: None }", Cause::ConnectionLost),
+        (
+            "psycopg2.OperationalError: could not connect to server: No such file",
+            Cause::ConnectionLost,
+        ),
+        ("Npgsql.NpgsqlException (0x80004005): Failed to connect to db:1", Cause::ConnectionLost),
     ] {
         assert!(matches!(read(text, None), Reading::Client(found, _) if found == cause), "{text}");
     }
-    let raised = read("ERROR:  the bank said: connection refused", None);
-    assert!(matches!(raised, Reading::Unfamiliar(_)));
+    for text in [
+        "ERROR:  the bank said: connection refused",
+        "pq: the bank said: connection refused",
+        "error returned from database: the bank said: connection reset",
+        "SyntaxError: unexpected EOF while parsing",
+    ] {
+        assert!(matches!(read(text, None), Reading::Unfamiliar(_)), "{text}");
+    }
+}
+
+#[test]
+fn a_code_in_backticks_is_stated() {
+    let text = "Raw query failed. Code: `40P01`. Message: `deadlock detected`";
+    let Reading::Server(error, Source::Text) = read(text, None) else { panic!() };
+    assert_eq!(error.sqlstate(), "40P01");
 }
 
 const FRAGMENTS: &str = r#"(ERROR:  |FATAL: |DETAIL: |40001|: |SQLSTATE |code: |message: |deadlock detected|pq: |["'\\()\n é«»]|\\n){0,14}"#;
