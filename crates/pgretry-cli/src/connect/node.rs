@@ -17,6 +17,7 @@ use tokio_postgres::{AsyncMessage, CancelToken, Client, Config, Error};
 use super::pgpass;
 use super::settings::{Settings, variable};
 use super::tls::Tls;
+use crate::output;
 
 const DEFAULT_PORT: u16 = 5432;
 
@@ -60,6 +61,10 @@ impl Node {
                 config.hostaddr(address.parse::<IpAddr>().context("hostaddr")?);
             }
             if let Some(password) = password(&passwords, host, port, &config) {
+                // To libpq, too, it is part of the password.
+                if password.ends_with([' ', '\t']) {
+                    output::note("warning: the line in the password file ends in white space");
+                }
                 config.password(password);
             }
             let tls = Tls::new(settings, address.is_some() || !host.starts_with('/'))?;

@@ -20,7 +20,7 @@ pub(super) fn read(path: &Path) -> Option<String> {
 
 /// The password on the first line that matches host, port, database and user.
 pub(super) fn find(text: &str, wanted: [&str; 4]) -> Option<String> {
-    text.lines().filter(|line| !line.starts_with('#')).find_map(|line| {
+    text.split(['\n', '\r']).filter(|line| !line.starts_with('#')).find_map(|line| {
         let mut rest = line;
         for wanted in wanted {
             let any = rest.starts_with("*:");
@@ -57,6 +57,7 @@ mod tests {
             "#h:1:d:u:comment\r\n\r\nh:1:d\r\n\\*:1:d:u:star\r\nh:*:d:u:first\r\n*:*:*:*:any";
         assert_eq!(find(file, ["h", "1", "d", "u"]).unwrap(), "first");
         assert_eq!(find(file, ["#h", "1", "d", "u"]).unwrap(), "any");
+        assert_eq!(find("# a note\rh:1:d:u:p\r", ["h", "1", "d", "u"]).unwrap(), "p");
         assert_eq!(find("h:1:d:u:p", ["h", "1", "d", "other"]), None);
     }
 

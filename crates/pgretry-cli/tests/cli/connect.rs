@@ -75,6 +75,8 @@ async fn the_password_file_and_the_service_file_are_read() {
     fs::set_permissions(pgpass, Permissions::from_mode(0o644)).unwrap();
     run(&mut command).await.exits(1).says("chmod 600").says("password missing");
     assert_eq!(row(command.env("PGPASSFILE", write(&home, "other", &lines))).await, json!(["app"]));
+    command.env("PGPASSFILE", write(&home, "spaced", lines.replace('\r', " ")));
+    run(&mut command).await.exits(1).says("ends in white space").hides("hunter2");
 }
 
 #[tokio::test]
