@@ -1,7 +1,7 @@
-use pgretry_lab::{Cluster, Relay, Replication, wait_until};
+use pgretry_lab::{Cluster, Pgd, Relay, Replication, wait_until};
 use serde_json::{Value, json};
 
-use crate::support::{Database, pgretry, run};
+use crate::support::{Database, pgretry, run, shared_cluster};
 
 /// The levels of the first node's findings on `topic`. Checks that all faults have a remedy.
 fn levels(report: &Value, topic: &str) -> Value {
@@ -84,4 +84,23 @@ async fn it_tells_synchronous_replication_from_the_other_kinds() {
     let gone = async || database.count("pg_stat_replication").await == 0;
     wait_until("the standby has gone", gone).await.unwrap();
     assert_eq!(level("").await, json!(["problem"]));
+}
+
+#[tokio::test]
+async fn on_the_pgd_stand_in_it_judges_the_camo_partner() {
+    let pgd = Pgd::start(shared_cluster().await).await.unwrap();
+    let [origin, partner] = [0, 1].map(|node| pgd.relay(node).addr().to_string());
+    let both = pgd.url(0).replace(&origin, &format!("{origin},{partner}"));
+    let doctor = async |url: &str, scope| {
+        run(&mut pgretry(&["doctor", "--json", "--url", url, "--commit-scope", scope])).await
+    };
+    let report = doctor(&both, Pgd::CAMO).await.exits(0).hides("not among the nodes").json();
+    assert_eq!([&report["nodes"][0]["engine"], &report["nodes"][0]["witness"]], ["pgd", "camo"]);
+    assert_eq!(levels(&report, "camo"), json!(["ok"]));
+    assert_eq!(levels(&doctor(&both, Pgd::CAMO_DEGRADE).await.json(), "camo"), json!(["warning"]));
+    doctor(&pgd.url(0), Pgd::CAMO).await.says("not among the nodes");
+
+    pgd.set_partner_ready(false).await.unwrap();
+    let report = doctor(&both, Pgd::CAMO).await.exits(1).json();
+    assert_eq!(levels(&report, "camo"), json!(["problem"]));
 }
