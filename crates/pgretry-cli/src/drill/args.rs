@@ -111,7 +111,6 @@ impl Args {
     /// The user's own server, if `--url` names one.
     pub(super) fn server(&self) -> anyhow::Result<Option<Node>> {
         let Some(url) = &self.url else { return Ok(None) };
-        ensure!(url.is_empty(), "--url is not supported yet");
         // An unset shell variable must not aim the drill at whatever PGHOST names.
         ensure!(!url.trim().is_empty(), "--url is empty; leave it out to use a throwaway server");
         let [node] = &connect::nodes(url)?[..] else { bail!("--url must name only one host") };

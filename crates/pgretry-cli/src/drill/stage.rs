@@ -18,7 +18,7 @@ pub(super) enum Stage {
     /// Throwaway servers. The primary comes first, also after a failover.
     Lab(Vec<LabNode>),
     /// The user's server, and a connection to it that passes by the relay.
-    Borrowed { node: Box<Node>, relay: Relay, direct: Client },
+    Borrowed { node: Box<Node>, relay: Relay, direct: Box<Client> },
 }
 
 pub(super) struct LabNode {
@@ -41,7 +41,7 @@ impl Stage {
             let address =
                 node.tcp_address().context("--url needs a TCP host, not a Unix socket")?;
             let relay = Relay::start(&format!("postgres://{address}")).await?;
-            let direct = open(node).await?;
+            let direct = Box::new(open(node).await?);
             return Ok(Self::Borrowed { node: Box::new(node.clone()), relay, direct });
         }
         let primary = LabNode::new(Cluster::start().await?, args.pgbouncer).await?;
@@ -93,7 +93,7 @@ impl Stage {
             config.hostaddr(address.ip()).host(address.ip().to_string()).port(address.port());
         }
         if let Self::Borrowed { node, .. } = self {
-            let login = (node, Config::new()).1;
+            let login = &node.config;
             login.get_user().map(|user| config.user(user));
             login.get_password().map(|password| config.password(password));
             login.get_dbname().map(|dbname| config.dbname(dbname));

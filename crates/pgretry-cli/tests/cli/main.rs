@@ -2,6 +2,7 @@
 
 mod connect;
 mod doctor;
+mod drill;
 mod exec;
 mod explain;
 mod faults;
