@@ -64,7 +64,7 @@ impl Payer {
             builder.max_size(drill.args.callers as usize).runtime(Runtime::Tokio1).build()
         };
         let any_writer = pool(stage.any_writer())?;
-        let first = any_writer.get().await.map_err(|error| anyhow!("{}", Problem::of("", &error)));
+        let first = any_writer.get().await.map_err(|error| anyhow!("{}", describe(&error)));
         drop(first.context("cannot connect through the drill's relay, which speaks no TLS")?);
         if kind != Loop::Pgretry {
             return Ok(Self::Usual(kind, any_writer));
@@ -93,7 +93,7 @@ impl Payer {
                 let Err(error) = usual_loop(*kind, pool, bank, payment).await else {
                     return Ok(());
                 };
-                Unpaid { outcome: Outcome::NotCommitted, problem: Problem::of("", &error) }
+                Unpaid { outcome: Outcome::NotCommitted, problem: describe(&error) }
             }
             Self::Pgretry(db) => {
                 let call = db.with().isolation(Isolation::RepeatableRead);
@@ -131,6 +131,14 @@ async fn attempt(pool: &Pool, bank: &Bank, payment: u32) -> Result<(), PoolError
     let tx = begin.start().await?;
     bank.pay(&tx, payment).await?;
     Ok(tx.commit().await?)
+}
+
+/// deadpool words every error of the driver as a failure to connect.
+fn describe(error: &PoolError) -> Problem {
+    match error {
+        PoolError::Backend(error) => Problem::of("", error),
+        other => Problem::of("", other),
+    }
 }
 
 fn delays(attempts: u32, first: Duration, longest: Duration) -> impl Iterator<Item = Duration> {
