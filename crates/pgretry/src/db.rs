@@ -154,7 +154,8 @@ impl<D: Driver, E> Db<D, E> {
     }
 
     /// Runs exactly one SQL statement in autocommit, at most once. The closure must read it to its
-    /// end, and it must hold no transaction control.
+    /// end, and it must hold no transaction control. Diesel's `get_result` and `first` stop at the
+    /// first row, and so miss an error at commit: use `execute`, `get_results` or a transaction.
     ///
     /// No witness covers autocommit. After a lost reply the outcome is unknown, unless the call is
     /// [idempotent](Options::idempotent), in which case it is sent again.

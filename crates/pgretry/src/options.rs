@@ -51,7 +51,7 @@ impl Isolation {
 /// An option that the verb cannot honour, such as an isolation level in autocommit, fails the call
 /// with [`Setup`](crate::FailureKind::Setup) before anything runs.
 #[must_use = "options do nothing until a verb is called and awaited"]
-pub struct Options<'a, D: Driver, E> {
+pub struct Options<'a, D: Driver, E = <D as Driver>::Error> {
     db: &'a Db<D, E>,
     settings: Settings,
 }

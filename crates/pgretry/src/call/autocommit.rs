@@ -38,11 +38,21 @@ impl<D: Driver> Work for Autocommit<'_, D> {
                 lease.clean = true;
                 return Ok(());
             };
+            let writes = attempt.spec.verb == Verb::Statement;
             let fault = match own_fault(error, attempt.spec.verb) {
                 // SeaORM checks out inside the closure, so nothing was sent.
                 Some(fault) if fault.what == What::PoolTimeout => {
                     attempt.progress.phase = Phase::Connect;
                     node.explain_wait(attempt.shared, fault).await
+                }
+                // Diesel hides the severity, and an error is only proof if the session outlived it.
+                Some(fault)
+                    if writes
+                        && fault.what == What::Server
+                        && !attempt.spends_connection(&fault)
+                        && !attempt.answers(lease.soil()).await =>
+                {
+                    fault.fatal()
                 }
                 Some(fault) => fault,
                 None if attempt.answers(lease.soil()).await => Fault::new(What::Application),

@@ -31,6 +31,7 @@ pub(crate) async fn run(shared: &Arc<Shared>, spec: &Spec, work: &mut dyn Work) 
     let call = Call::new(&shared.policy, plan, shared.now(), fastrand::u64(..));
     let mut running = Running::new(shared, spec, call);
     running.takes_turns = spec.settings.take_turns && !nested;
+    running.observed.nested = nested;
     let span = running.observed.span();
     let ending = running.drive(Some(work)).instrument(span).await;
     running.conclude(ending)

@@ -3,6 +3,7 @@
 use pgretry_core::{Answer, witness};
 use uuid::Uuid;
 
+use super::check_quorum;
 use crate::drivers::{GUARD, RELEASED_GUARD};
 use crate::fault::{Fault, What};
 use crate::nodes::{Look, Side};
@@ -29,14 +30,20 @@ impl Token {
 
     /// The guard and the insert. The expiry is checked after the insert, which may have waited
     /// while its fence was pruned.
-    pub(super) fn prelude(&self, shared: &Shared, engine: Engine) -> String {
+    pub(super) fn prelude(&self, shared: &Shared, look: &Look) -> String {
         let Self { expires, id, .. } = self;
-        let insert = format!(
-            "INSERT INTO {} VALUES ({expires}, '{id}', true) RETURNING (CASE WHEN \
-             date_part('epoch', clock_timestamp()) < {expires} THEN '0' ELSE '{EXPIRED}' END)::int",
-            shared.tables.ledger
-        );
-        match engine {
+        let insert = if look.installed.can_record {
+            // It does the same, and the server plans it only once.
+            format!("CALL {}({expires}, '{id}')", shared.tables.record_commit)
+        } else {
+            format!(
+                "INSERT INTO {} VALUES ({expires}, '{id}', true) RETURNING (CASE WHEN \
+                 date_part('epoch', clock_timestamp()) < {expires} \
+                 THEN '0' ELSE '{EXPIRED}' END)::int",
+                shared.tables.ledger
+            )
+        };
+        match look.engine {
             // One message is one transaction here, so a guard that fails takes the token with it.
             Engine::Postgres => format!("{insert}; {GUARD}"),
             _ => format!("{RELEASED_GUARD}; {insert}"),
@@ -55,7 +62,8 @@ impl Token {
              SELECT $1::bigint, $2::uuid, false FROM {} WHERE id = $3::uuid AND version = 1 \
              ON CONFLICT (expires, token) DO UPDATE SET committed = l.committed \
              RETURNING committed::text || ' ' || \
-             (date_part('epoch', clock_timestamp()) < expires)::text",
+             (date_part('epoch', clock_timestamp()) < expires)::text || ' ' || \
+             (coalesce(current_setting('bdr.local_node_id', true), '') <> '')::text",
             shared.tables.ledger, shared.tables.installation
         );
         let params = [self.expires.to_string(), self.id.to_string(), self.installation.to_string()];
@@ -64,14 +72,27 @@ impl Token {
             Err(fault) if is_missing(&fault) => return Ok(Answer::Final(Outcome::Unknown)),
             other => other?,
         };
-        side.commit().await?;
         let Some(row) = row else {
-            return Ok(Answer::Final(Outcome::Unknown));
+            return withdraw(side).await;
         };
-        let flags = row.split_once(' ').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
-        let (committed, fresh) = flags.ok_or_else(|| Fault::odd_reply("a ledger row"))?;
+        let flags: Option<Vec<bool>> = row.split(' ').map(|flag| flag.parse().ok()).collect();
+        let Some(&[committed, fresh, on_pgd]) = flags.as_deref() else {
+            return Err(Fault::odd_reply("a ledger row"));
+        };
+        // A ticket can be brought to a `Db` whose fence the other nodes would not honour.
+        if on_pgd
+            && !committed
+            && check_quorum(shared, &Look::take(side, shared).await?, None).is_err()
+        {
+            return withdraw(side).await;
+        }
+        side.commit().await?;
         Ok(witness::ledger(committed, fresh))
     }
+}
+
+async fn withdraw(side: &mut Side<'_>) -> Result<Answer, Fault> {
+    side.rollback().await.map(|()| Answer::Final(Outcome::Unknown))
 }
 
 /// Tells the insert's errors from those of COMMIT, with which it shares a message.

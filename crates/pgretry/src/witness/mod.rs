@@ -120,7 +120,7 @@ impl Bookkeeping for Witnessed<'_> {
                 Chosen::Nobody => (Some(GUARD.to_owned()), None),
                 Chosen::Ledger(installation) => {
                     let token = ledger::Token::new(installation, self.look);
-                    (Some(token.prelude(shared, self.look.engine)), Some(token.into()))
+                    (Some(token.prelude(shared, self.look)), Some(token.into()))
                 }
                 Chosen::Xid => (None, Some(xid::Id::read(sql, shared, self.look).await?.into())),
                 Chosen::Camo { scope, may_degrade } => {
