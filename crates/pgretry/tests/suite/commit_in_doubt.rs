@@ -1,24 +1,68 @@
-//! The reply to COMMIT does not arrive.
+//! The reply to COMMIT does not arrive, or proves nothing.
 
-use pgretry::Witness;
-use pgretry_lab::{Fault, Point};
+use pgretry::{FailureKind, Outcome, Witness};
+use pgretry_lab::{Fault, Point, ServerError, wait_until};
 
-use crate::support::{PAY, Pool, Rig};
+use crate::support::{End, PAY, Pool, Rig, Sqlx, brisk, transact};
 
-on_each_driver!(a_lost_commit_or_reply_leaves_one_row, a_key_recovers_its_own_lost_reply);
+on_each_driver!(
+    a_lost_commit_or_reply_leaves_one_row,
+    a_late_commit_fails_against_the_fence,
+    xid_waits_for_a_late_commit,
+    a_fatal_error_is_in_doubt_whatever_its_code,
+    a_key_recovers_its_own_lost_reply,
+);
 
 async fn a_lost_commit_or_reply_leaves_one_row<D: Pool>() {
     for witness in [Witness::Ledger, Witness::Xid] {
         for (fault, attempts) in [(Fault::CutBefore, 2), (Fault::CutAfter, 1)] {
             let rig = Rig::new().await;
-            let db = rig.builder::<D>(1).witness(witness).build().unwrap();
-            db.install().await.unwrap();
+            let db = rig.db_with::<D>(witness, brisk()).await;
             let cut = rig.relay.inject(Point::Commit, fault);
 
-            assert_eq!(Rig::pay(&db).await.unwrap(), attempts, "{} with {witness}", D::NAME);
+            assert_eq!(Rig::pay(&db).await.unwrap(), attempts, "with {witness}");
             assert_eq!((cut.fired(), rig.payments().await), (1, 1));
         }
     }
+}
+
+async fn a_late_commit_fails_against_the_fence<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Ledger, brisk()).await;
+    let late = rig.relay.inject(Point::Commit, Fault::DeliverLate);
+
+    transact(db.with(), PAY).await.is(End::Ok, 2);
+    late.release().await;
+
+    assert_eq!((late.late_errors(), rig.payments().await), (vec!["23505".to_owned()], 1));
+}
+
+async fn xid_waits_for_a_late_commit<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Xid, brisk()).await;
+    let late = rig.relay.inject(Point::Commit, Fault::DeliverLate);
+    rig.relay.record();
+    let questions =
+        || rig.relay.statements().iter().filter(|s| s.contains("pg_xact_status(")).count();
+
+    let (ran, ()) = tokio::join!(transact(db.with(), PAY), async {
+        wait_until("it has asked twice", async || questions() >= 2).await.unwrap();
+        late.release().await;
+    });
+
+    ran.is(End::Ok, 1);
+    assert_eq!((late.fired(), rig.payments().await), (1, 1));
+}
+
+async fn a_fatal_error_is_in_doubt_whatever_its_code<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Ledger, brisk()).await;
+    let error = ServerError::new("40001", "could not serialize access").fatal();
+    let fatal = rig.relay.inject(Point::Commit, Fault::ErrorAfter(error));
+
+    transact(db.with(), PAY).await.is(End::Ok, 1);
+
+    assert_eq!((fatal.fired(), rig.payments().await), (1, 1));
 }
 
 async fn a_key_recovers_its_own_lost_reply<D: Pool>() {
@@ -26,10 +70,60 @@ async fn a_key_recovers_its_own_lost_reply<D: Pool>() {
     let db = rig.db::<D>().await;
     let cut = rig.relay.inject(Point::Commit, Fault::CutAfter);
     let sql = format!("{PAY} RETURNING n");
+    let pay = async || db.keyed("k", async |tx| D::number(tx, &sql).await).await.unwrap();
 
-    let first = db.keyed("k", async |tx| D::number(tx, &sql).await).await.unwrap();
-    let again = db.keyed("k", async |tx| D::number(tx, &sql).await).await.unwrap();
+    let (first, again) = (pay().await, pay().await);
 
     assert_eq!((first.value, first.replayed, again.value, again.replayed), (1, false, 1, true));
     assert_eq!((cut.fired(), rig.payments().await), (1, 1));
+}
+
+#[tokio::test]
+async fn without_a_witness_the_outcome_is_unknown_and_there_is_no_ticket() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<Sqlx>(Witness::None, brisk()).await;
+    let cut = rig.relay.inject(Point::Commit, Fault::CutBefore);
+
+    let ran = transact(db.with(), PAY).await;
+
+    assert_eq!(ran.is(End::IN_DOUBT, 1).failure().ticket(), None);
+    assert_eq!((cut.fired(), rig.payments().await), (1, 0));
+}
+
+#[tokio::test]
+async fn idempotent_and_read_only_calls_are_rerun_without_a_witness() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<Sqlx>(Witness::Ledger, brisk()).await;
+    for (options, sql) in [(db.with().idempotent(), PAY), (db.with().read_only(), "SELECT 1")] {
+        let cut = rig.relay.inject(Point::Commit, Fault::CutAfter);
+        transact(options, sql).await.is(End::Ok, 2);
+        assert_eq!(cut.fired(), 1);
+    }
+    assert_eq!(rig.payments().await, 2);
+    assert_eq!(rig.number("SELECT count(*) FROM commit_ledger").await, 0);
+}
+
+#[tokio::test]
+async fn once_an_attempt_is_unsettled_no_later_error_makes_it_not_committed() {
+    let rig = Rig::new().await;
+    rig.sql("ALTER TABLE payment ADD UNIQUE (n)").await;
+    let db = rig.db_with::<Sqlx>(Witness::Ledger, brisk()).await;
+    let cut = rig.relay.inject(Point::Commit, Fault::CutAfter);
+
+    let ran = transact(db.with().idempotent(), PAY).await;
+
+    assert_eq!(ran.is(End::IN_DOUBT, 2).failure().sqlstate(), Some("23505"));
+    assert_eq!((cut.fired(), rig.payments().await), (1, 1));
+}
+
+#[tokio::test]
+async fn an_error_that_says_committed_has_that_outcome() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<Sqlx>(Witness::None, brisk()).await;
+    let error = ServerError::new("XXA00", "transaction committed but schema change aborted");
+    rig.relay.inject(Point::Commit, Fault::ErrorAfter(error));
+
+    transact(db.with(), PAY).await.is(End::Failed(FailureKind::Rejected, Outcome::Committed), 1);
+
+    assert_eq!(rig.payments().await, 1);
 }

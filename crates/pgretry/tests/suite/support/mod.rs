@@ -1,10 +1,14 @@
 //! What the tests share.
 
+mod calls;
 mod drivers;
 mod rig;
+mod staging;
 
+pub(crate) use calls::{End, NEVER, Verb, brisk, run, transact, widening};
 pub(crate) use drivers::{DieselBb8, DieselDeadpool, Pool, SeaOrm, Sqlx, TokioPostgres};
 pub(crate) use rig::{PAY, Rig};
+pub(crate) use staging::{COUNT, question};
 
 /// Makes a test for each driver from each `async fn name<D: Pool>()`.
 macro_rules! on_each_driver {

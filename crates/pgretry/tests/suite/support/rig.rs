@@ -19,6 +19,9 @@ pub(crate) struct Rig {
     pub(crate) relay: Relay,
     /// Goes past the relay.
     pub(crate) judge: Client,
+    /// The judge's.
+    pub(crate) url: String,
+    sweeper: Option<Sweeper>,
 }
 
 impl Rig {
@@ -26,7 +29,11 @@ impl Rig {
     pub(crate) async fn new() -> Self {
         static SHARED: OnceCell<Cluster> = OnceCell::const_new();
         match std::env::var(OWN_SERVER) {
-            Ok(url) => Self::at(&url).await,
+            Ok(url) => {
+                let mut rig = Self::at(&url).await;
+                rig.sweeper = Some(Sweeper { url, schema: rig.schema.clone() });
+                rig
+            }
             Err(_) => {
                 let cluster = SHARED.get_or_init(async || Cluster::start().await.unwrap()).await;
                 Self::at(&cluster.url()).await
@@ -42,7 +49,7 @@ impl Rig {
         judge.batch_execute(&format!("CREATE SCHEMA {schema}")).await.unwrap();
         judge.batch_execute("CREATE TABLE payment (n bigint NOT NULL DEFAULT 1)").await.unwrap();
         let relay = Relay::start(&format!("{url}&application_name={schema}")).await.unwrap();
-        Self { schema, relay, judge }
+        Self { schema, relay, judge, url, sweeper: None }
     }
 
     /// Through the relay, with a pool of `size`.
@@ -66,5 +73,37 @@ impl Rig {
     /// Makes one payment, and returns the number of the attempt that did.
     pub(crate) async fn pay<D: Pool>(db: &Db<D>) -> Result<u32, Error<D::Error>> {
         db.transaction(async |tx| D::execute(tx, PAY).await.map(|()| tx.attempt())).await
+    }
+}
+
+/// Removes a test's schema from a server that outlives the tests.
+struct Sweeper {
+    url: String,
+    schema: String,
+}
+
+impl Sweeper {
+    async fn sweep(&self) -> Result<(), Box<dyn std::error::Error>> {
+        let Self { url, schema } = self;
+        // The test's own sessions may still hold locks, since its runtime is blocked here.
+        let sql = format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+             WHERE application_name = '{schema}';
+             SET lock_timeout = '10s';
+             DROP SCHEMA {schema} CASCADE"
+        );
+        Ok(connect(url).await?.batch_execute(&sql).await?)
+    }
+}
+
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        let sweep = || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            if let Err(error) = runtime.unwrap().block_on(self.sweep()) {
+                eprintln!("the schema {} is left behind: {error}", self.schema);
+            }
+        };
+        std::thread::scope(|scope| drop(scope.spawn(sweep)));
     }
 }

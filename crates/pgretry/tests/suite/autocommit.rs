@@ -1,0 +1,124 @@
+//! `read` and `statement`, which have no witness.
+
+use anyhow::anyhow;
+use pgretry::Witness;
+use pgretry_lab::{Fault, Point, ServerError};
+
+use crate::support::{COUNT, DieselDeadpool, End, PAY, Pool, Rig, SeaOrm, Sqlx, TokioPostgres};
+use crate::support::{Verb, brisk, run};
+
+on_each_driver!(
+    a_lost_reply_is_unknown_and_replayed_only_if_idempotent,
+    a_fatal_error_is_unknown_whatever_its_code,
+    a_row_that_does_not_decode_follows_a_commit,
+    a_conflict_at_the_statements_commit_is_rerun,
+);
+
+async fn a_lost_reply_is_unknown_and_replayed_only_if_idempotent<D: Pool>() {
+    let rig = Rig::new().await;
+    rig.create_counter().await;
+    let db = rig.db_with::<D>(Witness::Auto, brisk()).await;
+
+    rig.relay.inject(Point::statement(COUNT), Fault::CutAfter);
+    let ran = run(db.with(), Verb::Statement, COUNT).await;
+    assert_eq!(ran.is(End::IN_DOUBT, 1).failure().ticket(), None);
+    assert_eq!(rig.counter().await, 1);
+
+    rig.relay.inject(Point::statement(COUNT), Fault::CutAfter);
+    run(db.with().idempotent(), Verb::Statement, COUNT).await.is(End::Ok, 2);
+    assert_eq!(rig.counter().await, 3);
+}
+
+async fn a_fatal_error_is_unknown_whatever_its_code<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Auto, brisk()).await;
+    let error = ServerError::new("40001", "could not serialize access").fatal();
+    rig.relay.inject(Point::statement(PAY), Fault::ErrorAfter(error));
+
+    run(db.with(), Verb::Statement, PAY).await.is(End::IN_DOUBT, 1);
+
+    assert_eq!(rig.payments().await, 1);
+}
+
+async fn a_row_that_does_not_decode_follows_a_commit<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Auto, brisk()).await;
+
+    let result = returning(&db, "'text'::text").await;
+
+    assert_eq!((result, rig.payments().await), (End::IN_DOUBT, 1));
+}
+
+async fn a_conflict_at_the_statements_commit_is_rerun<D: Pool>() {
+    let rig = Rig::new().await;
+    rig.sql("CREATE SEQUENCE commits").await;
+    rig.at_commit("IF nextval('commits') = 1 THEN RAISE serialization_failure; END IF").await;
+    let db = rig.db_with::<D>(Witness::Auto, brisk()).await;
+
+    run(db.with(), Verb::Statement, PAY).await.is(End::Ok, 2);
+
+    assert_eq!(rig.payments().await, 1);
+}
+
+async fn returning<D: Pool>(db: &pgretry::Db<D>, column: &str) -> End {
+    let sql = format!("{PAY} RETURNING {column}");
+    End::of(&db.statement(async |conn| D::number_on(conn, &sql).await).await)
+}
+
+#[tokio::test]
+async fn an_error_that_follows_the_returned_row_is_seen() {
+    use diesel_async::RunQueryDsl;
+
+    let rig = Rig::new().await;
+    rig.at_commit("RAISE check_violation").await;
+
+    assert_eq!(returning(&rig.db::<Sqlx>().await, "n").await, End::Own);
+    assert_eq!(returning(&rig.db::<TokioPostgres>().await, "n").await, End::Own);
+    assert_eq!(returning(&rig.db::<SeaOrm>().await, "n").await, End::Own);
+    let diesel = rig.db::<DieselDeadpool>().await;
+    let all_rows = diesel.statement(async |conn| {
+        let sql = format!("{PAY} RETURNING n");
+        diesel::dsl::sql::<diesel::sql_types::BigInt>(&sql).get_results::<i64>(conn).await
+    });
+    assert_eq!(End::of(&all_rows.await), End::Own);
+    assert_eq!(rig.payments().await, 0);
+}
+
+/// When this fails, Diesel has been mended: take the warning out of `Db::statement` and the docs.
+#[tokio::test]
+async fn diesels_get_result_does_not_read_to_the_end() {
+    let rig = Rig::new().await;
+    rig.at_commit("RAISE check_violation").await;
+
+    let end = returning(&rig.db::<DieselDeadpool>().await, "n").await;
+
+    assert_eq!((end, rig.payments().await), (End::Ok, 0));
+}
+
+#[tokio::test]
+async fn the_closures_own_error_is_unknown_in_a_statement_and_returned_from_a_read() {
+    let rig = Rig::new().await;
+    let db = rig.db::<Sqlx>().await.with_error::<anyhow::Error>();
+
+    let write = db.statement(async |conn| {
+        Sqlx::execute_on(conn, PAY).await?;
+        Err::<(), _>(anyhow!("declined"))
+    });
+    let read = db.read(async |_| Err::<(), _>(anyhow!("declined")));
+
+    assert_eq!((End::of(&write.await), End::of(&read.await)), (End::IN_DOUBT, End::Own));
+    assert_eq!(rig.payments().await, 1);
+}
+
+#[tokio::test]
+async fn a_read_whose_error_became_a_string_is_rerun_if_the_link_is_lost() {
+    let rig = Rig::new().await;
+    let db = rig.db::<Sqlx>().await.with_error::<anyhow::Error>();
+    let cut = rig.relay.inject(Point::statement("payment"), Fault::CutBefore);
+
+    db.read(async |conn| Sqlx::execute_on(conn, "TABLE payment").await.map_err(|e| anyhow!("{e}")))
+        .await
+        .unwrap();
+
+    assert_eq!(cut.fired(), 1);
+}

@@ -1,0 +1,139 @@
+//! The circuit breaker and the pool, with a real server behind them.
+
+use std::panic::AssertUnwindSafe;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use pgretry::{BreakerState, Db, FailureKind, Witness};
+use pgretry_lab::{Fault, Point, wait_until};
+
+use crate::support::{
+    COUNT, End, NEVER, PAY, Pool, Rig, Sqlx, Verb, brisk, run, transact, widening,
+};
+
+on_each_driver!(a_busy_pool_is_not_an_outage, a_connection_that_turned_read_only_is_replaced);
+
+const OPEN: End = End::not_committed(FailureKind::BreakerOpen);
+
+async fn opened(rig: &Rig, open_for: Duration) -> Db<Sqlx> {
+    let policy = brisk().breaker_min_attempts(1).breaker_threshold(0.01).transient_attempts(1);
+    let db = rig.db_with(Witness::Ledger, policy.breaker_open_for(open_for)).await;
+    rig.relay.inject(Point::statement(PAY), Fault::CutBefore);
+    transact(db.with(), PAY).await.is(End::not_committed(FailureKind::Exhausted), 1);
+    assert_ne!(db.breaker(), BreakerState::Closed);
+    db
+}
+
+async fn half_open(rig: &Rig) -> Db<Sqlx> {
+    let db = opened(rig, Duration::from_millis(200)).await;
+    wait_until("it is half open", async || db.breaker() == BreakerState::HalfOpen).await.unwrap();
+    db
+}
+
+#[tokio::test]
+async fn an_open_breaker_fails_calls_without_touching_the_database() {
+    let rig = Rig::new().await;
+    let db = opened(&rig, NEVER).await;
+    let traffic = || (rig.relay.connections(), rig.relay.round_trips());
+    let before = traffic();
+
+    for verb in [Verb::Transaction, Verb::Read, Verb::Statement] {
+        let ran = run(db.with(), verb, PAY).await;
+        assert!(ran.is(OPEN, 0).failure().retry_after().unwrap() > NEVER / 2);
+    }
+
+    assert_eq!(traffic(), before);
+}
+
+#[tokio::test]
+async fn a_probe_that_meets_a_constraint_closes_the_breaker() {
+    let rig = Rig::new().await;
+    rig.sql("ALTER TABLE payment ADD UNIQUE (n)").await;
+    let db = half_open(&rig).await;
+
+    transact(db.with(), &format!("{PAY}; {PAY}")).await.is(End::Own, 1);
+
+    assert_eq!(db.breaker(), BreakerState::Closed);
+}
+
+#[tokio::test]
+async fn a_probe_that_is_dropped_frees_its_slot_at_once() {
+    let rig = Rig::new().await;
+    let db = half_open(&rig).await;
+
+    assert!(transact(db.with(), PAY).now_or_never().is_none());
+
+    transact(db.with(), PAY).await.is(End::Ok, 1);
+    assert_eq!(db.breaker(), BreakerState::Closed);
+}
+
+#[tokio::test]
+async fn a_probe_that_panics_frees_its_slot_at_once() {
+    let rig = Rig::new().await;
+    let db = half_open(&rig).await;
+
+    let probe = db.transaction::<(), _>(async |_| std::panic::resume_unwind(Box::new("a bug")));
+    assert!(AssertUnwindSafe(probe).catch_unwind().await.is_err());
+
+    transact(db.with(), PAY).await.is(End::Ok, 1);
+    assert_eq!(db.breaker(), BreakerState::Closed);
+}
+
+#[tokio::test]
+async fn a_probe_that_hangs_loses_its_slot() {
+    let rig = Rig::new().await;
+    let db = half_open(&rig).await;
+    let mut hanging = transact(db.with(), PAY);
+    assert!((&mut hanging).now_or_never().is_none());
+
+    // The probe is not polled again. It may hold the one connection, so admission is what counts.
+    let admitted = wait_until("another probe is admitted", async || {
+        transact(db.with().deadline(Duration::from_millis(50)), PAY).await.end != OPEN
+    });
+
+    admitted.await.unwrap();
+}
+
+async fn a_busy_pool_is_not_an_outage<D: Pool>() {
+    for patience in widening() {
+        let rig = Rig::new().await;
+        rig.create_counter().await;
+        let policy =
+            brisk().breaker_min_attempts(1).breaker_threshold(0.01).breaker_open_for(NEVER);
+        let policy = policy.checkout_timeout(patience * 3).build().unwrap();
+        let db = rig.builder::<D>(1).policy(policy).build().unwrap();
+        let holder = rig.connect().await;
+        holder.batch_execute("BEGIN; LOCK counter").await.unwrap();
+
+        let others = async {
+            rig.wait_for_sessions(1, "wait_event_type = 'Lock'").await;
+            let hurried = transact(db.with().deadline(Duration::from_millis(30)), PAY).await;
+            (hurried, transact(db.with(), PAY).await)
+        };
+        tokio::select! {
+            // It could not even connect in that time.
+            _ = transact(db.with(), COUNT) => continue,
+            (hurried, patient) = others => {
+                hurried.is(End::not_committed(FailureKind::DeadlineExceeded), 0);
+                patient.is(End::not_committed(FailureKind::PoolBusy), 0);
+            }
+        }
+        assert_eq!(db.breaker(), BreakerState::Closed);
+        break;
+    }
+}
+
+async fn a_connection_that_turned_read_only_is_replaced<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Ledger, brisk()).await;
+
+    for verb in [Verb::Transaction, Verb::Statement] {
+        run(db.with(), Verb::Read, "SET default_transaction_read_only = on").await.is(End::Ok, 1);
+        let ran = run(db.with(), verb, PAY).await;
+        // SeaORM's connection can only be closed once it is back in the pool.
+        assert!(ran.end == End::Ok && ran.runs > 1, "{ran:?}");
+    }
+    transact(db.with(), &format!("SET TRANSACTION READ ONLY; {PAY}")).await.is(End::Own, 1);
+
+    assert_eq!(rig.payments().await, 2);
+}

@@ -1,0 +1,86 @@
+//! The caller goes away, or the closure panics.
+
+use std::future::poll_fn;
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+
+use futures_util::FutureExt;
+use pgretry::{Event, Outcome, Ticket, Witness};
+use pgretry_lab::{Fault, Point};
+
+use crate::support::{End, PAY, Pool, Rig, Sqlx, Verb, brisk, run, transact};
+
+on_each_driver!(a_call_dropped_at_any_await_leaves_a_clean_pool, a_panic_leaves_a_clean_pool,);
+
+/// With a pool of one, a transaction that was left open would swallow the next borrower's write.
+async fn assert_clean<D: Pool>(rig: &Rig, db: &pgretry::Db<D>) {
+    rig.wait_for_sessions(0, "(xact_start IS NOT NULL OR state LIKE 'idle in%')").await;
+    let marks = "SELECT count(*) FROM payment WHERE n = 7";
+    let before = rig.number(marks).await;
+    run(db.with(), Verb::Statement, "INSERT INTO payment VALUES (7)").await.is(End::Ok, 1);
+    assert_eq!(rig.number(marks).await, before + 1);
+}
+
+async fn a_call_dropped_at_any_await_leaves_a_clean_pool<D: Pool>() {
+    for witness in [Witness::Ledger, Witness::Xid] {
+        let rig = Rig::new().await;
+        let db = rig.db_with::<D>(witness, brisk()).await;
+        for polls in 1.. {
+            let (mut call, mut left) = (transact(db.with().serializable(), PAY), polls);
+            let ended = poll_fn(|context| {
+                left -= 1;
+                match call.as_mut().poll(context) {
+                    Poll::Pending if left == 0 => Poll::Ready(None),
+                    polled => polled.map(Some),
+                }
+            });
+            let ended = ended.await;
+            drop(call);
+
+            assert_clean(&rig, &db).await;
+            if let Some(ran) = ended {
+                assert!(ran.end == End::Ok && polls > 3, "{polls} polls: {ran:?}");
+                break;
+            }
+        }
+    }
+}
+
+async fn a_panic_leaves_a_clean_pool<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Ledger, brisk()).await;
+
+    let call = db.transaction(async |tx| {
+        D::execute(tx, PAY).await.map(|()| std::panic::resume_unwind(Box::new("a bug")))
+    });
+
+    assert!(AssertUnwindSafe(call).catch_unwind().await.is_err());
+    assert_clean(&rig, &db).await;
+    assert_eq!(rig.number("SELECT count(*) FROM payment WHERE n = 1").await, 0);
+}
+
+#[tokio::test]
+async fn a_call_dropped_during_commit_hands_over_its_ticket() {
+    let rig = Rig::new().await;
+    let heard = Arc::new(Mutex::new(Vec::<Option<Ticket>>::new()));
+    let tickets = heard.clone();
+    let builder = rig.builder::<Sqlx>(1).on_event(move |event| {
+        if let Event::UnknownOutcome { ticket, .. } = event {
+            tickets.lock().unwrap().push(ticket.cloned());
+        }
+    });
+    let db = Rig::warm(builder).await;
+
+    for point in [Point::statement(PAY), Point::Commit] {
+        let silence = rig.relay.inject(point, Fault::SilenceAfter);
+        tokio::select! {
+            ran = transact(db.with(), PAY) => panic!("{ran:?}"),
+            () = silence.wait() => {}
+        }
+    }
+
+    let heard = heard.lock().unwrap().clone();
+    let [Some(ticket)] = &heard[..] else { panic!("only the second is in doubt: {heard:?}") };
+    assert_eq!((db.resolve(ticket).await.unwrap(), rig.payments().await), (Outcome::Committed, 1));
+}

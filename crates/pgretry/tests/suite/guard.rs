@@ -1,0 +1,106 @@
+//! The closure leaves its transaction in a state in which COMMIT would report success falsely.
+
+use pgretry::{Db, Engine, FailureKind, Outcome, Witness};
+
+use crate::support::{DieselDeadpool, End, PAY, Pool, Rig, SeaOrm, Sqlx, TokioPostgres};
+use crate::support::{Verb, brisk, run, transact};
+
+on_each_driver!(
+    a_swallowed_error_commits_nothing,
+    a_closure_that_ends_the_transaction_is_unknown_and_not_rerun,
+);
+
+/// Each way of sending the guard.
+async fn each_way<D: Pool>(rig: &Rig) -> Vec<Db<D>> {
+    let mut all = Vec::new();
+    for witness in [Witness::Ledger, Witness::Xid, Witness::None] {
+        all.push(rig.db_with(witness, brisk()).await);
+    }
+    all.push(Rig::warm(rig.builder(1).witness(Witness::Ledger).engine(Engine::Yugabyte)).await);
+    all
+}
+
+async fn a_swallowed_error_commits_nothing<D: Pool>() {
+    let rig = Rig::new().await;
+    for (way, db) in (0..).zip(each_way::<D>(&rig).await) {
+        let swallow = async |recovery: Option<&str>| {
+            let call = db.transaction(async |tx| {
+                D::execute(tx, &format!("{PAY}; SAVEPOINT mine")).await?;
+                assert!(D::execute(tx, "SELECT 1 / 0").await.is_err());
+                if let Some(recovery) = recovery {
+                    D::execute(tx, recovery).await?;
+                }
+                Ok(())
+            });
+            call.await
+        };
+
+        let result = swallow(None).await;
+        assert_eq!(End::of(&result), End::not_committed(FailureKind::AbortedTransaction));
+        assert_eq!(result.unwrap_err().failure().unwrap().attempts(), 1);
+        assert_eq!(rig.payments().await, way);
+
+        swallow(Some("ROLLBACK TO mine")).await.unwrap();
+        assert_eq!(rig.payments().await, way + 1);
+    }
+}
+
+async fn a_closure_that_ends_the_transaction_is_unknown_and_not_rerun<D: Pool>() {
+    let rig = Rig::new().await;
+    for db in each_way::<D>(&rig).await {
+        for (ending, paid) in [("COMMIT", 1), ("ROLLBACK", 0)] {
+            let ran = transact(db.with(), &format!("{PAY}; {ending}")).await;
+
+            ran.is(End::Failed(FailureKind::TransactionEnded, Outcome::Unknown), 1);
+            assert_eq!((ran.failure().ticket(), rig.payments().await), (None, paid));
+            // A token that committed alone would vouch for work that was rolled back.
+            assert_eq!(rig.number("SELECT count(*) FROM commit_ledger").await, 0);
+            run(db.with(), Verb::Statement, "DELETE FROM payment").await.is(End::Ok, 1);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_drivers_nested_transaction_is_only_a_savepoint() {
+    use ::sea_orm::{ConnectionTrait, TransactionTrait};
+    use ::sqlx::Connection;
+    use diesel_async::AsyncConnection;
+
+    let rig = Rig::new().await;
+    let db = rig.db::<Sqlx>().await;
+    let with_sqlx = db.transaction(async |tx| {
+        let mut inner = tx.begin().await?;
+        Sqlx::execute_on(&mut inner, PAY).await?;
+        inner.commit().await?;
+        Sqlx::execute(tx, "SELECT 1 / (1 - count(*)) FROM payment").await
+    });
+    let db = rig.db::<TokioPostgres>().await;
+    let with_tokio_postgres = db.transaction(async |tx| {
+        let inner = tx.transaction().await?;
+        inner.batch_execute(PAY).await?;
+        inner.commit().await?;
+        tx.batch_execute("SELECT 1 / (1 - count(*)) FROM payment").await
+    });
+    let db = rig.db::<DieselDeadpool>().await;
+    let with_diesel = db.transaction(async |tx| {
+        tx.transaction(async |inner| DieselDeadpool::execute_on(inner, PAY).await).await?;
+        DieselDeadpool::execute(tx, "SELECT 1 / (1 - count(*)) FROM payment").await
+    });
+    let db = rig.db::<SeaOrm>().await;
+    let with_sea_orm = db.transaction(async |tx| {
+        let inner = tx.begin().await?;
+        inner.execute_unprepared(PAY).await?;
+        inner.commit().await?;
+        tx.execute_unprepared("SELECT 1 / (1 - count(*)) FROM payment").await
+    });
+
+    for error in [
+        format!("{:?}", with_sqlx.await),
+        format!("{:?}", with_tokio_postgres.await),
+        format!("{:?}", with_diesel.await),
+        format!("{:?}", with_sea_orm.await),
+    ] {
+        assert!(error.contains("division by zero"), "{error}");
+    }
+    assert_eq!(rig.payments().await, 0);
+}

@@ -1,0 +1,87 @@
+//! The server crashes while a commit is in doubt.
+
+use pgretry::{Outcome, Ticket, Witness};
+use pgretry_lab::{Cluster, Fault, Point};
+
+use crate::support::{End, PAY, Rig, Sqlx, brisk, transact};
+
+async fn crash(cluster: &Cluster, rig: &mut Rig, postmaster_survives: bool) {
+    if postmaster_survives {
+        cluster.crash_backend().await.unwrap();
+    } else {
+        cluster.crash().await.unwrap();
+        cluster.restart().await.unwrap();
+    }
+    rig.judge = rig.connect().await;
+}
+
+async fn resolve(rig: &Rig, ticket: &Ticket) -> Outcome {
+    rig.builder::<Sqlx>(1).build().unwrap().resolve(ticket).await.unwrap()
+}
+
+#[tokio::test]
+async fn an_id_that_was_reused_after_a_crash_is_not_taken_for_a_commit() {
+    let cluster = Cluster::builder().setting("autovacuum", "off").start().await.unwrap();
+    for postmaster_survives in [true, false] {
+        // An id is reused only if none of its WAL was written out, which is likely but not sure.
+        for round in 0.. {
+            assert!(round < 20, "no id was ever reused");
+            let mut rig = Rig::at(&cluster.url()).await;
+            let (ticket, _) = rig.ticket::<Sqlx>(Witness::Xid, Fault::Strand).await;
+            crash(&cluster, &mut rig, postmaster_survives).await;
+            for _ in 0..10 {
+                rig.sql("INSERT INTO payment VALUES (0)").await;
+            }
+            let xid = ticket.to_string().split('.').nth(5).unwrap().to_owned();
+            let bare = format!("SELECT (pg_xact_status('{xid}') = 'committed')::int::bigint");
+
+            let (reused, outcome) = (rig.number(&bare).await == 1, resolve(&rig, &ticket).await);
+
+            assert_eq!(rig.number("SELECT sum(n)::bigint FROM payment").await, 0);
+            assert_eq!(outcome, if reused { Outcome::Unknown } else { Outcome::NotCommitted });
+            if reused {
+                break;
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn after_a_crash_the_ledger_answers_and_xid_vouches_for_no_commit() {
+    let cluster = Cluster::start().await.unwrap();
+    let mut rig = Rig::at(&cluster.url()).await;
+    let mut tickets = Vec::new();
+    for (witness, fault, outcome) in [
+        (Witness::Ledger, Fault::CutAfter, Outcome::Committed),
+        (Witness::Xid, Fault::CutAfter, Outcome::Unknown),
+        (Witness::Ledger, Fault::Strand, Outcome::NotCommitted),
+        (Witness::Xid, Fault::Strand, Outcome::NotCommitted),
+    ] {
+        tickets.push((rig.ticket::<Sqlx>(witness, fault).await.0, outcome));
+    }
+
+    crash(&cluster, &mut rig, false).await;
+
+    // The last first, while its id is still in the future.
+    for (ticket, outcome) in tickets.iter().rev() {
+        assert_eq!(resolve(&rig, ticket).await, *outcome, "{ticket}");
+    }
+    assert_eq!(rig.payments().await, 2);
+
+    let db = rig.db_with::<Sqlx>(Witness::Ledger, brisk()).await;
+    let silence = rig.relay.inject(Point::Commit, Fault::SilenceAfter);
+    let (ran, ()) = tokio::join!(transact(db.with(), PAY), async {
+        silence.wait().await;
+        cluster.crash().await.unwrap();
+        silence.release().await;
+        cluster.restart().await.unwrap();
+    });
+    ran.is(End::Ok, 1);
+    rig.judge = rig.connect().await;
+    assert_eq!(rig.payments().await, 3);
+
+    let elsewhere = Rig::new().await;
+    for (ticket, _) in &tickets {
+        assert_eq!(resolve(&elsewhere, ticket).await, Outcome::Unknown, "{ticket}");
+    }
+}

@@ -1,0 +1,170 @@
+//! Asking a witness, while things go on failing.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use pgretry::{BreakerState, FailureKind, Outcome, Witness};
+use pgretry_lab::{Fault, Plan, Point, ServerError};
+
+use crate::support::{COUNT, End, NEVER, PAY, Pool, Rig, Sqlx, brisk, question, transact};
+
+on_each_driver!(
+    it_survives_faults_of_its_own,
+    it_finishes_while_every_pooled_connection_is_blocked,
+    a_ticket_is_settled_later_and_again,
+);
+
+async fn it_survives_faults_of_its_own<D: Pool>() {
+    for witness in [Witness::Ledger, Witness::Xid] {
+        for (first, runs) in [(Fault::CutBefore, 2), (Fault::CutAfter, 1)] {
+            let rig = Rig::new().await;
+            let db = rig.db_with::<D>(witness, brisk()).await;
+            let error = |code, message| Fault::Error(ServerError::new(code, message));
+            let faults = [
+                (Point::Commit, first),
+                (Point::Connect, Fault::CutBefore),
+                (Point::Connect, error("57P03", "the database system is starting up")),
+                (question(witness), Fault::CutAfter),
+                (question(witness), error("XX000", "something new")),
+                (question(witness), error("40P01", "deadlock detected")),
+                (Point::Commit, Fault::CutBefore),
+                (Point::Commit, Fault::CutAfter),
+            ]
+            .map(|(point, fault)| rig.relay.inject(point, fault));
+
+            transact(db.with(), PAY).await.is(End::Ok, runs);
+
+            assert_eq!((faults.map(|fault| fault.fired()), rig.payments().await), ([1; 8], 1));
+        }
+    }
+}
+
+async fn it_finishes_while_every_pooled_connection_is_blocked<D: Pool>() {
+    let rig = Rig::new().await;
+    rig.create_counter().await;
+    let hasty = rig.db_with::<D>(Witness::Ledger, Rig::hasty()).await;
+    let orphan = rig.relay.inject(Point::Commit, Fault::DeliverLate);
+    let ticket = rig.leave_in_doubt(&hasty, COUNT).await;
+    let db = Rig::warm(rig.builder::<D>(2).policy(brisk().build().unwrap())).await;
+
+    let blocked = join_all([transact(db.with(), COUNT), transact(db.with(), COUNT)]);
+    let (blocked, outcome) = tokio::join!(blocked, async {
+        rig.wait_for_sessions(2, "wait_event_type = 'Lock'").await;
+        let outcome = db.resolve(&ticket).await;
+        orphan.release().await;
+        outcome
+    });
+
+    assert_eq!(outcome.unwrap(), Outcome::NotCommitted);
+    assert!(blocked.iter().all(|ran| ran.end == End::Ok), "{blocked:?}");
+    assert_eq!(rig.counter().await, 2);
+}
+
+async fn a_ticket_is_settled_later_and_again<D: Pool>() {
+    for witness in [Witness::Ledger, Witness::Xid] {
+        let rig = Rig::new().await;
+        let (lost, _) = rig.ticket::<D>(witness, Fault::CutBefore).await;
+        let (landed, _) = rig.ticket::<D>(witness, Fault::CutAfter).await;
+        let later = rig.builder::<D>(1).build().unwrap();
+
+        for _ in 0..2 {
+            assert_eq!(later.resolve(&lost).await.unwrap(), Outcome::NotCommitted);
+            assert_eq!(later.resolve(&landed).await.unwrap(), Outcome::Committed);
+        }
+        assert_eq!(rig.payments().await, 1);
+    }
+}
+
+#[tokio::test]
+async fn a_fence_counts_only_once_it_has_committed() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<Sqlx>(Witness::Ledger, brisk()).await;
+    let late = rig.relay.inject(Point::Commit, Fault::DeliverLate);
+    let fence_lost = rig.relay.inject(Point::Commit, Fault::CutBefore);
+
+    transact(db.with(), PAY).await.is(End::Ok, 2);
+    late.release().await;
+
+    assert_eq!((fence_lost.fired(), rig.payments().await), (1, 1));
+}
+
+#[tokio::test]
+async fn the_fence_waits_for_a_commit_that_is_under_way() {
+    let rig = Rig::new().await;
+    rig.create_counter().await;
+    rig.at_commit(COUNT).await;
+    let (ticket, late) = rig.ticket::<Sqlx>(Witness::Ledger, Fault::DeliverLate).await;
+    let db = rig.db::<Sqlx>().await;
+    let holder = rig.connect().await;
+    holder.batch_execute("BEGIN; LOCK counter").await.unwrap();
+
+    let resolving = async {
+        rig.wait_for_sessions(1, "wait_event_type = 'Lock'").await;
+        db.resolve(&ticket).await.unwrap()
+    };
+    let (outcome, (), ()) = tokio::join!(resolving, late.release(), async {
+        rig.wait_for_sessions(2, "wait_event_type = 'Lock'").await;
+        holder.batch_execute("COMMIT").await.unwrap();
+    });
+
+    assert_eq!((outcome, rig.payments().await), (Outcome::Committed, 1));
+}
+
+#[tokio::test]
+async fn it_ignores_the_breaker() {
+    let rig = Rig::new().await;
+    let policy = brisk().breaker_min_attempts(1).breaker_threshold(0.01).breaker_open_for(NEVER);
+    let db = rig.db_with::<Sqlx>(Witness::Ledger, policy).await;
+    rig.relay.inject(Point::Commit, Fault::CutAfter);
+
+    transact(db.with(), PAY).await.is(End::Ok, 1);
+
+    assert!(matches!(db.breaker(), BreakerState::Open { .. }));
+    assert_eq!(rig.payments().await, 1);
+}
+
+#[tokio::test]
+async fn it_ends_at_its_time_limit_with_a_ticket() {
+    let rig = Rig::new().await;
+    let policy = brisk().resolution_timeout(Duration::from_millis(200)).step_timeout(NEVER);
+    let db = rig.db_with::<Sqlx>(Witness::Ledger, policy).await;
+    rig.relay.inject(Point::Commit, Fault::CutAfter);
+    let silence = rig.relay.inject_with(Plan::new(Point::Connect, Fault::Silence).always());
+
+    let ran = transact(db.with(), PAY).await;
+    let ticket = ran.is(End::IN_DOUBT, 1).failure().ticket().unwrap();
+    let again = db.resolve(ticket).await.unwrap_err();
+    assert_eq!((again.outcome(), again.ticket()), (Outcome::Unknown, Some(ticket)));
+    assert!(again.to_string().contains(&ticket.to_string()));
+
+    silence.cancel();
+    assert_eq!(rig.db::<Sqlx>().await.resolve(ticket).await.unwrap(), Outcome::Committed);
+}
+
+#[tokio::test]
+async fn a_role_that_may_not_ask_is_told_so_and_keeps_its_ticket() {
+    let rig = Rig::new().await;
+    let (ticket, _) = rig.ticket::<Sqlx>(Witness::Ledger, Fault::CutAfter).await;
+    let db = rig.db::<Sqlx>().await;
+    let denied = Fault::Error(ServerError::new("42501", "permission denied for table"));
+    let denied = rig.relay.inject_with(Plan::new(question(Witness::Ledger), denied).times(3));
+
+    let failure = db.resolve(&ticket).await.unwrap_err();
+
+    assert_eq!((failure.kind(), failure.outcome()), (FailureKind::Setup, Outcome::Unknown));
+    // Once beside the pool and once in it, whose hooks may set another role.
+    assert_eq!((failure.ticket(), denied.fired()), (Some(&ticket), 2));
+}
+
+#[tokio::test]
+async fn xid_has_the_server_end_a_backend_that_never_gets_its_commit() {
+    let rig = Rig::new().await;
+    rig.db::<Sqlx>().await;
+    let policy = brisk().commit_timeout(Duration::from_millis(500));
+    let db = rig.db_with::<Sqlx>(Witness::Xid, policy).await;
+    let orphan = rig.relay.inject(Point::Commit, Fault::Strand);
+
+    assert_eq!(transact(db.with(), PAY).await.end, End::Ok);
+
+    assert_eq!((orphan.fired(), rig.payments().await), (1, 1));
+}

@@ -1,0 +1,123 @@
+//! What a call costs on the wire, beside the driver's own transaction.
+
+use diesel_async::AsyncConnection;
+use futures_util::future::BoxFuture;
+use pgretry::Witness;
+use ::sea_orm::{ConnectionTrait, TransactionTrait};
+
+use crate::support::{DieselBb8, DieselDeadpool, End, NEVER, PAY, Pool, Rig, SeaOrm, Sqlx};
+use crate::support::{TokioPostgres, Verb, brisk, run, transact};
+
+on_each_driver!(a_call_costs_what_the_manual_says, read_and_statement_send_only_the_closures_sql);
+
+trait Plain: Pool {
+    /// Those of a plain transaction with one statement; then how many more it takes with the
+    /// ledger, with xid, with no witness, and with the ledger, an isolation level and a deadline.
+    const ROUND_TRIPS: [u64; 5];
+
+    /// Pays without pgretry.
+    fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>>;
+}
+
+impl Plain for Sqlx {
+    const ROUND_TRIPS: [u64; 5] = [5, 0, 1, 0, 0];
+
+    fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async {
+            let mut tx = self.begin().await?;
+            Self::execute_on(&mut tx, PAY).await?;
+            Ok(tx.commit().await?)
+        })
+    }
+}
+
+impl Plain for TokioPostgres {
+    const ROUND_TRIPS: [u64; 5] = [3, 0, 1, 0, 0];
+
+    fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async {
+            let mut conn = self.get().await?;
+            let tx = conn.transaction().await?;
+            tx.batch_execute(PAY).await?;
+            Ok(tx.commit().await?)
+        })
+    }
+}
+
+macro_rules! plain_diesel {
+    ($($pool:ty),+) => {$(
+        impl Plain for $pool {
+            const ROUND_TRIPS: [u64; 5] = [4, 0, 2, 0, 0];
+
+            fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
+                Box::pin(async {
+                    let mut conn = self.get().await?;
+                    Ok((*conn).transaction(async |tx| Self::execute_on(tx, PAY).await).await?)
+                })
+            }
+        }
+    )+};
+}
+
+plain_diesel!(DieselDeadpool, DieselBb8);
+
+impl Plain for SeaOrm {
+    const ROUND_TRIPS: [u64; 5] = [5, 0, 2, 0, 1];
+
+    fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(async {
+            let tx = self.begin().await?;
+            tx.execute_unprepared(PAY).await?;
+            Ok(tx.commit().await?)
+        })
+    }
+}
+
+/// The usual count once statements are prepared. A slow checkout adds a connection now and then.
+async fn round_trips<'a>(rig: &Rig, pay: &dyn Fn() -> BoxFuture<'a, ()>) -> u64 {
+    let mut counts = Vec::new();
+    for _ in 0..9 {
+        let before = rig.relay.round_trips();
+        pay().await;
+        counts.push(rig.relay.round_trips() - before);
+    }
+    counts.sort_unstable();
+    counts[4]
+}
+
+async fn a_call_costs_what_the_manual_says<D: Plain>() {
+    let rig = Rig::new().await;
+    let pool = D::open(&rig.relay.url(), 1);
+    let plain = round_trips(&rig, &|| Box::pin(async { pool.pay().await.unwrap() })).await;
+    let mut counts = vec![plain];
+
+    for (witness, limited) in [
+        (Witness::Ledger, false),
+        (Witness::Xid, false),
+        (Witness::None, false),
+        (Witness::Ledger, true),
+    ] {
+        let db = rig.db_with::<D>(witness, brisk()).await;
+        let options = if limited { db.with().serializable().deadline(NEVER) } else { db.with() };
+        let pay = || -> BoxFuture<'_, ()> {
+            Box::pin(async { assert_eq!(transact(options.clone(), PAY).await.end, End::Ok) })
+        };
+        counts.push(round_trips(&rig, &pay).await - plain);
+    }
+
+    assert_eq!(counts, D::ROUND_TRIPS);
+}
+
+async fn read_and_statement_send_only_the_closures_sql<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Ledger, brisk()).await;
+    rig.relay.record();
+
+    run(db.with(), Verb::Statement, PAY).await.is(End::Ok, 1);
+    run(db.with(), Verb::Read, "TABLE payment").await.is(End::Ok, 1);
+
+    let mut sent = rig.relay.statements();
+    // Diesel's pools test a connection at checkout.
+    sent.retain(|sql| sql != "SELECT $1");
+    assert_eq!(sent, [PAY, "TABLE payment"]);
+}
