@@ -31,6 +31,9 @@ impl BreakerState {
 }
 
 /// The circuit breaker that the calls to one cluster share. A [`Call`](crate::Call) drives it.
+///
+/// The calls that share it must count time from the same origin. Between threads, keep it in a
+/// mutex and read the clock inside the lock, so that its time never runs backwards.
 #[derive(Clone, Debug)]
 pub struct Breaker {
     threshold: f64,

@@ -10,6 +10,15 @@
 //!
 //! Time is passed in as a [`Duration`](std::time::Duration) since any fixed origin, and randomness
 //! as a seed, so the same inputs always give the same steps.
+//!
+//! The `serde` feature adds `Policy::from_toml`, and `Deserialize` for [`Policy`], [`CustomRule`]
+//! and [`Class`].
+//!
+//! # Compatibility
+//!
+//! An enum that is not `#[non_exhaustive]` is closed: a driver must handle every [`Step`], and
+//! stored data holds each [`Outcome`], [`Class`] and [`AtCommit`] by name. Those names and the ids
+//! of the rules never change. A release may add rules and reword a rule's cause and advice.
 
 mod backoff;
 mod breaker;

@@ -35,6 +35,7 @@ pub fn ledger(committed: bool, fresh: bool) -> Answer {
 
 /// How the server that answers relates to the one that gave out a transaction id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Lineage {
     /// The same cluster, running without a break.
     Unbroken,
@@ -45,6 +46,14 @@ pub enum Lineage {
 }
 
 /// Judges the result of `pg_xact_status`. An id that lies in the future counts as `aborted`.
+///
+/// ```
+/// use pgretry_core::witness::{self, Lineage};
+/// use pgretry_core::{Answer, Outcome};
+///
+/// let after_a_crash = witness::xid(Some("committed"), Lineage::Interrupted);
+/// assert_eq!(after_a_crash, Answer::Final(Outcome::Unknown));
+/// ```
 pub fn xid(status: Option<&str>, lineage: Lineage) -> Answer {
     match (lineage, status) {
         (Lineage::Unbroken, Some("committed")) => COMMITTED,
@@ -59,6 +68,13 @@ pub fn xid(status: Option<&str>, lineage: Lineage) -> Answer {
 /// Judges the partner's result of `bdr.logical_transaction_status`, `age` after COMMIT was sent.
 ///
 /// `may_degrade` says that the origin could have committed without its partner.
+///
+/// ```
+/// use std::time::Duration;
+/// use pgretry_core::{Answer, witness};
+///
+/// assert_eq!(witness::camo("in progress", false, Duration::from_secs(1)), Answer::Pending);
+/// ```
 pub fn camo(status: &str, may_degrade: bool, age: Duration) -> Answer {
     match status {
         _ if age >= CAMO_MEMORY => UNKNOWN,

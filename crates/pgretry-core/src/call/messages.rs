@@ -55,6 +55,7 @@ impl Plan {
 
 /// How far an attempt had come when it failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Phase {
     /// Getting a connection: none of the work was sent.
     Connect,
@@ -150,7 +151,8 @@ pub struct Attempt {
     pub conflicts: u32,
     /// Whether this is the breaker's one probe.
     pub probe: bool,
-    /// Interrupt the attempt after this long.
+    /// Interrupt the attempt after this long, and report [`TimedOut`](crate::Cause::TimedOut) in
+    /// the phase that it had reached.
     pub limit: Option<Duration>,
     /// Wait no longer for a lock: an earlier attempt's backend may still hold it. It is at least
     /// 1 ms, and within the range of PostgreSQL's `lock_timeout`.
@@ -188,6 +190,7 @@ pub enum Stop {
         /// How long until a call may be let through.
         retry_after: Duration,
     },
-    /// An attempt may have committed, and no witness could tell.
+    /// No witness could tell whether an attempt committed, or the call was
+    /// [abandoned](crate::Call::abandon).
     Unresolved,
 }

@@ -18,7 +18,9 @@ const MAX_LOCK_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// One call as a state machine without I/O.
 ///
-/// Ask for the [next step](Call::next), carry it out, and report what happened.
+/// Ask for the [next step](Call::next), carry it out, and report what happened. A report that
+/// does not answer the current step is ignored. Dropping a call tells the breaker nothing, so
+/// [abandon](Call::abandon) one that has not finished.
 ///
 /// ```
 /// use std::time::Duration;
@@ -97,6 +99,8 @@ impl<'p> Call<'p> {
     }
 
     /// A call that only settles an earlier commit. It never makes an attempt.
+    ///
+    /// A commit that did not happen ends it with [`Stop::NotRetryable`].
     pub fn settling(policy: &'p Policy, plan: Plan, now: Duration, seed: u64) -> Self {
         let mut call = Self::new(policy, plan, now, seed);
         call.unsettled = true;

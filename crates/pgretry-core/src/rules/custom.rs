@@ -33,7 +33,8 @@ impl CustomRule {
     }
 
     /// Narrows the rule to primary messages that contain `pattern`, in any letter case.
-    /// `*` stands for any text.
+    /// `*` stands for any text. A pattern of nothing but stars and spaces is refused when the policy
+    /// is built.
     #[must_use]
     pub fn message(self, pattern: impl Into<String>) -> Self {
         Self { message: Some(pattern.into()), ..self }
@@ -62,6 +63,10 @@ impl CustomRule {
                 "{id} would retry every XX000, and so hide real internal errors; \
                  give it a message of at least {MIN_INTERNAL_PATTERN} letters"
             ));
+        }
+        let is_blank = |m: &String| m.chars().all(|c| c == '*' || c.is_whitespace());
+        if message.as_ref().is_some_and(is_blank) {
+            return Err(format!("{id}: the message is blank; leave it out to match every {code}"));
         }
         // For those who read the table instead of asking for a verdict.
         let typical = ServerError::new(format!("{code:0<5}"), message.as_deref().unwrap_or(""));

@@ -113,12 +113,6 @@ impl Rule {
         built_in.iter().copied().chain(custom)
     }
 
-    /// Whether `message` contains one of the rule's [`messages`](Self::messages).
-    pub fn describes(&self, message: &str) -> bool {
-        let message = message.to_lowercase();
-        self.messages().any(|wanted| pattern::occurs_in(wanted, &message))
-    }
-
     /// Whether, and on which schedule, the error is retried.
     pub fn class(&self) -> Class {
         self.class
@@ -147,5 +141,10 @@ impl Rule {
     fn matches(&self, error: &ServerError) -> bool {
         self.sqlstates().any(|code| pattern::covers(code, error.sqlstate()))
             && (self.messages().next().is_none() || self.describes(error.message()))
+    }
+
+    fn describes(&self, message: &str) -> bool {
+        let message = message.to_lowercase();
+        self.messages().any(|wanted| pattern::occurs_in(wanted, &message))
     }
 }

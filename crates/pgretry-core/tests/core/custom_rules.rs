@@ -131,6 +131,17 @@ fn only_a_built_in_rule_about_a_servers_error_takes_a_new_class() {
 }
 
 #[test]
+fn a_blank_message_is_refused_because_it_would_widen_the_rule_to_its_whole_code() {
+    let rule =
+        |message| with_rule(CustomRule::new("mine", "23505", Class::Conflict).message(message));
+    for blank in ["", " ", "*", "* *\t"] {
+        let why = "rule: mine: the message is blank; leave it out to match every 23505";
+        assert_eq!(rule(blank).unwrap_err(), why, "{blank:?}");
+    }
+    assert!(rule("* _ *").is_ok());
+}
+
+#[test]
 fn a_malformed_rule_is_refused_with_the_reason() {
     let rule = |id: &str, code| with_rule(CustomRule::new(id, code, Class::Conflict));
     assert!(rule(&"a_1B".repeat(16), "55P03").is_ok());
