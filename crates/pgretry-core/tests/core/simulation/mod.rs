@@ -110,15 +110,20 @@ fn a_seed_always_runs_the_same_way() {
 }
 
 #[track_caller]
-fn assert_caught(bug: Bug, is_symptom: fn(Violation) -> bool) {
-    let shows = |seed: &u64| match world::run(*seed, Some(bug), false) {
-        Err(other @ (Violation::Limit(..) | Violation::Endless)) => {
+fn assert_caught(bug: Bug, is_symptom: impl Fn(Violation) -> bool) {
+    let symptom = |seed| match world::run(seed, Some(bug), false).err()? {
+        violation if is_symptom(violation) => Some((seed, violation)),
+        // Lock timeouts and the length of a call follow the window too.
+        Violation::Limit(..) if bug == Bug::LongerWindow => None,
+        other @ (Violation::Limit(..) | Violation::Endless) => {
             panic!("seed {seed}: {bug:?} does not explain {other:?}")
         }
-        result => result.is_err_and(is_symptom),
+        _ => None,
     };
-    let seed = (0..USUAL_SEEDS).find(shows).expect("the planted bug went unnoticed");
-    println!("{bug:?} is caught at seed {seed}");
+    let (seed, violation) =
+        (0..USUAL_SEEDS).find_map(symptom).expect("the planted bug went unnoticed");
+    assert_eq!(world::run(seed, Some(bug), true), Err(violation), "seed {seed} does not replay");
+    println!("{bug:?} is caught at seed {seed}: {violation:?}");
     // The bug is to blame, not the seed.
     run(seed, false);
 }
@@ -129,6 +134,10 @@ fn applied_twice(violation: Violation) -> bool {
 
 fn wrong_not_committed(violation: Violation) -> bool {
     matches!(violation, Violation::WrongNotCommitted(_))
+}
+
+fn breaks(limit: &str) -> impl Fn(Violation) -> bool {
+    move |violation| matches!(violation, Violation::Limit(_, broken) if broken == limit)
 }
 
 #[test]
@@ -159,4 +168,19 @@ fn a_resolver_that_trusts_an_expired_fence_is_caught_denying_a_commit() {
 #[test]
 fn a_resolver_that_trusts_a_scope_that_degrades_is_caught_paying_twice() {
     assert_caught(Bug::IgnoredDegradation, applied_twice);
+}
+
+#[test]
+fn one_attempt_too_many_is_caught() {
+    assert_caught(Bug::ExtraAttempt, breaks("only a retried class with attempts left is re-run"));
+}
+
+#[test]
+fn an_attempt_after_the_window_is_caught() {
+    assert_caught(Bug::LongerWindow, breaks("no attempt starts after the window"));
+}
+
+#[test]
+fn a_second_probe_is_caught() {
+    assert_caught(Bug::ShorterProbeLease, breaks("one probe at a time"));
 }

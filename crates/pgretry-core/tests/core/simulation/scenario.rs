@@ -36,15 +36,20 @@ impl Verb {
     }
 }
 
-/// A mistake planted in the simulated resolver, to show that the audit notices.
+/// A mistake planted to show that the audit notices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Bug {
+    // In the simulated resolver.
     NoFence,
     NoEpoch,
     RerunInProgress,
     NoSystemId,
     NoExpiry,
     IgnoredDegradation,
+    // In the policy that the core is given, which is then looser than the one that is audited.
+    ExtraAttempt,
+    LongerWindow,
+    ShorterProbeLease,
 }
 
 #[derive(Debug)]
@@ -110,6 +115,12 @@ impl Scenario {
             .resolution_timeout(self.resolution_timeout)
             .breaker_min_attempts(self.breaker_min_attempts)
             .breaker_open_for(self.open_for);
+        builder = match self.bug {
+            Some(Bug::ExtraAttempt) => builder.conflict_attempts(self.conflict_attempts + 1),
+            Some(Bug::LongerWindow) => builder.retry_window(self.window * 2),
+            Some(Bug::ShorterProbeLease) => builder.breaker_open_for(self.open_for / 2),
+            _ => builder,
+        };
         if let Some(limit) = self.attempt_timeout {
             builder = builder.attempt_timeout(limit);
         }
