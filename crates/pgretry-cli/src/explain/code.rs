@@ -79,8 +79,8 @@ fn in_line_prefix(found: &Found) -> Option<String> {
     (!could_be_a_process && is_documented(code.as_str())).then(|| code.as_str().to_owned())
 }
 
-/// The code that an exception's name or a well-known message points to.
-pub(super) fn inferred(found: &Found) -> Option<&'static str> {
+/// The code that an exception's name points to.
+pub(super) fn by_exception(found: &Found) -> Option<&'static str> {
     let exception = pattern!(
         r"(?:\.errors\.|\.exceptions\.|PG::|DatabaseError\(\s*|Error class: )([A-Za-z_]+)"
     );
@@ -88,6 +88,10 @@ pub(super) fn inferred(found: &Found) -> Option<&'static str> {
     names
         .find_map(|name| known::by_exception(&name[1]))
         .or_else(|| found.before.contains("PG::InternalError").then_some("XX000"))
-        .or_else(|| known::by_opening(&found.message))
+}
+
+/// The code that a well-known message points to.
+pub(super) fn by_message(found: &Found) -> Option<&'static str> {
+    known::by_opening(&found.message)
         .or_else(|| known::by_passage(&without_quotations(&found.message)))
 }

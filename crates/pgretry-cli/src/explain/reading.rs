@@ -28,12 +28,17 @@ pub(super) fn read(text: &str, sqlstate: Option<&str>) -> Reading {
     let text = pattern!(r"\x1b\[[0-9;]*m").replace_all(&text, "");
     let found = message::find(&text);
 
+    // A function's own error may be worded like any other.
+    let is_raised = pattern!(r"PL/pgSQL function [^\n]* line [0-9]+ at RAISE").is_match(&text);
+
     let given = sqlstate.map(|code| (code.to_owned(), Source::Flag));
     let stated = || Some((code::stated(&found)?, Source::Text));
-    let inferred = || Some((code::inferred(&found)?.to_owned(), Source::Inferred));
+    let by_message = || code::by_message(&found).filter(|_| !is_raised);
+    let inferred =
+        || Some((code::by_exception(&found).or_else(by_message)?.to_owned(), Source::Inferred));
     let Some((sqlstate, source)) = given.or_else(stated).or_else(inferred) else {
         let words = without_quotations(&format!("{}\n{}", found.message, found.after));
-        return match known::client_side(&words).filter(|_| !found.from_server) {
+        return match known::client_side(&words).filter(|_| !found.from_server && !is_raised) {
             Some(cause) => Reading::Client(cause, found.message),
             None => Reading::Unfamiliar(found.message),
         };

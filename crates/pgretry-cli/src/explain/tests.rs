@@ -180,6 +180,18 @@ fn a_drivers_own_error_is_told_from_the_servers() {
 }
 
 #[test]
+fn no_code_is_inferred_from_the_words_of_a_raise() {
+    let context = "\nCONTEXT:  PL/pgSQL function pay() line 3 at RAISE";
+    for start in ["ERROR:  deadlock detected at the bank", "psycopg2.Error: connection refused"] {
+        assert!(matches!(read(&format!("{start}{context}"), None), Reading::Unfamiliar(_)));
+    }
+    for start in ["ERROR:  40P01: try again", "psycopg.errors.DeadlockDetected: try again"] {
+        let Reading::Server(error, _) = read(&format!("{start}{context}"), None) else { panic!() };
+        assert_eq!(error.sqlstate(), "40P01");
+    }
+}
+
+#[test]
 fn a_code_in_backticks_is_stated() {
     let text = "Raw query failed. Code: `40P01`. Message: `deadlock detected`";
     let Reading::Server(error, Source::Text) = read(text, None) else { panic!() };
