@@ -24,7 +24,7 @@ pub(crate) struct Args {
     /// The ticket that `exec` printed, or that the library returned or logged
     ticket: Ticket,
 
-    /// How long to keep asking [default: the policy's resolution_timeout]
+    /// Give up after this long, if that is sooner than the policy's resolution_timeout
     #[arg(long, value_name = "DURATION", value_parser = input::duration)]
     deadline: Option<Duration>,
 
