@@ -31,7 +31,7 @@ pub(crate) struct ScopeRule {
 
 impl Scopes {
     pub(super) async fn read(side: &mut Side<'_>) -> Result<Self, Fault> {
-        let session = if_readable(side, SESSION_SCOPE).await?;
+        let session = side.text(SESSION_SCOPE, &[]).await?.filter(|name| !name.is_empty());
         let node = rows(side, "local_node_summary").await?;
         let groups = rows(side, "node_group_summary").await?;
         let ids = rows(side, "node_group").await?;
@@ -97,19 +97,21 @@ fn has_keyword(rule: &str, keyword: &str) -> bool {
     outside.flat_map(str::split_whitespace).any(|word| word == keyword)
 }
 
-/// Whole rows, since the columns differ between releases. None if the catalog cannot be read.
+/// Whole rows, since the columns differ between releases. None if the role may not read them, as
+/// `bdr_application` alone may not.
 async fn rows(side: &mut Side<'_>, catalog: &str) -> Result<Vec<Value>, Fault> {
-    let sql = format!("SELECT json_agg(c)::text FROM bdr.{catalog} c");
-    let json = if_readable(side, &sql).await?.unwrap_or_default();
-    Ok(serde_json::from_str(&json).unwrap_or_default())
-}
-
-/// `bdr_application` alone may not read the catalogs.
-async fn if_readable(side: &mut Side<'_>, sql: &str) -> Result<Option<String>, Fault> {
-    match side.text(sql, &[]).await {
-        Err(fault) if fault.sqlstate().is_some_and(|c| c.starts_with("42") || c == "3F000") => {
-            Ok(None)
-        }
-        other => Ok(other?.filter(|text| !text.is_empty())),
+    // Asking first keeps errors out of the server's log, and out of a resolver's transaction.
+    let readable = format!(
+        "SELECT (has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'))::text \
+         FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace \
+         WHERE n.nspname = 'bdr' AND c.relname = '{catalog}'"
+    );
+    if side.text(&readable, &[]).await?.as_deref() != Some("true") {
+        return Ok(Vec::new());
+    }
+    match side.text(&format!("SELECT json_agg(c)::text FROM bdr.{catalog} c"), &[]).await {
+        // A view may call a function that the role may not.
+        Err(fault) if fault.sqlstate() == Some("42501") => Ok(Vec::new()),
+        other => Ok(serde_json::from_str(&other?.unwrap_or_default()).unwrap_or_default()),
     }
 }

@@ -93,3 +93,9 @@ pub(crate) async fn wait_for_claims(relay: &Relay, count: usize) {
     let claims = || relay.statements().iter().filter(|sql| sql.contains("DO NOTHING")).count();
     wait_until("the key is claimed", async || claims() >= count).await.unwrap();
 }
+
+/// Waits until some backend waits for a lock that the judge holds.
+pub(crate) async fn wait_for_a_blocked_backend(rig: &Rig) {
+    let blocked = "pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))";
+    wait_until("a backend is blocked", async || rows(&rig.judge, blocked).await > 0).await.unwrap();
+}

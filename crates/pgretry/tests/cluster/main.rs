@@ -6,6 +6,7 @@
 mod support;
 
 mod common;
+mod connections;
 mod formats;
 mod keys;
 mod outage;

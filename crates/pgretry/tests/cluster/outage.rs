@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use pgretry::{BreakerState, Event, Outcome, Policy};
-use pgretry_lab::wait_until;
+use pgretry_lab::{Fault, Injection, Plan, Point, ServerError, wait_until};
 use tokio::sync::RwLock;
 
 use crate::common::*;
@@ -133,4 +134,43 @@ async fn memory_does_not_grow_in_an_outage_of_twenty_seconds() {
 
     let resident = |at: usize| openings[at].resident_kib.expect("this test needs /proc");
     assert!(resident(4) < resident(1) + 1024, "{openings:?}");
+}
+
+/// sqlx's pool would retry this refusal by itself, many times a second.
+fn starting_up(rig: &Rig) -> Injection {
+    let error = ServerError::new("57P03", "the database system is starting up").fatal();
+    rig.relay.inject_with(Plan::new(Point::Connect, Fault::Error(error)).always())
+}
+
+#[tokio::test]
+async fn a_probe_is_one_connection_even_where_the_pool_would_keep_trying() {
+    let rig = Rig::new().await;
+    let policy = patient().transient_attempts(1).breaker_min_attempts(1);
+    let policy = policy.breaker_open_for(Duration::from_millis(1)).build().unwrap();
+    let db = rig.builder::<Sqlx>(1).policy(policy).build().unwrap();
+    rig.relay.set_down(true);
+    Rig::pay(&db).await.unwrap_err();
+    rig.relay.set_down(false);
+    let refusals = starting_up(&rig);
+    wait_until("a probe is due", async || db.breaker() == BreakerState::HalfOpen).await.unwrap();
+
+    Rig::pay(&db).await.unwrap_err();
+
+    assert_eq!(refusals.fired(), 1);
+}
+
+#[tokio::test]
+async fn a_dead_server_gets_one_connection_for_all_the_calls_that_wait_on_it() {
+    let rig = Rig::new().await;
+    let db = db_with::<Sqlx>(&rig, patient().transient_attempts(1)).await;
+    let refusals = starting_up(&rig);
+    rig.relay.cut_all();
+    Rig::pay(&db).await.unwrap_err();
+    Rig::pay(&db).await.unwrap_err();
+    let before = refusals.fired();
+
+    let calls = join_all((0..20).map(|_| Rig::pay(&db))).await;
+
+    assert!(calls.iter().all(Result::is_err));
+    assert_eq!(refusals.fired() - before, 1);
 }

@@ -109,6 +109,9 @@ async fn different_keys_add_no_serialization_failures() {
     let rig = Rig::new().await;
     let policy = patient().conflict_attempts(1).build().unwrap();
     let db = installed(rig.builder::<Sqlx>(8).policy(policy)).await;
+    // The planner now knows that the table is small, and would scan it for a read.
+    pay_once(db.with(), "first").await.unwrap();
+    run(&rig.judge, "ANALYZE idempotency_keys").await;
     let together = tokio::sync::Barrier::new(8);
 
     // In each round all eight transactions overlap, and their keys are neighbours in the index.
@@ -124,5 +127,5 @@ async fn different_keys_add_no_serialization_failures() {
     });
     join_all(callers).await;
 
-    assert_eq!(rig.payments().await, 200);
+    assert_eq!(rig.payments().await, 201);
 }

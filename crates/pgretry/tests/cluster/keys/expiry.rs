@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use pgretry_lab::{Fault, Point, wait_until};
+use pgretry::Engine;
+use pgretry_lab::wait_until;
 
 use crate::common::*;
 use crate::support::{Pool, Rig, Sqlx};
@@ -65,11 +66,9 @@ async fn a_key_that_is_pruned_in_mid_call_is_claimed_again() {
     pay_once(db.with(), "k").await.unwrap();
     // The lock lets the claim find the row, and holds the replay's read until the row is gone.
     run(&rig.judge, "BEGIN; SELECT FROM idempotency_keys FOR UPDATE").await;
-    let read =
-        rig.relay.inject(Point::statement("SET token = token"), Fault::Delay(Duration::ZERO));
 
     let (paid, ()) = tokio::join!(pay_once(db.with(), "k"), async {
-        read.wait().await;
+        wait_for_a_blocked_backend(&rig).await;
         run(&rig.judge, "DELETE FROM idempotency_keys; COMMIT").await;
     });
 
@@ -103,4 +102,22 @@ async fn a_db_in_use_prunes_by_itself() {
     pay_once(db.with(), "k").await.unwrap();
 
     wait_until("the expired rows are gone", async || kept(&rig).await == [0, 1]).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_key_that_is_renewed_while_the_pruner_waits_for_it_is_kept() {
+    let rig = Rig::new().await;
+    // There the pruner picks rows by their key, which a new claim would share.
+    let builder = rig.builder::<Sqlx>(1).engine(Engine::Yugabyte);
+    let db = installed(builder.policy(patient().build().unwrap())).await;
+    add_expired(&rig, 2, 400).await;
+    let renew = format!("BEGIN; UPDATE idempotency_keys SET expires = {NOW} + 99 WHERE key = '1'");
+    run(&rig.judge, &renew).await;
+
+    let (deleted, ()) = tokio::join!(db.prune(), async {
+        wait_for_a_blocked_backend(&rig).await;
+        run(&rig.judge, "COMMIT").await;
+    });
+
+    assert_eq!((deleted.unwrap(), kept(&rig).await), (3, [0, 1]));
 }

@@ -145,3 +145,14 @@ async fn a_closure_that_lost_its_claim_to_another_call_commits_nothing() {
     failed(careless, FailureKind::TransactionEnded, Outcome::Unknown);
     assert_eq!((pay_once(db.with(), "k").await.unwrap(), rig.payments().await), ((1, true), 1));
 }
+
+#[tokio::test]
+async fn a_commit_that_the_server_called_a_conflict_is_found_by_the_next_attempt() {
+    let rig = Rig::new().await;
+    let db = db_with::<Sqlx>(&rig, patient()).await;
+    let untrue = ServerError::new("40001", "could not serialize access due to concurrent update");
+    let hit = rig.relay.inject(Point::Commit, Fault::ErrorAfter(untrue));
+
+    assert_eq!(pay_once(db.with(), "k").await.unwrap(), (1, false));
+    assert_eq!((hit.fired(), rig.payments().await), (1, 1));
+}

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pgretry::{FailureKind, Outcome, Ticket};
-use pgretry_lab::{Fault, Pgd, Point, ServerError, StatusAnswer};
+use pgretry_lab::{Fault, Pgd, Point, Relay, ServerError, StatusAnswer};
 use sha2::{Digest, Sha256};
 
 use super::pgd::{Pair, report};
@@ -197,4 +197,32 @@ async fn a_closure_that_changes_the_scope_or_ignores_an_error_commits_nothing() 
         failed(ended, kind, Outcome::NotCommitted);
     }
     assert_eq!(pair.rig.payments().await, 0);
+}
+
+#[tokio::test]
+async fn the_origin_is_not_asked_even_if_its_address_is_given_twice() {
+    let pair = Pair::start(Some(Pgd::CAMO)).await;
+    let [origin, _] = pair.urls(None);
+    let db = on_nodes::<Sqlx>(&pair.rig, &[origin.clone(), origin]).build().unwrap();
+    pair.pgd.script([StatusAnswer::Aborted]).await.unwrap();
+    pair.pgd.relay(0).inject(Point::Commit, Fault::CutAfter);
+
+    failed(Rig::pay(&db).await, FailureKind::InDoubt, Outcome::Unknown);
+
+    assert_eq!((pair.questions().await, pair.rig.payments().await), ([0, 0], 1));
+}
+
+#[tokio::test]
+async fn a_third_node_that_refuses_the_login_does_not_end_the_asking() {
+    let pair = Pair::start(Some(Pgd::CAMO)).await;
+    let [origin, partner] = pair.urls(None);
+    let third = Relay::start(&partner.replacen("postgres@", "stranger@", 1)).await.unwrap();
+    // Its refusal comes after the partner's first answer.
+    let slow = third.inject(Point::Connect, Fault::Delay(Duration::from_millis(500)));
+    let db = on_nodes::<Sqlx>(&pair.rig, &[origin, partner, third.url()]).build().unwrap();
+    pair.pgd.script([StatusAnswer::InProgress]).await.unwrap();
+    pair.pgd.relay(0).inject(Point::Commit, Fault::CutAfter);
+
+    assert_eq!((Rig::pay(&db).await.unwrap(), pair.rig.payments().await), (1, 1));
+    assert_eq!((slow.fired(), pair.questions().await), (1, [0, 2]));
 }

@@ -206,3 +206,36 @@ async fn a_role_gets_the_best_witness_that_its_rights_allow() {
     db.install().await.unwrap();
     assert_eq!(pay_once(db.with(), "k").await.unwrap(), (1, false));
 }
+
+#[tokio::test]
+async fn the_ledger_works_with_its_procedure_and_without() {
+    let rig = Rig::at(&host().await.url()).await;
+    rig.db::<Sqlx>().await;
+    let expired = rig.judge.batch_execute("CALL record_commit(1, md5('')::uuid)").await;
+    mentions(expired.unwrap_err().as_db_error().unwrap(), "pgretry_token_expired");
+    let role = &rig.schema;
+    run(&rig.judge, &format!("CREATE ROLE {role} LOGIN; GRANT USAGE ON SCHEMA {role} TO {role}"))
+        .await;
+    run(&rig.judge, &format!("GRANT ALL ON ALL TABLES IN SCHEMA {role} TO {role}")).await;
+    let url = rig.relay.url().replacen("postgres@", &format!("{role}@"), 1);
+    let db = on_nodes::<Sqlx>(&rig, &[url]).build().unwrap();
+    let settles = async |through_procedure| {
+        rig.relay.record();
+        assert_eq!(meet(&rig, &db, Point::Commit, Fault::CutAfter).await, (Ok(1), 1));
+        let called = rig.relay.statements().iter().any(|sql| sql.contains("CALL "));
+        assert_eq!(called, through_procedure);
+    };
+
+    for change in
+        ["REVOKE ALL ON PROCEDURE record_commit FROM PUBLIC", "DROP PROCEDURE record_commit"]
+    {
+        run(&rig.judge, "GRANT ALL ON PROCEDURE record_commit TO PUBLIC").await;
+        // This has the node looked at afresh.
+        db.install().await.unwrap();
+        settles(true).await;
+
+        run(&rig.judge, change).await;
+        failed(Rig::pay(&db).await, FailureKind::Setup, Outcome::NotCommitted);
+        settles(false).await;
+    }
+}

@@ -34,7 +34,10 @@ async fn the_write_passes_a_silent_node_and_a_standby<D: Pool>() {
     let (rig, standby) = primary_and_standby().await;
     let silent = Relay::start(&rig.relay.url()).await.unwrap();
     let silence = silent.inject_with(Plan::new(Point::Connect, Fault::Silence).always());
-    let db = on_nodes::<D>(&rig, &[silent.url(), standby, rig.relay.url()]).build().unwrap();
+    // The call does not wait for the silent node's time limit.
+    let policy = patient().step_timeout(10 * AGES).deadline(AGES).build().unwrap();
+    let nodes = [silent.url(), standby, rig.relay.url()];
+    let db = on_nodes::<D>(&rig, &nodes).policy(policy).build().unwrap();
 
     assert_eq!((Rig::pay(&db).await.unwrap(), rig.payments().await), (1, 1));
 
@@ -132,4 +135,6 @@ async fn a_multi_host_url_gives_sqlx_a_node_for_each_host() {
 
     let bad = Db::builder_from_url("postgres://u:secret@a:1,b:port/d", PgPoolOptions::new());
     assert_eq!(bad.unwrap_err().to_string(), "url: host 2 or the parameters are not valid");
+    let reader = Db::builder_from_url(&url.replace("read-write", "standby"), PgPoolOptions::new());
+    mentions(reader.unwrap_err(), "target_session_attrs");
 }

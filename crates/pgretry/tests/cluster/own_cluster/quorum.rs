@@ -1,11 +1,13 @@
 //! The ledger and keys on PGD, where a unique row needs Quorum Commit.
 
+use std::time::Duration;
+
 use pgretry::{Db, FailureKind, Outcome, Witness};
 use pgretry_lab::{Fault, Pgd, Point};
 
 use super::pgd::{Pair, report};
 use crate::common::*;
-use crate::support::{Rig, Sqlx};
+use crate::support::{PAY, Pool, Rig, Sqlx};
 
 async fn refuses_the_ledger_and_keys(db: &Db<Sqlx>, why: &str) {
     let ledger = failed(Rig::pay(db).await, FailureKind::Setup, Outcome::NotCommitted);
@@ -82,4 +84,27 @@ async fn another_node_can_find_a_key_committed_but_cannot_rule_that_out() {
         assert_eq!(pair.rig.payments().await, payments);
         assert_eq!(pay_once(db.with(), "k").await.unwrap(), (1, payments == 1));
     }
+}
+
+#[tokio::test]
+async fn a_db_that_has_not_declared_quorum_commit_does_not_trust_its_fence() {
+    let pair = Pair::start(None).await;
+    let declared = || pair.builder::<Sqlx>().commit_scope(Pgd::QUORUM).quorum_commit();
+    let hurried = patient().resolution_timeout(Duration::from_millis(100)).build().unwrap();
+    let db = installed(declared().witness(Witness::Ledger).policy(hurried)).await;
+    let silence = pair.pgd.relay(0).inject(Point::Commit, Fault::Silence);
+    let set_down = |down| (0..2).for_each(|node| pair.pgd.relay(node).set_down(down));
+
+    let call = db.transaction(async |tx| Sqlx::execute(tx, PAY).await);
+    let (paid, ()) = tokio::join!(call, async {
+        silence.wait().await;
+        set_down(true);
+    });
+    set_down(false);
+
+    let failure = failed(paid, FailureKind::InDoubt, Outcome::Unknown);
+    let undeclared = pair.builder::<Sqlx>().build().unwrap();
+    assert_eq!(undeclared.resolve(failure.ticket().unwrap()).await.unwrap(), Outcome::Unknown);
+    let settled = declared().build().unwrap().resolve(failure.ticket().unwrap()).await;
+    assert_eq!((settled.unwrap(), pair.rig.payments().await), (Outcome::NotCommitted, 0));
 }

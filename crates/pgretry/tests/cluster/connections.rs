@@ -1,0 +1,134 @@
+//! The connections that pgretry opens for itself, and what they leave behind.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use pgretry::{Db, FailureKind, Outcome};
+use pgretry_lab::{Fault, Plan, Point, Relay, ServerError, wait_until};
+
+use crate::common::*;
+use crate::support::{Pool, Rig, Sqlx, TokioPostgres};
+
+const SHORT: Duration = Duration::from_millis(500);
+
+fn sent(rig: &Rig, text: &str) -> usize {
+    rig.relay.statements().iter().filter(|sql| sql.contains(text)).count()
+}
+
+#[tokio::test]
+async fn at_most_eight_resolvers_connect_beside_the_pool() {
+    const QUESTION: &str = "SET token = k.token";
+    let rig = Rig::new().await;
+    let db = installed(rig.builder::<TokioPostgres>(12).policy(patient().build().unwrap())).await;
+    let unheard = rig.relay.inject_with(Plan::new(Point::Commit, Fault::SilenceAfter).times(12));
+    rig.relay.record();
+
+    let calls = join_all((0..12).map(async |n| pay_once(db.with(), &n.to_string()).await));
+    let (paid, ()) = tokio::join!(calls, async {
+        wait_until("all have committed", async || rig.payments().await == 12).await.unwrap();
+        run(&rig.judge, "BEGIN; SELECT FROM idempotency_keys FOR UPDATE").await;
+        let before = rig.relay.connections();
+        unheard.release().await;
+        wait_until("the resolvers wait", async || sent(&rig, QUESTION) >= 8).await.unwrap();
+        assert_eq!(rig.relay.connections() - before, 8);
+        run(&rig.judge, "ROLLBACK").await;
+    });
+
+    assert!(paid.into_iter().all(|paid| !paid.unwrap().1));
+    assert_eq!(rig.payments().await, 12);
+}
+
+#[tokio::test]
+async fn a_resolver_falls_back_on_the_pool_when_the_server_is_full() {
+    let rig = Rig::new().await;
+    let db = db_with::<TokioPostgres>(&rig, patient()).await;
+    let full = ServerError::new("53300", "sorry, too many clients already").fatal();
+    let refusals = rig.relay.inject_with(Plan::new(Point::Connect, Fault::Error(full)).always());
+    // This leaves the outcome in doubt, and the pooled connection usable.
+    let ambiguous = ServerError::new("40003", "result is ambiguous");
+    rig.relay.inject(Point::Commit, Fault::ErrorAfter(ambiguous));
+
+    assert_eq!(pay_once(db.with(), "k").await.unwrap(), (1, false));
+    assert!(refusals.fired() > 0);
+}
+
+#[tokio::test]
+async fn the_server_ends_a_stranded_attempt_and_a_stranded_resolver() {
+    let rig = Rig::new().await;
+    let db = db_with::<Sqlx>(&rig, patient().commit_timeout(SHORT).step_timeout(2 * SHORT)).await;
+
+    let attempt = rig.relay.inject(Point::Commit, Fault::Strand);
+    assert_eq!(pay_once(db.with(), "a").await.unwrap(), (1, false));
+
+    rig.relay.inject(Point::Commit, Fault::CutAfter);
+    let resolver = rig.relay.inject(Point::Commit, Fault::Strand);
+    assert_eq!(pay_once(db.with(), "b").await.unwrap(), (2, false));
+
+    assert_eq!((attempt.fired(), resolver.fired(), rig.payments().await), (1, 1, 2));
+}
+
+#[tokio::test]
+async fn a_resolver_that_gave_up_does_not_stay_in_the_lock_queue() {
+    let rig = Rig::new().await;
+    let policy = patient().step_timeout(2 * SHORT).resolution_timeout(2 * SHORT);
+    let db = db_with::<Sqlx>(&rig, policy).await;
+    let _strand = rig.relay.inject(Point::Commit, Fault::Strand);
+
+    failed(pay_once(db.with(), "k").await, FailureKind::InDoubt, Outcome::Unknown);
+
+    let active =
+        format!("pg_stat_activity WHERE application_name = '{}' AND state = 'active'", rig.schema);
+    let count = async || rows(&rig.judge, &active).await;
+    // The stranded attempt ends by itself after `AGES`, and would empty the queue too.
+    let gone = wait_until("the resolver has left", async || count().await == 0);
+    tokio::time::timeout(AGES / 2, gone).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn a_replay_reads_at_read_committed_whatever_the_sessions_default() {
+    let rig = Rig::new().await;
+    let policy = patient().conflict_attempts(1).build().unwrap();
+    let db = installed(rig.builder::<Sqlx>(1).policy(policy)).await;
+    let strict = "SET default_transaction_isolation = serializable";
+    db.read(async |conn| Sqlx::execute_on(conn, strict).await).await.unwrap();
+    pay_once(db.with(), "k").await.unwrap();
+    run(&rig.judge, "BEGIN; SELECT FROM idempotency_keys FOR UPDATE").await;
+
+    let (replay, ()) = tokio::join!(pay_once(db.with(), "k"), async {
+        wait_for_a_blocked_backend(&rig).await;
+        run(&rig.judge, "UPDATE idempotency_keys SET token = token; COMMIT").await;
+    });
+
+    assert_eq!(replay.unwrap(), (1, true));
+}
+
+#[tokio::test]
+async fn a_pool_in_full_use_is_no_outage() {
+    let rig = Rig::new().await;
+    let pool = Sqlx::open(&rig.relay.url(), 1);
+    let _held = pool.acquire().await.unwrap();
+    let policy = patient().checkout_timeout(SHORT).transient_attempts(1).build().unwrap();
+    let db = Db::builder(pool.clone()).policy(policy).build().unwrap();
+
+    failed(Rig::pay(&db).await, FailureKind::PoolBusy, Outcome::NotCommitted);
+    rig.relay.set_down(true);
+    // The latest check is believed for a second.
+    let kind = async || Rig::pay(&db).await.unwrap_err().failure().unwrap().kind();
+    wait_until("the outage shows", async || kind().await == FailureKind::Exhausted).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_idle_connections_of_a_node_that_was_left_are_closed() {
+    let rig = Rig::new().await;
+    let other = Relay::start(&rig.relay.url()).await.unwrap();
+    let first = TokioPostgres::open(&other.url(), 2);
+    let builder = Db::builder(first.clone()).node(TokioPostgres::open(&rig.relay.url(), 1));
+    let db = installed(builder.schema(&rig.schema).policy(patient().build().unwrap())).await;
+    drop((first.get().await.unwrap(), first.get().await.unwrap()));
+    other.inject_with(Plan::new(Point::Connect, Fault::CutBefore).always());
+    let cut = other.inject(Point::Begin, Fault::CutBefore);
+
+    assert_eq!((Rig::pay(&db).await.unwrap(), cut.fired()), (2, 1));
+
+    assert_eq!(first.status().size, 0);
+}
