@@ -90,10 +90,13 @@ pub struct Setback {
 
 impl Setback {
     /// An attempt that met the judged error in `phase`.
+    ///
+    /// On PostgreSQL any function can raise XXA00, and the work then rolls back. So that code counts
+    /// as a commit only from CockroachDB or in CockroachDB's words, and is otherwise in doubt.
     pub fn new(verdict: &Verdict<'_>, phase: Phase) -> Self {
         Self {
             class: verdict.class(),
-            at_commit: verdict.at_commit(),
+            at_commit: if verdict.borrowed_code { AtCommit::InDoubt } else { verdict.at_commit() },
             spent: verdict.spends_connection(),
             phase,
             witnessed: false,

@@ -120,6 +120,8 @@ pub struct Verdict<'p> {
     at_commit: AtCommit,
     spent: bool,
     pub(crate) shows_health: bool,
+    /// The code says that the work committed, but CockroachDB does not seem to have sent it.
+    pub(crate) borrowed_code: bool,
 }
 
 impl<'p> Verdict<'p> {
@@ -214,7 +216,13 @@ impl Rules {
             Cause::TokenExpired => (&table::TOKEN_EXPIRED, false),
             Cause::Refused => (&table::REFUSED, false),
         };
-        Verdict { rule, at_commit: rule.at_commit, spent: rule.spent, shows_health }
+        Verdict {
+            rule,
+            at_commit: rule.at_commit,
+            spent: rule.spent,
+            shows_health,
+            borrowed_code: false,
+        }
     }
 
     fn judge_server(&self, error: &ServerError, engine: Engine) -> Verdict<'_> {
@@ -228,6 +236,9 @@ impl Rules {
             at_commit,
             spent: built_in.spent || error.fatal,
             shows_health: true,
+            borrowed_code: at_commit == AtCommit::Committed
+                && engine != Engine::Cockroach
+                && !error.message.starts_with("transaction committed"),
         }
     }
 }

@@ -3,7 +3,7 @@
 use pgretry_core::*;
 
 use crate::handling::{TRANSIENT, assert_handled, handled};
-use crate::support::{Bench, failure, judge};
+use crate::support::{Bench, failure, judge, secs};
 
 handled! { Yugabyte;
     yb001_that_speaks_of_expiry_is_in_doubt: "YB001", "current transaction is expired or aborted" => "yb_transaction_aborted", CONFLICT_IN_DOUBT;
@@ -140,6 +140,23 @@ fn xxa00_at_a_commit_point_is_an_error_that_committed() {
             let step = after_xxa00(&policy, effect, Phase::Commit);
             assert_eq!(step, failure(Stop::NotRetryable, Outcome::Committed));
         }
+    }
+}
+
+#[test]
+fn xxa00_proves_a_commit_only_from_cockroachdb_or_in_its_words() {
+    let policy = Policy::default();
+    let committed = failure(Stop::NotRetryable, Outcome::Committed);
+    for (engine, message, step) in [
+        (Engine::Cockroach, "worded anew", committed),
+        (Engine::Postgres, "transaction committed but schema change aborted", committed),
+        (Engine::Postgres, "raised by a trigger", Step::Resolve { limit: secs(60) }),
+    ] {
+        let verdict = policy.judge(Cause::Server(&ServerError::new("XXA00", message)), engine);
+        let mut bench = Bench::new(&policy);
+        let mut call = bench.call(Effect::AtMostOnce);
+        let setback = Setback::new(&verdict, Phase::Commit).witnessed(true);
+        assert_eq!(bench.fail(&mut call, setback), step, "{engine}: {message}");
     }
 }
 

@@ -55,6 +55,7 @@ pub(super) const AFTER_ROLLBACK: &[Error] = &[
     Error("40001", "could not serialize access due to concurrent update", false),
     Error("40001", "could not serialize access due to read/write dependencies", false),
     Error("40P01", "deadlock detected", false),
+    Error("XXA00", "raised by a trigger", false),
     DUPLICATE,
 ];
 
