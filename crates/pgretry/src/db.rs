@@ -154,11 +154,13 @@ impl<D: Driver, E> Db<D, E> {
     }
 
     /// Runs exactly one SQL statement in autocommit, at most once. The closure must read it to its
-    /// end, and it must hold no transaction control. Diesel's `get_result` and `first` stop at the
-    /// first row, and so miss an error at commit: use `execute`, `get_results` or a transaction.
+    /// end, and it must hold no transaction control.
     ///
     /// No witness covers autocommit. After a lost reply the outcome is unknown, unless the call is
     /// [idempotent](Options::idempotent), in which case it is sent again.
+    ///
+    /// With Diesel it runs as a [transaction](Self::transaction) instead, witness included, because
+    /// Diesel's `get_result` and `first` would miss an error at an autocommit's end.
     ///
     /// ```
     /// # async fn f(db: pgretry::Db<sqlx::PgPool>, id: i64) -> anyhow::Result<()> {

@@ -118,7 +118,9 @@ impl<'a, D: Driver, E> Options<'a, D, E> {
     }
 
     /// Has calls with this [`name`](Self::name) queue, oldest first, while they conflict with each
-    /// other. Use it for a few hot rows. It only orders the calls of this `Db` and its clones.
+    /// other. Use it for a few hot rows. The call must have a name.
+    ///
+    /// It only orders the calls of this `Db` and its clones.
     pub fn take_turns(mut self) -> Self {
         self.settings.take_turns = true;
         self

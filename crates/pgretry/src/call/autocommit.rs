@@ -7,11 +7,11 @@ use pgretry_core::Phase;
 
 use super::job::ConnJob;
 use super::nesting::{self, WorkError};
-use super::{Attempt, Ended, Spec, Verb, Work, run};
-use crate::Driver;
-use crate::drivers::Step;
+use super::{Attempt, Ended, Run, Spec, TxJob, Verb, Work, run, transaction};
+use crate::drivers::{Reach, Step};
 use crate::fault::{Fault, What};
 use crate::shared::Shared;
+use crate::{Driver, Tx};
 
 pub(crate) fn autocommit<'a, D: Driver>(
     shared: &'a Arc<Shared>,
@@ -19,7 +19,24 @@ pub(crate) fn autocommit<'a, D: Driver>(
     spec: &'a Spec,
     job: &'a mut dyn ConnJob<D>,
 ) -> BoxFuture<'a, Ended> {
-    Box::pin(async move { run(shared, spec, &mut Autocommit { pools, job }).await })
+    Box::pin(async move {
+        match D::STATEMENT_IN_TRANSACTION.filter(|_| spec.verb == Verb::Statement) {
+            Some(reach) => transaction(shared, pools, spec, &mut Enclosed { job, reach }).await,
+            None => run(shared, spec, &mut Autocommit { pools, job }).await,
+        }
+    })
+}
+
+/// A statement as the work of a transaction.
+struct Enclosed<'a, D: Driver> {
+    job: &'a mut dyn ConnJob<D>,
+    reach: Reach<D>,
+}
+
+impl<D: Driver> TxJob<D> for Enclosed<'_, D> {
+    fn run<'a>(&'a mut self, tx: &'a mut Tx<'_, D>) -> Run<'a> {
+        self.job.run((self.reach)(&mut tx.open))
+    }
 }
 
 struct Autocommit<'a, D: Driver> {
@@ -38,21 +55,11 @@ impl<D: Driver> Work for Autocommit<'_, D> {
                 lease.clean = true;
                 return Ok(());
             };
-            let writes = attempt.spec.verb == Verb::Statement;
             let fault = match own_fault(error, attempt.spec.verb) {
                 // SeaORM checks out inside the closure, so nothing was sent.
                 Some(fault) if fault.what == What::PoolTimeout => {
                     attempt.progress.phase = Phase::Connect;
                     node.explain_wait(attempt.shared, fault).await
-                }
-                // Diesel hides the severity, and an error is only proof if the session outlived it.
-                Some(fault)
-                    if writes
-                        && fault.what == What::Server
-                        && !attempt.spends_connection(&fault)
-                        && !attempt.answers(lease.soil()).await =>
-                {
-                    fault.fatal()
                 }
                 Some(fault) => fault,
                 None if attempt.answers(lease.soil()).await => Fault::new(What::Application),

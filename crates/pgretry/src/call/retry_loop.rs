@@ -77,6 +77,8 @@ struct Running<'a> {
     last_word: Option<Outcome>,
     /// The latest attempt may have committed.
     exposed: bool,
+    /// A question has met an unfamiliar error, which is reported only once.
+    puzzled: bool,
     finished: bool,
 }
 
@@ -93,6 +95,7 @@ impl<'a> Running<'a> {
             last: None,
             last_word: None,
             exposed: false,
+            puzzled: false,
             finished: false,
         }
     }
@@ -176,7 +179,8 @@ impl<'a> Running<'a> {
             progress.doubt = None;
         }
         let verdict = shared.policy.judge(fault.cause(), progress.engine.unwrap_or_default());
-        self.exposed = progress.phase == Phase::Commit && verdict.at_commit() == AtCommit::InDoubt;
+        self.exposed =
+            progress.phase == Phase::Commit && verdict.at_commit() != AtCommit::RolledBack;
         if verdict.class() == Class::Unfamiliar {
             let (attempt, node) = (self.call.attempts(), progress.node);
             self.observed.unfamiliar(&fault, verdict.rule().id(), progress.phase, attempt, node);
@@ -216,6 +220,10 @@ impl<'a> Running<'a> {
             || fault
                 .sqlstate()
                 .is_some_and(|code| ["28", "3D", "42"].iter().any(|c| code.starts_with(c)));
+        if verdict.class() == Class::Unfamiliar && !std::mem::replace(&mut self.puzzled, true) {
+            let (rule, attempt) = (verdict.rule().id(), self.call.attempts());
+            self.observed.unfamiliar(&fault, rule, Phase::Commit, attempt, self.progress.node);
+        }
         self.observed.unanswered(verdict.rule().id(), &fault, refused);
         // A call keeps the error that caused the doubt. A ticket has no other to report.
         let has_better = fault.what == What::TimedOut && self.last.is_some();

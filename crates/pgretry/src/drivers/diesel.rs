@@ -17,7 +17,7 @@ use futures_util::future::BoxFuture;
 use pgretry_core::ServerError;
 
 use super::deadpool::{self, Managed, what_label_says};
-use super::{Driver, Session, Source, Sql, Step};
+use super::{Driver, Reach, Session, Source, Sql, Step};
 use crate::call::Begin;
 use crate::fault::{Fault, What};
 
@@ -32,6 +32,9 @@ macro_rules! driver {
             type Transaction<'c> = AsyncPgConnection;
             type Pooled = $pooled;
             type Open<'c> = &'c mut AsyncPgConnection;
+
+            // `get_result` and `first` return at the first row, and drop any error after it.
+            const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
 
             fn checkout(&self, _: bool) -> Step<'_, Box<$pooled>> {
                 Box::pin($checkout(self))

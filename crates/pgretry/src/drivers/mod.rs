@@ -24,6 +24,9 @@ use crate::fault::Fault;
 
 pub(crate) type Step<'a, T> = BoxFuture<'a, Result<T, Fault>>;
 
+pub(crate) type Reach<D> =
+    for<'a, 'c> fn(&'a mut <D as Driver>::Open<'c>) -> &'a mut <D as Driver>::Connection;
+
 /// Fails in a transaction that is aborted (25P02) or over (25P01), where COMMIT would not.
 pub(crate) const GUARD: &str = "SAVEPOINT pgretry_guard";
 /// The guard, for when more statements follow.
@@ -57,6 +60,11 @@ pub trait Driver: Source + Clone {
     /// Holds an open transaction.
     #[doc(hidden)]
     type Open<'c>: Send;
+
+    /// Set for a driver whose usual calls stop reading before an autocommit has succeeded. Its
+    /// `statement` runs in a transaction, on the connection that this finds there.
+    #[doc(hidden)]
+    const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = None;
 
     #[doc(hidden)]
     fn checkout(&self, for_transaction: bool) -> Step<'_, Box<Self::Pooled>>;

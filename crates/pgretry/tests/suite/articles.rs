@@ -6,7 +6,8 @@ use pgretry_lab::{Fault, Point, ServerError};
 
 use crate::support::{End, PAY, Pool, Rig, Verb, brisk, run};
 
-on_each_driver!(errors_before_commit, errors_at_commit, errors_in_autocommit);
+on_each_driver!(errors_before_commit, errors_at_commit, errors_in_a_read);
+on_each_driver!(@autocommit errors_in_a_statement);
 
 #[derive(Clone, Copy)]
 struct Handling {
@@ -142,15 +143,22 @@ async fn errors_at_commit<D: Pool>() {
     }
 }
 
-async fn errors_in_autocommit<D: Pool>() {
+async fn errors_in_a_read<D: Pool>() {
+    let trial = Trial::<D>::new(Witness::Ledger).await;
+    for case in cases() {
+        let seen = if case.handling.retried { (End::Ok, 2, 0) } else { RETURNED };
+        trial.expect((Verb::Read, false), the_work(), &case.instead_of_running, seen).await;
+    }
+}
+
+async fn errors_in_a_statement<D: Pool>() {
     let trial = Trial::<D>::new(Witness::Ledger).await;
     for Case { handling, instead_of_running, after_running, .. } in cases() {
-        let (read, idempotent) = match handling {
-            Handling { retried: true, .. } => ((End::Ok, 2, 0), RERUN),
-            Handling { doubtful: true, .. } => (RETURNED, (End::IN_DOUBT, 1, 0)),
-            Handling { .. } => (RETURNED, RETURNED),
+        let idempotent = match handling {
+            Handling { retried: true, .. } => RERUN,
+            Handling { doubtful: true, .. } => (End::IN_DOUBT, 1, 0),
+            Handling { .. } => RETURNED,
         };
-        trial.expect((Verb::Read, false), the_work(), &instead_of_running, read).await;
         trial.expect((Verb::Statement, true), the_work(), &instead_of_running, idempotent).await;
         let (fault, seen) = match handling.doubtful {
             true => (after_running, (End::IN_DOUBT, 1, 1)),

@@ -1,17 +1,19 @@
 //! `read` and `statement`, which have no witness.
 
 use anyhow::anyhow;
-use pgretry::Witness;
+use pgretry::{FailureKind, Witness};
 use pgretry_lab::{Fault, Point, ServerError};
 
-use crate::support::{COUNT, DieselDeadpool, End, PAY, Pool, Rig, SeaOrm, Sqlx, TokioPostgres};
+use crate::support::{
+    COUNT, DieselBb8, DieselDeadpool, End, PAY, Pool, Rig, SeaOrm, Sqlx, TokioPostgres,
+};
 use crate::support::{Verb, brisk, run};
 
-on_each_driver!(
+on_each_driver!(a_conflict_that_follows_the_returned_row_is_rerun);
+on_each_driver!(@autocommit
     a_lost_reply_is_unknown_and_replayed_only_if_idempotent,
     a_fatal_error_is_unknown_whatever_its_code,
     a_row_that_does_not_decode_follows_a_commit,
-    a_conflict_at_the_statements_commit_is_rerun,
 );
 
 async fn a_lost_reply_is_unknown_and_replayed_only_if_idempotent<D: Pool>() {
@@ -49,15 +51,15 @@ async fn a_row_that_does_not_decode_follows_a_commit<D: Pool>() {
     assert_eq!((result, rig.payments().await), (End::IN_DOUBT, 1));
 }
 
-async fn a_conflict_at_the_statements_commit_is_rerun<D: Pool>() {
+async fn a_conflict_that_follows_the_returned_row_is_rerun<D: Pool>() {
     let rig = Rig::new().await;
     rig.sql("CREATE SEQUENCE commits").await;
     rig.at_commit("IF nextval('commits') = 1 THEN RAISE serialization_failure; END IF").await;
     let db = rig.db_with::<D>(Witness::Auto, brisk()).await;
 
-    run(db.with(), Verb::Statement, PAY).await.is(End::Ok, 2);
+    assert_eq!(returning(&db, "n").await, End::Ok);
 
-    assert_eq!(rig.payments().await, 1);
+    assert_eq!((rig.number("SELECT last_value FROM commits").await, rig.payments().await), (2, 1));
 }
 
 async fn returning<D: Pool>(db: &pgretry::Db<D>, column: &str) -> End {
@@ -66,33 +68,42 @@ async fn returning<D: Pool>(db: &pgretry::Db<D>, column: &str) -> End {
 }
 
 #[tokio::test]
-async fn an_error_that_follows_the_returned_row_is_seen() {
-    use diesel_async::RunQueryDsl;
+async fn calls_that_want_one_row_see_an_error_that_follows_it() {
+    use ::sea_orm::{ConnectionTrait, DbBackend, Statement};
 
+    const SQL: &str = "INSERT INTO payment DEFAULT VALUES RETURNING n";
     let rig = Rig::new().await;
     rig.at_commit("RAISE check_violation").await;
 
-    assert_eq!(returning(&rig.db::<Sqlx>().await, "n").await, End::Own);
-    assert_eq!(returning(&rig.db::<TokioPostgres>().await, "n").await, End::Own);
-    assert_eq!(returning(&rig.db::<SeaOrm>().await, "n").await, End::Own);
-    let diesel = rig.db::<DieselDeadpool>().await;
-    let all_rows = diesel.statement(async |conn| {
-        let sql = format!("{PAY} RETURNING n");
-        diesel::dsl::sql::<diesel::sql_types::BigInt>(&sql).get_results::<i64>(conn).await
-    });
-    assert_eq!(End::of(&all_rows.await), End::Own);
+    let db = rig.db::<Sqlx>().await;
+    assert_eq!(returning(&db, "n").await, End::Own);
+    let optional = db.statement(async |conn| ::sqlx::query(SQL).fetch_optional(conn).await);
+    assert_eq!(End::of(&optional.await), End::Own);
+
+    let db = rig.db::<TokioPostgres>().await;
+    assert_eq!(returning(&db, "n").await, End::Own);
+    assert_eq!(End::of(&db.statement(async |conn| conn.query_opt(SQL, &[]).await).await), End::Own);
+
+    // What an entity's `insert` and `one` come down to.
+    let db = rig.db::<SeaOrm>().await;
+    let statement = Statement::from_string(DbBackend::Postgres, SQL);
+    let one = db.statement(async |conn| conn.query_one_raw(statement).await);
+    assert_eq!(End::of(&one.await), End::Own);
+
+    let rejected = End::not_committed(FailureKind::Rejected);
+    assert_eq!(returning(&rig.db::<DieselDeadpool>().await, "n").await, rejected);
     assert_eq!(rig.payments().await, 0);
 }
 
-/// When this fails, Diesel has been mended: take the warning out of `Db::statement` and the docs.
 #[tokio::test]
-async fn diesels_get_result_does_not_read_to_the_end() {
+async fn diesels_statement_is_a_transaction_with_a_witness() {
     let rig = Rig::new().await;
-    rig.at_commit("RAISE check_violation").await;
+    let db = rig.db_with::<DieselBb8>(Witness::Auto, brisk()).await;
+    let cut = rig.relay.inject(Point::Commit, Fault::CutAfter);
 
-    let end = returning(&rig.db::<DieselDeadpool>().await, "n").await;
-
-    assert_eq!((end, rig.payments().await), (End::Ok, 0));
+    run(db.with(), Verb::Statement, PAY).await.is(End::Ok, 1);
+    assert_eq!(returning(&db, "'text'::text").await, End::Own);
+    assert_eq!((cut.fired(), rig.payments().await), (1, 1));
 }
 
 #[tokio::test]

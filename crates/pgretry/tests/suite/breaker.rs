@@ -8,7 +8,7 @@ use pgretry::{BreakerState, Db, FailureKind, Witness};
 use pgretry_lab::{Fault, Point, wait_until};
 
 use crate::support::{
-    COUNT, End, NEVER, PAY, Pool, Rig, Sqlx, Verb, brisk, run, transact, widening,
+    COUNT, End, NEVER, PAY, Pool, Rig, SeaOrm, Sqlx, Verb, brisk, run, transact, widening,
 };
 
 on_each_driver!(a_busy_pool_is_not_an_outage, a_connection_that_turned_read_only_is_replaced);
@@ -136,4 +136,20 @@ async fn a_connection_that_turned_read_only_is_replaced<D: Pool>() {
     transact(db.with(), &format!("SET TRANSACTION READ ONLY; {PAY}")).await.is(End::Own, 1);
 
     assert_eq!(rig.payments().await, 2);
+}
+
+#[tokio::test]
+async fn sea_orms_statement_that_got_no_connection_did_not_commit() {
+    for patience in widening() {
+        let rig = Rig::new().await;
+        let options = ::sqlx::postgres::PgPoolOptions::new().max_connections(1);
+        let pool = options.acquire_timeout(patience * 3).connect_lazy(&rig.relay.url()).unwrap();
+        let builder = Db::builder(SeaOrm::from(pool.clone())).schema(&rig.schema);
+        let db = builder.policy(brisk().build().unwrap()).build().unwrap();
+        let looked = run(db.with(), Verb::Read, "SELECT 1").await.end == End::Ok;
+        let (true, Ok(_in_use)) = (looked, pool.acquire().await) else { continue };
+
+        run(db.with(), Verb::Statement, PAY).await.is(End::not_committed(FailureKind::PoolBusy), 1);
+        break;
+    }
 }

@@ -10,6 +10,7 @@ on_each_driver!(
     a_late_commit_fails_against_the_fence,
     xid_waits_for_a_late_commit,
     a_fatal_error_is_in_doubt_whatever_its_code,
+    doubt_in_detail_is_heard,
     a_key_recovers_its_own_lost_reply,
 );
 
@@ -63,6 +64,17 @@ async fn a_fatal_error_is_in_doubt_whatever_its_code<D: Pool>() {
     transact(db.with(), PAY).await.is(End::Ok, 1);
 
     assert_eq!((fatal.fired(), rig.payments().await), (1, 1));
+}
+
+async fn doubt_in_detail_is_heard<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Ledger, brisk()).await;
+    let error = ServerError::new("40001", "could not serialize access").detail("it has expired");
+    let expired = rig.relay.inject(Point::Commit, Fault::ErrorAfter(error));
+
+    transact(db.with(), PAY).await.is(End::Ok, 1);
+
+    assert_eq!((expired.fired(), rig.payments().await), (1, 1));
 }
 
 async fn a_key_recovers_its_own_lost_reply<D: Pool>() {
@@ -126,4 +138,15 @@ async fn an_error_that_says_committed_has_that_outcome() {
     transact(db.with(), PAY).await.is(End::Failed(FailureKind::Rejected, Outcome::Committed), 1);
 
     assert_eq!(rig.payments().await, 1);
+}
+
+#[tokio::test]
+async fn a_trigger_that_raises_the_code_for_committed_is_not_believed() {
+    let rig = Rig::new().await;
+    rig.at_commit("RAISE SQLSTATE 'XXA00'").await;
+    let db = rig.db_with::<Sqlx>(Witness::Ledger, brisk()).await;
+
+    transact(db.with(), PAY).await.is(End::not_committed(FailureKind::Rejected), 1);
+
+    assert_eq!(rig.payments().await, 0);
 }

@@ -92,7 +92,7 @@ async fn a_conflict_at_commit_is_rerun_on_the_same_connection<D: Pool>() {
         transact(db.with(), PAY).await.is(End::Ok, 2);
         assert_eq!(rig.payments().await, 1);
 
-        run(db.with(), Verb::Statement, PAY).await.is(End::Ok, 1);
+        run(db.with(), Verb::Read, PAY).await.is(End::Ok, 1);
         assert_eq!((rig.payments().await, backend().await), (2, before), "with {witness}");
     }
 }

@@ -18,7 +18,8 @@ async fn assert_clean<D: Pool>(rig: &Rig, db: &pgretry::Db<D>) {
     rig.wait_for_sessions(0, "(xact_start IS NOT NULL OR state LIKE 'idle in%')").await;
     let marks = "SELECT count(*) FROM payment WHERE n = 7";
     let before = rig.number(marks).await;
-    run(db.with(), Verb::Statement, "INSERT INTO payment VALUES (7)").await.is(End::Ok, 1);
+    // `read` is the one verb that is autocommit with every driver.
+    run(db.with(), Verb::Read, "INSERT INTO payment VALUES (7)").await.is(End::Ok, 1);
     assert_eq!(rig.number(marks).await, before + 1);
 }
 
@@ -83,4 +84,28 @@ async fn a_call_dropped_during_commit_hands_over_its_ticket() {
     let heard = heard.lock().unwrap().clone();
     let [Some(ticket)] = &heard[..] else { panic!("only the second is in doubt: {heard:?}") };
     assert_eq!((db.resolve(ticket).await.unwrap(), rig.payments().await), (Outcome::Committed, 1));
+}
+
+/// SeaORM has no way to close a connection.
+mod except_sea_orm {
+    on_each_driver!(@one sqlx Sqlx a_spent_connection_is_closed_although_it_answers);
+    on_each_driver!(@one tokio_postgres TokioPostgres a_spent_connection_is_closed_although_it_answers);
+    on_each_driver!(@one diesel_bb8 DieselBb8 a_spent_connection_is_closed_although_it_answers);
+
+    use super::*;
+
+    async fn a_spent_connection_is_closed_although_it_answers<D: Pool>() {
+        let rig = Rig::new().await;
+        let db = rig.db_with::<D>(Witness::Ledger, brisk()).await;
+        let pid = "SELECT pg_backend_pid()::bigint";
+        let backend = async || db.read(async |conn| D::number_on(conn, pid).await).await.unwrap();
+
+        for verb in [Verb::Transaction, Verb::Read] {
+            let before = backend().await;
+            let error = pgretry_lab::ServerError::new("08006", "connection failure");
+            rig.relay.inject(Point::statement("payment"), Fault::Error(error));
+            run(db.with(), verb, "TABLE payment").await.is(End::Ok, 2);
+            assert_ne!(backend().await, before);
+        }
+    }
 }

@@ -147,3 +147,16 @@ async fn an_option_that_the_verb_cannot_honour_is_refused_by_name() {
         assert!(message.contains(name), "{message}");
     }
 }
+
+#[tokio::test]
+async fn an_earlier_attempts_error_is_not_given_as_the_cause() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<Sqlx>(Witness::Ledger, brisk()).await;
+    rig.relay.inject(Point::statement(PAY), Fault::Error(ServerError::new("40P01", "the first")));
+    rig.relay.inject(Point::Commit, Fault::Error(ServerError::new("23505", "the last")));
+
+    let ran = transact(db.with(), PAY).await;
+
+    let cause = ran.is(End::not_committed(FailureKind::Rejected), 2).failure().source().unwrap();
+    assert!(cause.to_string().contains("the last"), "{cause}");
+}

@@ -55,7 +55,7 @@ async fn a_closure_that_ends_the_transaction_is_unknown_and_not_rerun<D: Pool>()
             assert_eq!((ran.failure().ticket(), rig.payments().await), (None, paid));
             // A token that committed alone would vouch for work that was rolled back.
             assert_eq!(rig.number("SELECT count(*) FROM commit_ledger").await, 0);
-            run(db.with(), Verb::Statement, "DELETE FROM payment").await.is(End::Ok, 1);
+            run(db.with(), Verb::Read, "DELETE FROM payment").await.is(End::Ok, 1);
         }
     }
 }

@@ -1,14 +1,14 @@
 //! What a call costs on the wire, beside the driver's own transaction.
 
+use ::sea_orm::{ConnectionTrait, TransactionTrait};
 use diesel_async::AsyncConnection;
 use futures_util::future::BoxFuture;
 use pgretry::Witness;
-use ::sea_orm::{ConnectionTrait, TransactionTrait};
 
 use crate::support::{DieselBb8, DieselDeadpool, End, NEVER, PAY, Pool, Rig, SeaOrm, Sqlx};
 use crate::support::{TokioPostgres, Verb, brisk, run, transact};
 
-on_each_driver!(a_call_costs_what_the_manual_says, read_and_statement_send_only_the_closures_sql);
+on_each_driver!(a_call_costs_what_the_manual_says, only_diesels_statement_adds_sql_to_autocommit);
 
 trait Plain: Pool {
     /// Those of a plain transaction with one statement; then how many more it takes with the
@@ -108,7 +108,7 @@ async fn a_call_costs_what_the_manual_says<D: Plain>() {
     assert_eq!(counts, D::ROUND_TRIPS);
 }
 
-async fn read_and_statement_send_only_the_closures_sql<D: Pool>() {
+async fn only_diesels_statement_adds_sql_to_autocommit<D: Pool>() {
     let rig = Rig::new().await;
     let db = rig.db_with::<D>(Witness::Ledger, brisk()).await;
     rig.relay.record();
@@ -119,5 +119,9 @@ async fn read_and_statement_send_only_the_closures_sql<D: Pool>() {
     let mut sent = rig.relay.statements();
     // Diesel's pools test a connection at checkout.
     sent.retain(|sql| sql != "SELECT $1");
+    if D::NAME.starts_with("diesel") {
+        assert_eq!(sent.remove(0), "BEGIN");
+        assert!(sent.remove(1).ends_with("; COMMIT"));
+    }
     assert_eq!(sent, [PAY, "TABLE payment"]);
 }

@@ -219,3 +219,35 @@ async fn no_connection_is_held_during_a_sleep() {
         ran = other => assert_eq!(ran.end, End::Ok),
     }
 }
+
+#[tokio::test]
+async fn a_deadline_beyond_the_servers_range_is_no_error() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<Sqlx>(Witness::Ledger, brisk()).await;
+
+    for deadline in [NEVER * 24 * 365, Duration::MAX] {
+        transact(db.with().deadline(deadline), PAY).await.is(End::Ok, 1);
+    }
+    transact(db.with().deadline(Duration::ZERO), PAY).await.is(TOO_LATE, 0);
+}
+
+#[tokio::test]
+async fn a_silent_ping_after_an_error_at_commit_leaves_it_in_doubt() {
+    for limit in widening() {
+        let rig = Rig::new().await;
+        let policy = brisk().step_timeout(limit).build().unwrap();
+        let db = rig.builder::<Sqlx>(1).witness(Witness::None).policy(policy).build().unwrap();
+        if run(db.with(), Verb::Read, "TABLE payment").await.end != End::Ok {
+            continue;
+        }
+        let error = Fault::Error(ServerError::new("40P01", "deadlock detected"));
+        rig.relay.inject(Point::Commit, error);
+        let silence = rig.relay.inject(Point::statement("SELECT 1"), Fault::Silence);
+
+        let ran = transact(db.with(), PAY).await;
+
+        ran.is(End::IN_DOUBT, 1);
+        assert_eq!(silence.fired(), 1);
+        break;
+    }
+}

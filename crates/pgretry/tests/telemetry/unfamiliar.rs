@@ -1,6 +1,6 @@
 //! An error of which nothing is known is logged once, with all that an operator needs.
 
-use pgretry_lab::{Fault, Point, ServerError};
+use pgretry_lab::{Fault, Plan, Point, ServerError};
 use tracing::Level;
 
 use crate::rig::{Rig, call, pay, quick, raise};
@@ -55,6 +55,21 @@ async fn one_at_commit_is_logged_although_the_call_succeeds() {
 
     assert_eq!((fault.fired(), rig.payments().await), (1, 1));
     assert_eq!(rig.seen.only_event(UNFAMILIAR).get("phase"), "commit");
+}
+
+#[tokio::test]
+async fn one_from_the_witness_is_logged_once_however_often_it_is_asked() {
+    let rig = Rig::new().await;
+    let db = rig.db(quick()).await;
+    rig.relay.inject(Point::Commit, Fault::CutAfter);
+    let error = Fault::Error(ServerError::new("XX000", "the disk hiccuped"));
+    let fault = rig.relay.inject_with(Plan::new(Point::statement("ON CONFLICT"), error).times(3));
+
+    pay(call(&db)).await.unwrap();
+
+    assert_eq!((fault.fired(), rig.payments().await), (3, 1));
+    assert_eq!(rig.seen.only_event(UNFAMILIAR).get("db.response.status_code"), "XX000");
+    assert_eq!(rig.seen.count("pgretry_unfamiliar_errors_total", &[]), 1);
 }
 
 #[tokio::test]

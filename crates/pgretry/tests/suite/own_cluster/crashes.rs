@@ -1,15 +1,28 @@
 //! The server crashes while a commit is in doubt.
 
 use pgretry::{Outcome, Ticket, Witness};
-use pgretry_lab::{Cluster, Fault, Point};
+use pgretry_lab::{Cluster, Fault, Point, Replication};
 
 use crate::support::{End, PAY, Rig, Sqlx, brisk, transact};
 
-async fn crash(cluster: &Cluster, rig: &mut Rig, postmaster_survives: bool) {
-    if postmaster_survives {
-        cluster.crash_backend().await.unwrap();
-    } else {
-        cluster.crash().await.unwrap();
+#[derive(Clone, Copy)]
+enum Crash {
+    /// The server's start time stays.
+    Backend,
+    Server,
+    /// After a clean restart the replay position is empty, as it was before.
+    ServerThenRestart,
+}
+
+async fn crash(cluster: &Cluster, rig: &mut Rig, how: Crash) {
+    match how {
+        Crash::Backend => cluster.crash_backend().await.unwrap(),
+        Crash::Server | Crash::ServerThenRestart => {
+            cluster.crash().await.unwrap();
+            cluster.restart().await.unwrap();
+        }
+    }
+    if let Crash::ServerThenRestart = how {
         cluster.restart().await.unwrap();
     }
     rig.judge = rig.connect().await;
@@ -22,13 +35,13 @@ async fn resolve(rig: &Rig, ticket: &Ticket) -> Outcome {
 #[tokio::test]
 async fn an_id_that_was_reused_after_a_crash_is_not_taken_for_a_commit() {
     let cluster = Cluster::builder().setting("autovacuum", "off").start().await.unwrap();
-    for postmaster_survives in [true, false] {
+    for how in [Crash::Backend, Crash::Server, Crash::ServerThenRestart] {
         // An id is reused only if none of its WAL was written out, which is likely but not sure.
         for round in 0.. {
             assert!(round < 20, "no id was ever reused");
             let mut rig = Rig::at(&cluster.url()).await;
             let (ticket, _) = rig.ticket::<Sqlx>(Witness::Xid, Fault::Strand).await;
-            crash(&cluster, &mut rig, postmaster_survives).await;
+            crash(&cluster, &mut rig, how).await;
             for _ in 0..10 {
                 rig.sql("INSERT INTO payment VALUES (0)").await;
             }
@@ -60,7 +73,7 @@ async fn after_a_crash_the_ledger_answers_and_xid_vouches_for_no_commit() {
         tickets.push((rig.ticket::<Sqlx>(witness, fault).await.0, outcome));
     }
 
-    crash(&cluster, &mut rig, false).await;
+    crash(&cluster, &mut rig, Crash::Server).await;
 
     // The last first, while its id is still in the future.
     for (ticket, outcome) in tickets.iter().rev() {
@@ -84,4 +97,24 @@ async fn after_a_crash_the_ledger_answers_and_xid_vouches_for_no_commit() {
     for (ticket, _) in &tickets {
         assert_eq!(resolve(&elsewhere, ticket).await, Outcome::Unknown, "{ticket}");
     }
+}
+
+#[tokio::test]
+async fn an_id_that_was_reused_on_a_promoted_standby_is_not_taken_for_a_commit() {
+    let primary = Cluster::builder().setting("autovacuum", "off").start().await.unwrap();
+    let rig = Rig::at(&primary.url()).await;
+    let db = rig.db_with::<Sqlx>(Witness::Xid, Rig::hasty()).await;
+    let standby = primary.standby(Replication::Asynchronous).await.unwrap();
+    standby.stop().await.unwrap();
+    let (ticket, _) = rig.ticket_from(&db, Fault::CutAfter).await;
+    primary.crash().await.unwrap();
+    standby.restart().await.unwrap();
+    standby.promote().await.unwrap();
+    let survivor = Rig::at(&standby.url()).await;
+    for _ in 0..10 {
+        survivor.sql(PAY).await;
+    }
+
+    let lost = survivor.number(&format!("SELECT count(*) FROM {}.payment", rig.schema)).await == 0;
+    assert_eq!((lost, resolve(&survivor, &ticket).await), (true, Outcome::Unknown));
 }

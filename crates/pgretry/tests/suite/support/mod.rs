@@ -19,6 +19,12 @@ macro_rules! on_each_driver {
         on_each_driver!(@one diesel_bb8 DieselBb8 $($test)+);
         on_each_driver!(@one sea_orm SeaOrm $($test)+);
     };
+    // Diesel's `statement` is a transaction.
+    (@autocommit $($test:ident),+ $(,)?) => {
+        on_each_driver!(@one with_sqlx Sqlx $($test)+);
+        on_each_driver!(@one with_tokio_postgres TokioPostgres $($test)+);
+        on_each_driver!(@one with_sea_orm SeaOrm $($test)+);
+    };
     (@one $module:ident $pool:ident $($test:ident)+) => {
         mod $module {
             $(
