@@ -185,6 +185,22 @@ fn a_waiting_call_follows_soon_after_anothers_probe_succeeds() {
 }
 
 #[test]
+fn a_waiting_call_keeps_its_pause_and_wakes_when_a_hung_probe_loses_its_slot() {
+    let policy = Policy::default();
+    let mut bench = Bench::new(&policy);
+    let mut waiting = bench.call(Effect::AtMostOnce);
+    bench.fail(&mut waiting, lost(Phase::Work));
+    outage(&mut bench, 9);
+    bench.now += secs(5);
+    let _hung = next_probe(&mut bench);
+    let pause = bench.next(&mut waiting);
+    assert_eq!(bench.next(&mut waiting), pause);
+    bench.now += ms(4990);
+    assert_eq!(bench.next(&mut waiting), Step::Sleep(ms(10)));
+    assert!(bench.attempt(&mut waiting).probe);
+}
+
+#[test]
 fn there_is_exactly_one_probe() {
     let policy = Policy::default();
     let (mut bench, _probe) = probing(&policy);

@@ -194,3 +194,28 @@ fn reports_out_of_turn_do_not_change_an_ending() {
     call.abandon(bench.now, &mut bench.breaker);
     assert_eq!(bench.next(&mut call), ending);
 }
+
+#[test]
+fn an_attempt_that_ended_in_doubt_cannot_be_reported_again_as_rolled_back() {
+    let policy = Policy::default();
+    let committed_early = ServerError::new("XXA00", "transaction committed but");
+    for doubt in [lost(Phase::Commit), setback(Cause::Server(&committed_early), Phase::Work)] {
+        let mut bench = Bench::new(&policy);
+        let mut call = bench.plan(write());
+        bench.attempt(&mut call);
+        bench.report(&mut call, doubt);
+        bench.report(&mut call, conflict());
+        assert_eq!(bench.next(&mut call), failure(Stop::Unresolved, Unknown));
+    }
+}
+
+#[test]
+fn a_last_attempt_that_the_deadline_cuts_short_blames_the_deadline() {
+    let policy = Policy::builder().transient_attempts(1).deadline(secs(2)).build().unwrap();
+    let mut bench = Bench::new(&policy);
+    let mut call = bench.plan(write());
+    bench.attempt(&mut call);
+    bench.now += secs(2);
+    bench.report(&mut call, setback(Cause::TimedOut, Phase::Work));
+    assert_eq!(bench.next(&mut call), failure(Stop::DeadlineExceeded, NotCommitted));
+}
