@@ -107,12 +107,15 @@ pub(crate) async fn install(shared: &Arc<Shared>, spec: Spec) -> Result<(), Fail
 struct Install;
 
 impl Work for Install {
-    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
+    fn attempt<'a>(&'a mut self, attempt: Attempt<'a>) -> Step<'a, ()> {
         Box::pin(async move {
             let shared = attempt.shared;
-            let (node, _) = attempt.find_node().await?;
+            // Not `find_node`, which would log a choice of witness that is about to change.
+            let node = shared.nodes.writer(shared, attempt.terms.probe).await?;
+            attempt.progress.node = Some(node.index);
             let mut side = node.side(shared).await?;
             let Look { engine, installed, .. } = Look::take(&mut side, shared).await?;
+            attempt.progress.engine = Some(engine);
             match (installed.version, installed.ledger) {
                 // A role that may use the tables need not be allowed to create them.
                 (Some(VERSION), _) if installed.complete => return Ok(()),

@@ -1,7 +1,11 @@
 //! Creating pgretry's tables.
 
+use std::cell::Cell;
+use std::sync::{Arc, Mutex};
+
 use futures_util::future::join_all;
 use pgretry::{Db, Engine, FailureKind, Outcome, install_sql};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::common::*;
 use crate::support::{Pool, Rig, Sqlx};
@@ -68,4 +72,35 @@ async fn a_name_that_is_not_plain_is_refused() {
     for scope in ["", "a\0", "a\n", &"a".repeat(64)] {
         mentions(builder().commit_scope(scope).build().unwrap_err(), "commit_scope: must");
     }
+}
+
+/// Collects the `witness` field of each event.
+struct Witnesses(Arc<Mutex<Vec<String>>>);
+
+impl<S: tracing::Subscriber> Layer<S> for Witnesses {
+    fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
+        event.record(&mut |field: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+            if field.name() == "witness" && HEARD.get() {
+                self.0.lock().unwrap().push(format!("{value:?}"));
+            }
+        });
+    }
+}
+
+thread_local! {
+    /// The subscriber is global, since other threads would race with a local one for the call sites.
+    static HEARD: Cell<bool> = const { Cell::new(false) };
+}
+
+#[tokio::test]
+async fn a_first_start_logs_only_the_witness_that_it_will_use() {
+    let logged = Arc::new(Mutex::new(Vec::new()));
+    let subscriber = tracing_subscriber::registry().with(Witnesses(logged.clone()));
+    tracing::subscriber::set_global_default(subscriber).unwrap();
+    HEARD.set(true);
+
+    Rig::new().await.db::<Sqlx>().await;
+
+    HEARD.set(false);
+    assert_eq!(logged.lock().unwrap().concat().trim_matches('"'), "ledger");
 }
