@@ -70,6 +70,7 @@ fn the_promise_holds_and_so_do_the_limits() {
 fn every_hazard_and_every_ending_occurs_in_the_usual_seeds() {
     let mut missing = vec![
         "messages lost or late",
+        "crashes, failovers and switchovers",
         "late commits fenced",
         "commits refused as expired",
         "local commits lost in a failover",
