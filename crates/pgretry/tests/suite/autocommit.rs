@@ -103,6 +103,9 @@ async fn diesels_statement_is_a_transaction_with_a_witness() {
 
     run(db.with(), Verb::Statement, PAY).await.is(End::Ok, 1);
     assert_eq!(returning(&db, "'text'::text").await, End::Own);
+    let second_row_fails = "SELECT 1::bigint / (2 - n) FROM generate_series(1, 2) n";
+    let first_row = db.statement(async |conn| DieselBb8::number_on(conn, second_row_fails).await);
+    assert_eq!(End::of(&first_row.await), End::not_committed(FailureKind::AbortedTransaction));
     assert_eq!((cut.fired(), rig.payments().await), (1, 1));
 }
 

@@ -51,7 +51,8 @@ macro_rules! borrows {
                 let attempt = paid.await.unwrap();
                 let total = db.read(async |conn| {
                     let sql = format!("SELECT sum(n)::bigint FROM {table}");
-                    Ok(<$pool>::number_on(conn, &sql).await?)
+                    let total = <$pool>::number_on(conn, &sql).await?;
+                    Ok(total)
                 });
                 format!("{} on attempt {attempt}", total.await.unwrap())
             }

@@ -88,7 +88,7 @@ impl Sweeper {
         // The test's own sessions may still hold locks, since its runtime is blocked here.
         let sql = format!(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-             WHERE application_name = '{schema}';
+             WHERE application_name IN ('{schema}', '{schema}_direct');
              SET lock_timeout = '10s';
              DROP SCHEMA {schema} CASCADE"
         );

@@ -31,7 +31,7 @@ impl Rig {
 
     /// Another connection that goes past the relay.
     pub(crate) async fn connect(&self) -> Client {
-        connect(&self.url).await.unwrap()
+        connect(&format!("{}&application_name={}_direct", self.url, self.schema)).await.unwrap()
     }
 
     /// Waits until this many of the pools' sessions meet a condition on `pg_stat_activity`.
