@@ -69,7 +69,7 @@ async fn with_full_jitter((db, rows): Bank) -> Result<Ended> {
     transfer(db.with(), rows).await
 }
 
-async fn transfer(options: Options<'_, Pool, tokio_postgres::Error>, rows: i32) -> Result<Ended> {
+async fn transfer(options: Options<'_, Pool>, rows: i32) -> Result<Ended> {
     let one = fastrand::i32(1..=rows);
     let other = (one + fastrand::i32(0..rows - 1)) % rows + 1;
     // In a fixed order, since PostgreSQL takes a second to find a deadlock.

@@ -81,7 +81,7 @@ async fn in_a_transaction<D: Bare>(pool: &D, load: Load, admin: &Client) -> Resu
     ])
 }
 
-async fn transaction<D: Bare>(options: Options<'_, D, D::Error>, load: Load) -> Result<Ended> {
+async fn transaction<D: Bare>(options: Options<'_, D>, load: Load) -> Result<Ended> {
     committed(options.transaction(async |tx| D::in_tx(tx, load).await).await)
 }
 

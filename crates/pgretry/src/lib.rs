@@ -29,6 +29,8 @@
 //! | [`Db::read`] | queries, without BEGIN | it runs again |
 //! | [`Db::statement`] | one write, without BEGIN | unknown, unless [idempotent](Options::idempotent) |
 //!
+//! With Diesel, `statement` runs as a transaction.
+//!
 //! [`Db::with`] sets a call's options, [`Db::with_error`] the closures' error type, and
 //! [`Db::builder`] the nodes and the [`Policy`].
 //!
