@@ -262,9 +262,11 @@ pub enum FailureKind {
     Rejected,
     /// An attempt may have committed, and nothing could tell.
     InDoubt,
-    /// The closure ignored a statement's error and returned `Ok`, so nothing could commit.
+    /// The closure ignored a statement's error and returned `Ok`, or left a nested transaction
+    /// open, so nothing could commit.
     AbortedTransaction,
-    /// The closure sent COMMIT or ROLLBACK itself.
+    /// The transaction ended inside the closure: it sent COMMIT or ROLLBACK, or a nested
+    /// transaction of sqlx or SeaORM could not begin.
     TransactionEnded,
     /// A write was called inside another call's closure, which could repeat it.
     Nested,

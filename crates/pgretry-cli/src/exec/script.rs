@@ -183,6 +183,10 @@ impl Reader<'_> {
                     "line {line}: SET TRANSACTION is transaction control; put its modes on BEGIN"
                 );
             }
+            // Under BEGIN READ ONLY nobody would ask what became of a write.
+            ["SET" | "RESET", ..] if tokens.iter().take(3).any(names_read_only) => {
+                bail!("line {line}: transaction_read_only is a mode; put it on BEGIN");
+            }
             ["COPY", ..] if copies_with_client(tokens) => {
                 bail!(
                     "line {line}: COPY with STDIN or STDOUT is not supported; use INSERT or SELECT"
@@ -223,4 +227,8 @@ fn copies_with_client(tokens: &[Token<'_>]) -> bool {
     tokens.array_windows().any(|[direction, target]| {
         (direction.is("FROM") || direction.is("TO")) && (target.is("STDIN") || target.is("STDOUT"))
     })
+}
+
+fn names_read_only(token: &Token<'_>) -> bool {
+    token.text.trim_matches('"').eq_ignore_ascii_case("transaction_read_only")
 }

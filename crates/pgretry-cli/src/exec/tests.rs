@@ -37,6 +37,8 @@ const CONTROL: &[&str] = &[
     "START /* */ TRANSACTION",
     "PREPARE TRANSACTION 'x'",
     "SET LOCAL TRANSACTION READ ONLY",
+    "SET transaction_read_only = off",
+    "RESET \"transaction_read_only\"",
     "COPY t (a) FROM stdin",
     "COPY (SELECT 1) TO STDOUT",
     "\\connect other",

@@ -65,6 +65,11 @@ pub(super) fn doubts() -> Vec<Value> {
             "unless": [],
         }),
         json!({
+            "why": "lock_timeout is a signal, which the server may only notice after it has committed.",
+            "when": { "sqlstates": ["55P03"] },
+            "unless": [{ "message_starts_with": "could not obtain lock" }],
+        }),
+        json!({
             "why": "Under a PGD commit scope, other nodes may have committed.",
             "when": { "mentions": ["commit scope", "commit_scope"] },
             "unless": [],

@@ -73,7 +73,8 @@ async fn the_json_alone_gives_the_same_decisions() {
 /// Each code of the table with each message that could matter to it, and with words of doubt.
 fn errors(policy: &Policy) -> Vec<ServerError> {
     const WORDS: &str = "nothing,could not serialize,it could not serialize,Could not serialize,\
-        Expired,expiry,TIMEOUT,timed out,deadline,commit scope,bdr.commit_scope,abort,unknown";
+        Expired,expiry,TIMEOUT,timed out,deadline,commit scope,bdr.commit_scope,abort,unknown,\
+        could not obtain lock";
     let listed = policy.rules().flat_map(|rule| rule.sqlstates()).filter(|code| *code != "*");
     let mut errors = Vec::new();
     for code in listed.chain(["ZZ999", "40999", "P0999"]).map(|code| format!("{code:9<5}")) {

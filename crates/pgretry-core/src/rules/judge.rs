@@ -69,6 +69,8 @@ impl ServerError {
         let is_conflict = matches!(self.sqlstate(), "40001" | "YB001");
         self.fatal
             || (is_conflict && self.speaks_of(&EXPIRY))
+            // lock_timeout is a signal, which the server may only notice after it has committed.
+            || (self.sqlstate == "55P03" && !self.message.starts_with("could not obtain lock"))
             || self.speaks_of(&["commit scope", "commit_scope"])
             || (engine == Engine::Pgd && !self.is_rollback_on_pgd())
     }

@@ -14,7 +14,8 @@ fn a_rule_or_a_new_class_retries_a_permanent_error() {
     let added = with_rule(CustomRule::new("busy", "55p03", Class::Conflict)).unwrap();
     let changed = Policy::builder().reclassify("lock_not_available", Class::Conflict);
     for policy in [added, changed.build().unwrap()] {
-        assert_handled(&judge(&policy, &ServerError::new("55P03", "no lock")), CONFLICT);
+        let busy = ServerError::new("55P03", "could not obtain lock on row");
+        assert_handled(&judge(&policy, &busy), CONFLICT);
         assert_handled(&judge(&policy, &ServerError::new("55006", "in use")), PERMANENT);
     }
 }

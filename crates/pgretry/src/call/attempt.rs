@@ -27,6 +27,8 @@ pub(crate) struct Progress {
     pub(crate) engine: Option<Engine>,
     pub(crate) waiting_for_turn: bool,
     pub(crate) held_key: bool,
+    /// The transaction ended inside the closure, whose later statements each committed.
+    pub(crate) ended_early: bool,
     /// Whom to ask if the reply to COMMIT leaves doubt.
     pub(crate) doubt: Option<Doubt>,
 }
@@ -39,6 +41,7 @@ impl Progress {
             engine,
             waiting_for_turn: false,
             held_key: false,
+            ended_early: false,
             doubt: None,
         }
     }

@@ -3,6 +3,7 @@
 mod attempt;
 mod autocommit;
 mod begin;
+mod guard;
 mod job;
 mod nesting;
 mod retry_loop;

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use super::attempt::Progress;
-use super::{Attempt, Spec, Work, nesting};
+use super::{Attempt, Spec, Work, guard, nesting};
 use crate::error::Details;
 use crate::fault::{Fault, What, within};
 use crate::shared::Shared;
@@ -172,8 +172,12 @@ impl<'a> Running<'a> {
         }
     }
 
-    async fn failed(&mut self, fault: Fault) {
+    async fn failed(&mut self, mut fault: Fault) {
         let (shared, progress) = (self.shared, &mut self.progress);
+        if progress.ended_early && self.spec.effect() != Effect::ReadOnly {
+            progress.phase = Phase::Commit;
+            fault = guard::ended_early(fault);
+        }
         if fault.what == What::Application {
             // The closure ended the transaction, so no witness speaks for its work.
             progress.doubt = None;

@@ -6,9 +6,10 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use pgretry_core::Phase;
 
+use super::guard::{Watched, found_no_transaction, read_guard};
 use super::nesting::{self, WorkError};
 use super::{Attempt, Begin, Ended, Spec, TxJob, Work, run};
-use crate::drivers::{Sql, Step};
+use crate::drivers::{Session, Sql, Step};
 use crate::fault::{Fault, What, within};
 use crate::nodes::{Look, Node};
 use crate::shared::Shared;
@@ -117,10 +118,17 @@ async fn begin_to_end<D: Driver>(
     let open = within(limits.step_timeout, D::begin(pooled, begin)).await.map_err(Left::Dirty)?;
     attempt.progress.phase = Phase::Work;
     let mut tx = Tx { open, attempt: attempt.terms.number };
-    match work(attempt, &mut tx, job, bookkeeping).await {
+    let worked = work(attempt, &mut tx, job, bookkeeping).await;
+    let open = { tx }.open;
+    match worked {
         Ok(prelude) => {
             let guarded = prelude.is_some();
-            match within(limits.commit_timeout, D::commit(tx.open, prelude)).await {
+            let committed = within(limits.commit_timeout, D::commit(open, prelude)).await;
+            match committed {
+                Ok(()) if !guarded && pooled.sql().in_transaction() == Some(true) => {
+                    let why = "the closure left a nested transaction open, so nothing committed";
+                    Err(Left::Dirty(Fault::refused(FailureKind::AbortedTransaction, why)))
+                }
                 Ok(()) => Ok(Claimed::Yes),
                 Err(fault) if guarded => Err(Left::Unchecked(read_guard(
                     witness::read_commit_error(fault, attempt.shared),
@@ -129,15 +137,19 @@ async fn begin_to_end<D: Driver>(
             }
         }
         Err(Halt::Own(fault)) if attempt.spends_connection(&fault) => Err(Left::Dirty(fault)),
-        Err(halt) => match (halt, within(limits.step_timeout, D::rollback(tx.open)).await) {
-            (Halt::Unclaimed, rollback) => rollback.map(|()| Claimed::No).map_err(Left::Dirty),
-            (Halt::Own(fault), Ok(())) => Err(Left::RolledBack(fault)),
-            (Halt::Own(fault), Err(_)) => Err(Left::Dirty(fault)),
-            (Halt::Closure(error), Ok(())) => {
-                Err(Left::RolledBack(judge(error, What::Application)))
+        Err(halt) => {
+            let rollback = within(limits.step_timeout, D::rollback(open)).await;
+            attempt.progress.ended_early |= rollback.as_ref().is_err_and(found_no_transaction);
+            match (halt, rollback) {
+                (Halt::Unclaimed, rollback) => rollback.map(|()| Claimed::No).map_err(Left::Dirty),
+                (Halt::Own(fault), Ok(())) => Err(Left::RolledBack(fault)),
+                (Halt::Own(fault), Err(_)) => Err(Left::Dirty(fault)),
+                (Halt::Closure(error), Ok(())) => {
+                    Err(Left::RolledBack(judge(error, What::Application)))
+                }
+                (Halt::Closure(error), Err(_)) => Err(Left::Dirty(judge(error, What::Lost))),
             }
-            (Halt::Closure(error), Err(_)) => Err(Left::Dirty(judge(error, What::Lost))),
-        },
+        }
     }
 }
 
@@ -164,14 +176,13 @@ async fn work<D: Driver>(
     if bookkeeping.claim(D::sql(&mut tx.open), attempt).await.map_err(Halt::Own)? == Claimed::No {
         return Err(Halt::Unclaimed);
     }
-    nesting::watch(attempt.shared, job.run(tx)).await.map_err(Halt::Closure)?;
+    let watched = Watched { tx, ended_early: &mut attempt.progress.ended_early };
+    nesting::watch(attempt.shared, job.run(watched.tx)).await.map_err(Halt::Closure)?;
+    drop(watched);
     let sealing = bookkeeping.seal(D::sql(&mut tx.open), attempt.shared);
     let seal = within(attempt.shared.limits.step_timeout, sealing).await.map_err(|fault| {
         let fault = read_guard(fault);
-        if fault.what == What::Application {
-            // The closure's own COMMIT was a commit point.
-            attempt.progress.phase = Phase::Commit;
-        }
+        attempt.progress.ended_early |= fault.what == What::Application;
         Halt::Own(fault)
     })?;
     attempt.enter_commit(seal.doubt).map_err(Halt::Own)?;
@@ -192,20 +203,4 @@ fn begin(attempt: &Attempt<'_>, look: &Look, scope: Option<&str>) -> Begin {
         begin.limit("lock_timeout", limit, look.timeouts.lock);
     }
     begin
-}
-
-/// Reads what the guard's error says of the closure.
-fn read_guard(fault: Fault) -> Fault {
-    match fault.sqlstate() {
-        Some("25P02") => fault.seen_as(What::Refused).blaming(
-            FailureKind::AbortedTransaction,
-            "the closure returned Ok after a statement had failed, so nothing was committed; \
-             pass the error on, or recover through a savepoint",
-        ),
-        Some("25P01") => fault.seen_as(What::Application).blaming(
-            FailureKind::TransactionEnded,
-            "the closure ended the transaction itself; leave COMMIT and ROLLBACK to pgretry",
-        ),
-        _ => fault,
-    }
 }

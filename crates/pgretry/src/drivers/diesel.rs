@@ -17,7 +17,7 @@ use futures_util::future::BoxFuture;
 use pgretry_core::ServerError;
 
 use super::deadpool::{self, Managed, what_label_says};
-use super::{Driver, Reach, Session, Source, Sql, Step};
+use super::{Driver, Reach, Session, Source, Sql, Step, ending_in_commit};
 use crate::call::Begin;
 use crate::fault::{Fault, What};
 
@@ -89,8 +89,7 @@ async fn begin(conn: &mut AsyncPgConnection, how: Begin) -> Result<&mut AsyncPgC
 }
 
 async fn commit(conn: &mut AsyncPgConnection, prelude: Option<String>) -> Result<(), Fault> {
-    let sql = prelude.map_or_else(|| "COMMIT".to_owned(), |prelude| prelude + "; COMMIT");
-    let result = end(conn, &sql).await;
+    let result = end(conn, &ending_in_commit(prelude)).await;
     if result.as_ref().is_err_and(|fault| fault.what == What::Server) {
         // If this fails too, so does the ping that follows.
         let _ = end(conn, "ROLLBACK").await;

@@ -32,6 +32,11 @@ pub(crate) const GUARD: &str = "SAVEPOINT pgretry_guard";
 /// The guard, for when more statements follow.
 pub(crate) const RELEASED_GUARD: &str = "SAVEPOINT pgretry_guard; RELEASE pgretry_guard";
 
+#[cfg(any(feature = "diesel-async", feature = "sea-orm"))]
+fn ending_in_commit(prelude: Option<String>) -> String {
+    prelude.map_or_else(|| "COMMIT".to_owned(), |prelude| prelude + "; COMMIT")
+}
+
 /// A connection pool that a [`Db`](crate::Db) can run on. This trait is sealed.
 ///
 /// | Feature | Pool | [`Tx`](crate::Tx) dereferences to | `read` and `statement` get |
@@ -82,6 +87,7 @@ pub trait Driver: Source + Clone {
     /// transaction is rolled back before the connection's next statement.
     #[doc(hidden)]
     fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()>;
+    /// May fail with 25P01, if the transaction had already ended.
     #[doc(hidden)]
     fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()>;
     /// Recognises the driver's error in one link of a chain of sources.
@@ -120,6 +126,11 @@ pub trait Sql: Send {
     /// `sql`, so whatever varies goes in `params`, and those need an open transaction behind a
     /// pooler.
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>>;
+
+    /// Whether the driver counts a transaction as open, if it keeps count.
+    fn in_transaction(&self) -> Option<bool> {
+        None
+    }
 
     /// The guard, then a query; in one message where the driver can read rows from one.
     fn guarded_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {

@@ -9,7 +9,7 @@ use sea_orm::{
 };
 use sqlx::PgPool;
 
-use super::{Driver, Session, Source, Sql, Step, sqlx_pool};
+use super::{Driver, GUARD, Session, Source, Sql, Step, ending_in_commit, sqlx_pool};
 use crate::call::Begin;
 use crate::fault::{Fault, What};
 
@@ -67,18 +67,25 @@ impl Driver for DatabaseConnection {
         open
     }
 
+    // SeaORM's own `commit` only releases a savepoint, if the closure has kept one open.
     fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
         Box::pin(async move {
-            match prelude {
-                // The empty transaction is for sqlx's ROLLBACK on drop, as in the sqlx driver.
-                Some(prelude) => open.batch(&(prelude + "; COMMIT; BEGIN")).await,
-                None => open.commit().await.map_err(fault),
-            }
+            open.batch(&ending_in_commit(prelude)).await?;
+            // For sqlx's ROLLBACK on drop, about which the server would warn. It goes alone, since
+            // an error from it could not be told from COMMIT's.
+            let _ = open.batch("BEGIN").await;
+            Ok(())
         })
     }
 
-    fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
-        Box::pin(async move { open.rollback().await.map_err(fault) })
+    // SeaORM hides sqlx's count of open transactions, so the server is asked.
+    fn rollback<'c>(mut open: Self::Open<'c>) -> Step<'c, ()> {
+        Box::pin(async move {
+            match open.batch(GUARD).await {
+                Err(fault) if fault.sqlstate() != Some("25P02") => Err(fault),
+                _ => open.rollback().await.map_err(fault),
+            }
+        })
     }
 
     fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {

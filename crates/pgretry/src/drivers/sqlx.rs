@@ -2,14 +2,17 @@
 
 use std::error::Error as StdError;
 
+use futures_util::TryStreamExt;
 use sqlx::error::DatabaseError;
 use sqlx::pool::PoolConnection;
-use sqlx::{AssertSqlSafe, Connection, Error, PgConnection, PgPool, Postgres, Transaction};
+use sqlx::{
+    AssertSqlSafe, Connection, Error, Executor, PgConnection, PgPool, Postgres, Transaction,
+};
 
 use super::sqlx_pool::{self, fault};
 use super::{Driver, Sql, Step};
 use crate::call::Begin;
-use crate::fault::Fault;
+use crate::fault::{Fault, What};
 
 impl Driver for PgPool {
     type Error = Error;
@@ -48,7 +51,7 @@ impl Driver for PgPool {
             match prelude {
                 // sqlx does not see this COMMIT, and sends ROLLBACK along with its ping on
                 // release. The empty transaction keeps the server from warning about that.
-                Some(prelude) => (*open).batch(&(prelude + "; COMMIT; BEGIN")).await,
+                Some(prelude) => commit_then(&mut open, &prelude, "BEGIN").await,
                 None => open.commit().await.map_err(fault),
             }
         })
@@ -63,6 +66,45 @@ impl Driver for PgPool {
             // All that is left behind `#[error(transparent)]`.
             Some(error) => sqlx_pool::server_fault(&**error),
             None => error.downcast_ref().map(sqlx_pool::work_fault),
+        }
+    }
+}
+
+/// Sends one message. An error that follows COMMIT's own reply proves nothing, whatever its code.
+async fn commit_then(conn: &mut PgConnection, prelude: &str, then: &str) -> Result<(), Fault> {
+    // The prelude is pgretry's own, and has no semicolon inside a statement.
+    let mut until_committed = prelude.split(';').count() + 1;
+    let mut replies = conn.execute_many(AssertSqlSafe(format!("{prelude}; COMMIT; {then}")));
+    loop {
+        match replies.try_next().await.map_err(fault) {
+            Ok(Some(_)) => until_committed = until_committed.saturating_sub(1),
+            Ok(None) => return Ok(()),
+            Err(fault) if until_committed == 0 => {
+                return Err(Fault { server: None, ..fault.seen_as(What::Lost) });
+            }
+            Err(fault) => return Err(fault),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_an_error_before_the_reply_to_commit_is_believed() {
+        let cluster = pgretry_lab::Cluster::start().await.unwrap();
+        let judge = cluster.connect().await.unwrap();
+        let table = "CREATE TABLE paid (id int UNIQUE DEFERRABLE INITIALLY DEFERRED)";
+        judge.batch_execute(table).await.unwrap();
+        let prelude = "INSERT INTO paid VALUES (1); SAVEPOINT guard";
+        // First the statement after COMMIT fails, then COMMIT itself.
+        for expected in [(What::Lost, None), (What::Server, Some("23505"))] {
+            let mut conn = PgConnection::connect(&cluster.url()).await.unwrap();
+            conn.batch("BEGIN").await.unwrap();
+            let fault = commit_then(&mut conn, prelude, "SELECT 1 / 0").await.unwrap_err();
+            assert_eq!((fault.what, fault.sqlstate()), expected);
+            assert_eq!(judge.query("TABLE paid", &[]).await.unwrap().len(), 1);
         }
     }
 }

@@ -7,7 +7,9 @@ use pgretry_core::ServerError;
 use sqlx::error::DatabaseError;
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::{PgDatabaseError, PgRow, PgSeverity};
-use sqlx::{AssertSqlSafe, ConnectOptions, Error, Executor, PgConnection, PgPool, Postgres, Row};
+use sqlx::{
+    AssertSqlSafe, ConnectOptions, Connection, Error, Executor, PgConnection, PgPool, Postgres, Row,
+};
 
 use super::{RELEASED_GUARD, Session, Source, Sql, Step};
 use crate::fault::{Fault, What};
@@ -75,6 +77,10 @@ impl Sql for PgConnection {
             .map_err(fault)?;
             rows.first().map_or(Ok(None), |row| row.try_get(0)).map_err(fault)
         })
+    }
+
+    fn in_transaction(&self) -> Option<bool> {
+        Some(self.is_in_transaction())
     }
 
     fn guarded_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {

@@ -104,7 +104,11 @@ pub(crate) fn read_commit_error(fault: Fault, shared: &Shared) -> Fault {
             "the ledger cannot be written in a read-only transaction; use the read_only option",
         )
     } else if shared.tables.is_about_ledger(&fault) {
-        fault.in_own_sql(&shared.tables.remedy("the ledger could not be written"))
+        fault.in_own_sql(
+            &shared.tables.remedy(
+                "the ledger could not be written, by the role that the closure left in force",
+            ),
+        )
     } else {
         fault
     }

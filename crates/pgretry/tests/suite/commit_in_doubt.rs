@@ -11,6 +11,7 @@ on_each_driver!(
     xid_waits_for_a_late_commit,
     a_fatal_error_is_in_doubt_whatever_its_code,
     doubt_in_detail_is_heard,
+    a_lock_timeout_after_the_commit_is_no_rollback,
     a_key_recovers_its_own_lost_reply,
 );
 
@@ -149,4 +150,15 @@ async fn a_trigger_that_raises_the_code_for_committed_is_not_believed() {
     transact(db.with(), PAY).await.is(End::not_committed(FailureKind::Rejected), 1);
 
     assert_eq!(rig.payments().await, 0);
+}
+
+async fn a_lock_timeout_after_the_commit_is_no_rollback<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Ledger, brisk()).await;
+    let error = ServerError::new("55P03", "canceling statement due to lock timeout");
+    let late = rig.relay.inject(Point::Commit, Fault::ErrorAfter(error));
+
+    transact(db.with(), PAY).await.is(End::Ok, 1);
+
+    assert_eq!((late.fired(), rig.payments().await), (1, 1));
 }

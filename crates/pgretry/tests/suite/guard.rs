@@ -2,8 +2,7 @@
 
 use pgretry::{Db, Engine, FailureKind, Outcome, Witness};
 
-use crate::support::{DieselDeadpool, End, PAY, Pool, Rig, SeaOrm, Sqlx, TokioPostgres};
-use crate::support::{Verb, brisk, run, transact};
+use crate::support::{End, PAY, Pool, Rig, Verb, brisk, run, transact};
 
 on_each_driver!(
     a_swallowed_error_commits_nothing,
@@ -58,49 +57,4 @@ async fn a_closure_that_ends_the_transaction_is_unknown_and_not_rerun<D: Pool>()
             run(db.with(), Verb::Read, "DELETE FROM payment").await.is(End::Ok, 1);
         }
     }
-}
-
-#[tokio::test]
-async fn a_drivers_nested_transaction_is_only_a_savepoint() {
-    use ::sea_orm::{ConnectionTrait, TransactionTrait};
-    use ::sqlx::Connection;
-    use diesel_async::AsyncConnection;
-
-    let rig = Rig::new().await;
-    let db = rig.db::<Sqlx>().await;
-    let with_sqlx = db.transaction(async |tx| {
-        let mut inner = tx.begin().await?;
-        Sqlx::execute_on(&mut inner, PAY).await?;
-        inner.commit().await?;
-        Sqlx::execute(tx, "SELECT 1 / (1 - count(*)) FROM payment").await
-    });
-    let db = rig.db::<TokioPostgres>().await;
-    let with_tokio_postgres = db.transaction(async |tx| {
-        let inner = tx.transaction().await?;
-        inner.batch_execute(PAY).await?;
-        inner.commit().await?;
-        tx.batch_execute("SELECT 1 / (1 - count(*)) FROM payment").await
-    });
-    let db = rig.db::<DieselDeadpool>().await;
-    let with_diesel = db.transaction(async |tx| {
-        tx.transaction(async |inner| DieselDeadpool::execute_on(inner, PAY).await).await?;
-        DieselDeadpool::execute(tx, "SELECT 1 / (1 - count(*)) FROM payment").await
-    });
-    let db = rig.db::<SeaOrm>().await;
-    let with_sea_orm = db.transaction(async |tx| {
-        let inner = tx.begin().await?;
-        inner.execute_unprepared(PAY).await?;
-        inner.commit().await?;
-        tx.execute_unprepared("SELECT 1 / (1 - count(*)) FROM payment").await
-    });
-
-    for error in [
-        format!("{:?}", with_sqlx.await),
-        format!("{:?}", with_tokio_postgres.await),
-        format!("{:?}", with_diesel.await),
-        format!("{:?}", with_sea_orm.await),
-    ] {
-        assert!(error.contains("division by zero"), "{error}");
-    }
-    assert_eq!(rig.payments().await, 0);
 }

@@ -21,6 +21,7 @@ mod nesting;
 mod own_cluster;
 mod resolution;
 mod round_trips;
+mod savepoints;
 mod tickets;
 mod timeouts;
 mod turns;

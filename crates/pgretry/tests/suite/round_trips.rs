@@ -62,7 +62,7 @@ macro_rules! plain_diesel {
 plain_diesel!(DieselDeadpool, DieselBb8);
 
 impl Plain for SeaOrm {
-    const ROUND_TRIPS: [u64; 5] = [5, 0, 2, 0, 1];
+    const ROUND_TRIPS: [u64; 5] = [5, 1, 3, 1, 2];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {

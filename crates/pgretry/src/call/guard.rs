@@ -1,0 +1,42 @@
+//! Noticing that the closure has left its transaction aborted, or ended it.
+
+use crate::fault::{Fault, What};
+use crate::{Driver, FailureKind, Tx};
+
+/// Looks at the driver's count once the closure has returned or was interrupted. sqlx rolls the
+/// whole transaction back when a nested `begin` fails or is dropped.
+pub(super) struct Watched<'a, 'c, D: Driver> {
+    pub(super) tx: &'a mut Tx<'c, D>,
+    pub(super) ended_early: &'a mut bool,
+}
+
+impl<D: Driver> Drop for Watched<'_, '_, D> {
+    fn drop(&mut self) {
+        *self.ended_early |= D::sql(&mut self.tx.open).in_transaction() == Some(false);
+    }
+}
+
+/// Reads what the guard's error says of the closure.
+pub(super) fn read_guard(fault: Fault) -> Fault {
+    match fault.sqlstate() {
+        Some("25P02") => fault.seen_as(What::Refused).blaming(
+            FailureKind::AbortedTransaction,
+            "the closure returned Ok after a statement had failed, so nothing was committed; \
+             pass the error on, or recover through a savepoint",
+        ),
+        _ if found_no_transaction(&fault) => ended_early(fault),
+        _ => fault,
+    }
+}
+
+pub(super) fn found_no_transaction(fault: &Fault) -> bool {
+    fault.sqlstate() == Some("25P01")
+}
+
+pub(super) fn ended_early(fault: Fault) -> Fault {
+    fault.seen_as(What::Application).blaming(
+        FailureKind::TransactionEnded,
+        "the transaction ended inside the closure, by its own COMMIT or ROLLBACK, or because a \
+         nested transaction could not begin",
+    )
+}
