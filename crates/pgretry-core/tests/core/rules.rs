@@ -177,7 +177,8 @@ fn no_rule_is_hidden_behind_an_earlier_one() {
     let policy = Policy::default();
     for rule in policy.rules() {
         for code in rule.sqlstates().map(|code| format!("{code:0<5}")) {
-            let plain = rule.messages().next().is_none().then_some("text");
+            // No rule looks for this text, and it adds doubt to none.
+            let plain = rule.messages().next().is_none().then_some("could not obtain lock");
             for message in rule.messages().chain(plain) {
                 let verdict = judge(&policy, &ServerError::new(&code, message));
                 assert_eq!(verdict.rule().id(), rule.id(), "{code} {message}");
