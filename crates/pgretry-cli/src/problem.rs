@@ -11,7 +11,7 @@ use crate::output::{BAD, DOUBTFUL, GOOD, labelled, without_passwords};
 
 #[derive(Debug, Default, Serialize)]
 pub(crate) struct Problem {
-    kind: &'static str,
+    pub(crate) kind: &'static str,
     message: String,
     sqlstate: Option<String>,
     detail: Option<String>,

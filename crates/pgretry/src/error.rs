@@ -260,7 +260,7 @@ pub enum FailureKind {
     /// The connection, BEGIN or COMMIT failed with an error that is not retried, such as a wrong
     /// password or a deferred constraint.
     Rejected,
-    /// An attempt may have committed, and nothing could tell.
+    /// An attempt may have committed, and no witness could tell, or not before the deadline.
     InDoubt,
     /// The closure ignored a statement's error and returned `Ok`, or left a nested transaction
     /// open, so nothing could commit.
@@ -315,7 +315,9 @@ impl FailureKind {
             Self::Exhausted => "the attempts ran out",
             Self::DeadlineExceeded => "the deadline passed",
             Self::BreakerOpen => "the circuit breaker is open",
-            Self::InDoubt => "the work may have committed, and nothing could tell",
+            Self::InDoubt => {
+                "the work may have committed, and no witness could tell, or not in time"
+            }
             Self::Rejected => "the database failed the call with an error that is not retried",
             other => other.as_str(),
         }

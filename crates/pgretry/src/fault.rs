@@ -4,6 +4,7 @@ use std::error::Error as StdError;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use pgretry_core::{Cause, ServerError};
 
 use crate::FailureKind;
@@ -105,10 +106,11 @@ impl Fault {
     }
 }
 
-/// Gives `step` a time limit.
-pub(crate) async fn within<T>(
+/// Gives `step` a time limit. As an `async fn` it would hold `step` twice.
+pub(crate) fn within<T>(
     limit: Duration,
     step: impl Future<Output = Result<T, Fault>>,
-) -> Result<T, Fault> {
-    tokio::time::timeout(limit, step).await.unwrap_or_else(|_| Err(Fault::new(What::TimedOut)))
+) -> impl Future<Output = Result<T, Fault>> {
+    let timed_out = |_| Err(Fault::new(What::TimedOut));
+    tokio::time::timeout(limit, step).map(move |result| result.unwrap_or_else(timed_out))
 }

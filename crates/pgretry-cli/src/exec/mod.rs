@@ -185,5 +185,9 @@ fn pool_without_reuse(node: &Node) -> PoolBuilder {
 }
 
 fn print_notice(notice: &DbError) {
+    // The driver's ROLLBACK after a COMMIT that failed. The user's SQL cannot cause this.
+    if notice.code().code() == "25P01" {
+        return;
+    }
     output::note(format_args!("{}: {}", notice.severity(), notice.message()));
 }

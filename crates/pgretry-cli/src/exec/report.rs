@@ -2,7 +2,7 @@
 
 use std::error::Error as _;
 
-use pgretry::{Error, Outcome, Ticket};
+use pgretry::{Error, FailureKind, Outcome, Ticket};
 use serde_json::json;
 
 use super::rows::Results;
@@ -59,7 +59,12 @@ impl Report {
         let settle = self.ticket.as_ref().map(|ticket| {
             format!("do not run it again before you have asked: pgretry resolve {ticket}")
         });
+        let needs_setup =
+            self.problem.as_ref().is_some_and(|p| p.kind == FailureKind::Setup.as_str());
         let remark = match self.outcome {
+            Outcome::Unknown if has_key && needs_setup => {
+                Some("the key could not be looked up; mend the set-up, then use the same key")
+            }
             Outcome::Committed if self.replayed => Some("by an earlier run with this key"),
             Outcome::Unknown if has_key => Some("it is safe to run it again with the same key"),
             Outcome::Unknown => {

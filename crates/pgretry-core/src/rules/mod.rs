@@ -22,7 +22,7 @@ pub enum Class {
     Transient,
     /// Trying again would fail again.
     Permanent,
-    /// Nothing is known of the error. It is logged in full and never re-run.
+    /// Nothing is known of the error. It is logged and never re-run.
     Unfamiliar,
 }
 

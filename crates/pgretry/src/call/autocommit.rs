@@ -65,7 +65,7 @@ impl<D: Driver> Work for Autocommit<'_, D> {
                 None if attempt.answers(lease.soil()).await => Fault::new(What::Application),
                 None => Fault::new(What::Lost),
             };
-            Err(attempt.release(lease, Fault { from_work: true, ..fault }).await)
+            Err(Box::pin(attempt.release(lease, Fault { from_work: true, ..fault })).await)
         })
     }
 }

@@ -143,7 +143,7 @@ impl<'a> Running<'a> {
             result
         };
         let result = match terms.limit {
-            Some(limit) => within(limit, attempt).await,
+            Some(limit) => Box::pin(within(limit, attempt)).await,
             None => attempt.await,
         };
         match result {
@@ -154,7 +154,7 @@ impl<'a> Running<'a> {
             Err(fault) => {
                 let out_of_time = ends.is_some_and(|ends| Instant::now() >= ends);
                 let fault = if out_of_time { self.read_timeout(fault) } else { fault };
-                self.failed(fault).await;
+                Box::pin(self.failed(fault)).await;
             }
         }
     }

@@ -96,7 +96,7 @@ pub(crate) async fn attempt_transaction<D: Driver>(
         }
         Err(Left::Unchecked(fault) | Left::RolledBack(fault)) => fault,
     };
-    Err(attempt.release(lease, fault).await)
+    Err(Box::pin(attempt.release(lease, fault)).await)
 }
 
 /// How a fault left the connection.

@@ -2,6 +2,7 @@
 
 mod event;
 mod fingerprint;
+mod histograms;
 mod meters;
 mod observed;
 mod redact;
@@ -31,6 +32,7 @@ pub(crate) struct Telemetry {
     db: &'static str,
     listener: Option<Listener>,
     breaker_open: AtomicBool,
+    histograms: histograms::Histograms,
     /// The witness last logged for each node.
     logged: Mutex<HashMap<usize, Result<Witness, String>>>,
 }
@@ -40,7 +42,13 @@ impl Telemetry {
         meters::describe();
         // Shows the gauge from the start, without resetting it for another `Db` of this name.
         gauge!(meters::BREAKER_OPEN, "db" => db).increment(0);
-        Self { db, listener, breaker_open: AtomicBool::new(false), logged: Mutex::default() }
+        Self {
+            db,
+            listener,
+            breaker_open: AtomicBool::new(false),
+            histograms: Default::default(),
+            logged: Mutex::default(),
+        }
     }
 
     /// A listener's panic must not cost the caller its outcome.

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use metrics::{counter, histogram};
+use metrics::counter;
 use pgretry_core::{Phase, ServerError};
 use tokio::time::Instant;
 use tracing::field::Empty;
@@ -42,6 +42,8 @@ impl<'a> Observed<'a> {
             outcome = Empty,
             "error.type" = Empty,
         );
+        // A disabled span still does work at each poll, for the `log` crate.
+        let span = if span.is_disabled() { Span::none() } else { span };
         let ended = AtomicBool::new(false);
         Self { telemetry, spec, span, started: Instant::now(), ended, nested: false }
     }
@@ -189,7 +191,7 @@ impl<'a> Observed<'a> {
             );
             self.count(meters::EXHAUSTED, &[("rule", rule)]);
         }
-        histogram!(meters::ATTEMPTS, "db" => db, "name" => name).record(attempts);
+        self.telemetry.histograms.attempts(db, name).record(attempts);
         let error_type =
             failure.map(|d| if d.is_the_works_own() { "work" } else { d.kind.as_str() });
         self.close(engine, error_type);
@@ -207,14 +209,8 @@ impl<'a> Observed<'a> {
         let (db, name, _) = self.call();
         let system = engine.unwrap_or_default().as_str();
         self.span.record("db.system.name", system).record("error.type", error_type);
-        let labels = [
-            ("db", db),
-            ("db.system.name", system),
-            ("db.operation.name", name),
-            ("error.type", error_type.unwrap_or_default()),
-        ];
-        let labels = &labels[..if error_type.is_some() { 4 } else { 3 }];
-        histogram!(meters::DURATION, labels).record(self.started.elapsed());
+        let durations = self.telemetry.histograms.duration(db, name, system, error_type);
+        durations.record(self.started.elapsed());
     }
 }
 

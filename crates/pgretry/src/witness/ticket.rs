@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
 use super::{camo, ledger, xid};
 
 const LONGEST: usize = 200;
@@ -11,7 +13,7 @@ const LONGEST: usize = 200;
 /// settle it later.
 ///
 /// Store its text, which has at most 200 letters, digits, dots and hyphens, and no secret.
-/// Every later release reads it.
+/// Every later release reads it. serde writes and reads the same text.
 ///
 /// ```
 /// let damaged = "pgr1.x.7.1.0.725.00000000".parse::<pgretry::Ticket>();
@@ -65,6 +67,18 @@ impl fmt::Display for Ticket {
 impl fmt::Debug for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Ticket({self})")
+    }
+}
+
+impl Serialize for Ticket {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Ticket {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
 

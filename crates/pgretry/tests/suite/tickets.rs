@@ -35,6 +35,8 @@ proptest! {
     #[test]
     fn it_reads_back_as_it_was_however_it_was_saved(text in any_ticket()) {
         prop_assert!(text.len() <= 200);
+        let from_json: Ticket = serde_json::from_value(text.as_str().into()).unwrap();
+        prop_assert_eq!(serde_json::to_value(from_json).unwrap(), text.as_str());
         for saved in [text.clone(), format!("\u{feff} {}\r\n", text.to_uppercase())] {
             prop_assert_eq!(&saved.parse::<Ticket>().unwrap().to_string(), &text);
         }
