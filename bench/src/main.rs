@@ -17,7 +17,7 @@ use clap::{Parser, ValueEnum};
 struct Args {
     /// The benchmarks to run [default: all]
     parts: Vec<Part>,
-    /// How many times each contender runs, in a new random order [default: 20, or 5 for contention]
+    /// How many times each contender runs, in a new random order [default: 30, or 5 for contention]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
     /// How long a contender runs in each round [default: 100ms, or 3s for contention]
@@ -52,7 +52,7 @@ async fn main() -> anyhow::Result<()> {
     };
     for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
         match part {
-            Part::Cost => cost::run(args.fsync, schedule(20, 100), args.chart.as_deref()).await?,
+            Part::Cost => cost::run(args.fsync, schedule(30, 100), args.chart.as_deref()).await?,
             Part::Contention => contention::run(args.fsync, schedule(5, 3000)).await?,
             Part::Core => decisions::run()?,
             Part::Endurance => endurance::run(args.fsync).await?,

@@ -154,7 +154,8 @@ impl<D: Driver, E> Db<D, E> {
     }
 
     /// Runs exactly one SQL statement in autocommit, at most once. The closure must read it to its
-    /// end, and it must hold no transaction control.
+    /// end, and it must hold no transaction control. Run COPY in a [transaction](Self::transaction):
+    /// tokio-postgres would miss an error at its commit.
     ///
     /// No witness covers autocommit. After a lost reply the outcome is unknown, unless the call is
     /// [idempotent](Options::idempotent), in which case it is sent again.

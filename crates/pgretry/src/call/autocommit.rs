@@ -75,5 +75,9 @@ fn own_fault(error: WorkError, verb: Verb) -> Option<Fault> {
         // That call's error says nothing of whether the statement committed.
         return Some(Fault::new(What::Application));
     }
-    error.passed_on.or(error.found)
+    let fault = error.passed_on.or(error.found)?;
+    // tokio-postgres may look up a column's type after the statement has committed, by a prepared
+    // statement that a pooler can lose.
+    let may_follow = verb == Verb::Statement && matches!(fault.sqlstate(), Some("26000" | "42P05"));
+    Some(if may_follow { fault.seen_as(What::Application) } else { fault })
 }

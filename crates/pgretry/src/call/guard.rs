@@ -40,3 +40,8 @@ pub(super) fn ended_early(fault: Fault) -> Fault {
          nested transaction could not begin",
     )
 }
+
+pub(super) fn nested_left_open() -> Fault {
+    let why = "the closure left a nested transaction unfinished, so nothing was committed";
+    Fault::refused(FailureKind::AbortedTransaction, why)
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use pgretry_core::Phase;
 
-use super::guard::{Watched, found_no_transaction, read_guard};
+use super::guard::{Watched, found_no_transaction, nested_left_open, read_guard};
 use super::nesting::{self, WorkError};
 use super::{Attempt, Begin, Ended, Spec, TxJob, Work, run};
 use crate::drivers::{Session, Sql, Step};
@@ -14,7 +14,7 @@ use crate::fault::{Fault, What, within};
 use crate::nodes::{Look, Node};
 use crate::shared::Shared;
 use crate::witness::{self, Seal, Witnessed};
-use crate::{Driver, FailureKind, Tx};
+use crate::{Driver, Tx};
 
 /// The server's timeouts follow ours by this much, so that ours decide how the attempt ends.
 const SERVER_MARGIN: Duration = Duration::from_millis(100);
@@ -126,8 +126,7 @@ async fn begin_to_end<D: Driver>(
             let committed = within(limits.commit_timeout, D::commit(open, prelude)).await;
             match committed {
                 Ok(()) if !guarded && pooled.sql().in_transaction() == Some(true) => {
-                    let why = "the closure left a nested transaction open, so nothing committed";
-                    Err(Left::Dirty(Fault::refused(FailureKind::AbortedTransaction, why)))
+                    Err(Left::Dirty(nested_left_open()))
                 }
                 Ok(()) => Ok(Claimed::Yes),
                 Err(fault) if guarded => Err(Left::Unchecked(read_guard(
@@ -179,6 +178,9 @@ async fn work<D: Driver>(
     let watched = Watched { tx, ended_early: &mut attempt.progress.ended_early };
     nesting::watch(attempt.shared, job.run(watched.tx)).await.map_err(Halt::Closure)?;
     drop(watched);
+    if D::sql(&mut tx.open).left_nested_open() {
+        return Err(Halt::Own(nested_left_open()));
+    }
     let sealing = bookkeeping.seal(D::sql(&mut tx.open), attempt.shared);
     let seal = within(attempt.shared.limits.step_timeout, sealing).await.map_err(|fault| {
         let fault = read_guard(fault);

@@ -187,6 +187,10 @@ impl Sql for AsyncPgConnection {
             Ok(rows.into_iter().next().flatten())
         })
     }
+
+    fn left_nested_open(&mut self) -> bool {
+        !matches!(status(self).transaction_depth(), Ok(Some(depth)) if depth.get() == 1)
+    }
 }
 
 /// Unlike `sql_query`, this stays prepared, which saves a round trip.

@@ -132,6 +132,11 @@ pub trait Sql: Send {
         None
     }
 
+    /// Whether a nested transaction was dropped, and the driver did not roll it back.
+    fn left_nested_open(&mut self) -> bool {
+        false
+    }
+
     /// The guard, then a query; in one message where the driver can read rows from one.
     fn guarded_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
         Box::pin(async move {

@@ -136,3 +136,17 @@ async fn a_read_whose_error_became_a_string_is_rerun_if_the_link_is_lost() {
 
     assert_eq!(cut.fired(), 1);
 }
+
+#[tokio::test]
+async fn a_lost_prepared_statement_may_be_the_drivers_own_lookup_after_the_commit() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<TokioPostgres>(Witness::Auto, brisk()).await;
+    for (paid, code) in (1..).zip(["26000", "42P05"]) {
+        let error = ServerError::new(code, "prepared statement \"s0\"");
+        rig.relay.inject(Point::statement(PAY), Fault::ErrorAfter(error));
+
+        run(db.with(), Verb::Statement, PAY).await.is(End::IN_DOUBT, 1);
+
+        assert_eq!(rig.payments().await, paid);
+    }
+}

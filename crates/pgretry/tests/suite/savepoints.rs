@@ -6,6 +6,7 @@ use ::sea_orm::{ConnectionTrait, TransactionTrait};
 use ::sqlx::Connection;
 use diesel_async::AsyncConnection;
 use pgretry::{FailureKind, Outcome, Witness};
+use tokio::sync::Notify;
 
 use crate::support::{DieselDeadpool, End, PAY, Pool, Rig, SeaOrm, Sqlx, TokioPostgres};
 use crate::support::{brisk, widening};
@@ -118,4 +119,24 @@ async fn a_savepoint_that_outlives_the_closure_is_not_released_in_place_of_commi
     });
     let _savepoint = with_sea_orm.await.unwrap();
     assert_eq!(rig.payments().await, 1);
+}
+
+#[tokio::test]
+async fn half_of_a_dropped_diesel_transaction_is_not_committed() {
+    let rig = Rig::new().await;
+    let db = rig.db::<DieselDeadpool>().await;
+    let half_done = Notify::new();
+    let call = db.transaction(async |tx| {
+        let nested = tx.transaction(async |inner| {
+            DieselDeadpool::execute_on(inner, PAY).await?;
+            half_done.notify_one();
+            pending::<diesel::QueryResult<()>>().await
+        });
+        tokio::select! {
+            result = nested => result,
+            () = half_done.notified() => Ok(()),
+        }
+    });
+    assert_eq!(End::of(&call.await), End::not_committed(FailureKind::AbortedTransaction));
+    assert_eq!((Rig::pay(&db).await.unwrap(), rig.payments().await), (1, 1));
 }
