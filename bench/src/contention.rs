@@ -18,10 +18,12 @@ type Bank = (Db<Pool>, i32);
 pub async fn run(fsync: bool, schedule: Schedule) -> Result<()> {
     let cluster = server::start(fsync).await?;
     let admin = cluster.connect().await?;
+    // A scan reads every row, so all transfers would conflict, however many rows there are.
+    admin.batch_execute("ALTER DATABASE postgres SET enable_seqscan = off").await?;
     let pool = server::deadpool(&cluster.url())?;
     Db::new(pool.clone()).install().await?;
     println!("\n## Contention\n");
-    println!("| Rows | Policy | Commits/s | Worst round over the best other | Gave up | p99 |");
+    println!("| Rows | Policy | Commits/s | Each round, over the best other | Gave up | p99 |");
     println!("|--:|---|--:|--:|--:|--:|");
     for rows in [4, 32] {
         let accounts = format!(
@@ -101,12 +103,14 @@ fn figures(laps: &[Vec<Lap>], index: usize, schedule: Schedule) -> String {
         let best = others.map(|(_, laps)| laps[round].in_slice).max().unwrap_or(0);
         laps[index][round].in_slice as f64 / best as f64
     };
-    let worst = (0..laps[index].len()).map(against_best).fold(f64::INFINITY, f64::min);
+    let rounds: Vec<_> =
+        (0..laps[index].len()).map(|r| format!("{:.2}", against_best(r))).collect();
     let Lap { mut latencies, in_slice, gave_up, .. } = Lap::sum(&laps[index]);
     latencies.sort_unstable();
     format!(
-        "{:.0} | {worst:.2} | {gave_up} ({:.2}%) | {} ms",
+        "{:.0} | {} | {gave_up} ({:.2}%) | {} ms",
         in_slice as f64 / (schedule.slice * schedule.rounds).as_secs_f64(),
+        rounds.join(" "),
         100.0 * gave_up as f64 / (gave_up + latencies.len()) as f64,
         latencies.get(latencies.len() * 99 / 100).map_or(0, Duration::as_millis),
     )
