@@ -9,14 +9,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-/// These settle where about one attempt in eight conflicts.
-const SHRINK: f64 = 0.87;
-const GROW: f64 = 1.02;
+/// These settle where about two attempts in five conflict. A stricter gate leaves the server idle.
+const SHRINK: f64 = 0.95;
+const GROW: f64 = 1.04;
 const WIDEST: f64 = 65_536.0;
 /// Conflicts that a call may lose before each further one halves the width it accepts.
-const TOLERATED: u32 = 1;
+const TOLERATED: u32 = 3;
 /// Halving starts from here at most, so that a call runs alone after seven conflicts.
-const WIDEST_FOR_A_LOSER: f64 = 64.0;
+const WIDEST_FOR_A_LOSER: f64 = 16.0;
 
 /// Orders waiters by the start of their calls.
 pub(super) type Place = (Instant, u64);
