@@ -227,7 +227,8 @@ impl<'a, D: Driver, E> Options<'a, D, E> {
         }
     }
 
-    /// [`Db::resolve`], with these options. The deadline is the one that matters.
+    /// [`Db::resolve`], with this deadline, name and request id. It runs no work, so the options
+    /// for work have no effect.
     #[track_caller]
     pub fn resolve(self, ticket: &Ticket) -> impl Future<Output = Result<Outcome, Failure>> + Send {
         call::settle(&self.db.shared, Spec::new(Verb::Own("resolve"), self.settings), ticket)
