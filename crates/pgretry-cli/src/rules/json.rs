@@ -8,7 +8,7 @@ use super::table::Table;
 /// Goes up when a reader of the old format would decide wrongly. New rules do not change it.
 const VERSION: u32 = 1;
 
-pub(super) const STEPS: [&str; 9] = [
+const STEPS: [&str; 9] = [
     "An entry of `sqlstates` covers a code if it is `*`, the code itself, or the code's first two characters.",
     "An entry of `messages` fits if, with both in lower case, its parts between `*` occur in the primary message in that order. No other character is special. DETAIL, HINT and CONTEXT are not searched. If the rule has `from_gateway`, the first part must start the message, and the error must have no CONTEXT.",
     "A rule matches if one of its `sqlstates` covers the code, and its `messages` are empty or one of them fits. Take the first match in `rules`; the last rule matches every error.",

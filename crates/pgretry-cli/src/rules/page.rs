@@ -9,12 +9,10 @@ use super::table::Table;
 pub(super) fn markdown(table: &Table<'_>) -> String {
     let custom = table.custom.iter().map(|rule| row(rule, "as built in"));
     let built_in = |rule: &&Rule| row(rule, &rule.at_commit().as_str().replace('_', " "));
-    let steps = json::STEPS.iter().zip(1..).map(|(step, number)| format!("{number}. {step}"));
+    let built_in = table.server.iter().chain(&table.client).map(built_in);
     include_str!("page.md")
-        .replace("{server}", &lines(custom.chain(table.server.iter().map(built_in))))
-        .replace("{client}", &lines(table.client.iter().map(built_in)))
+        .replace("{rules}", &lines(custom.chain(built_in)))
         .replace("{doubts}", &lines(json::doubts().iter().map(doubt)))
-        .replace("{steps}", &lines(steps))
 }
 
 fn lines(lines: impl Iterator<Item = String>) -> String {
@@ -24,15 +22,7 @@ fn lines(lines: impl Iterator<Item = String>) -> String {
 fn row(rule: &Rule, at_commit: &str) -> String {
     let codes = rule.sqlstates().map(|code| if code == "*" { "any other" } else { code });
     let codes = codes.collect::<Vec<_>>().join(", ");
-    let messages = rule.messages().map(|text| format!("<br>`{}`", text.replace('|', r"\|")));
-    let matches = if codes.is_empty() {
-        codes
-    } else {
-        format!("{codes}{} | ", messages.collect::<String>())
-    };
-    let connection = if rule.spends_connection() { "discard" } else { "keep" };
-    let (id, class, cause, check) = (rule.id(), rule.class(), rule.cause(), rule.check());
-    format!("| `{id}` | {matches}{class} | {at_commit} | {connection} | {cause} {check} |")
+    format!("| `{}` | {codes} | {} | {at_commit} |", rule.id(), rule.class())
 }
 
 fn doubt(doubt: &Value) -> String {
