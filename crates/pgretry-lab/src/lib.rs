@@ -1,10 +1,15 @@
-//! A test kit for PostgreSQL clients, for Linux and macOS.
+//! A test kit for PostgreSQL clients. It is tested on Linux; its macOS code has not been run.
 //!
 //! - [`Cluster`]: a throwaway server that can crash, restart and fail over.
 //! - [`Relay`]: sits between a client and a server, and injects a [`Fault`] at a [`Point`].
 //! - [`PgBouncer`]: the real pooler, in transaction mode.
 //! - [`Yugabyte`], [`Cockroach`] and [`Pgd`]: stand-ins on real PostgreSQL, written from the
 //!   vendors' documents. They are not the products.
+//!
+//! The stand-ins imitate the rules for DDL by rewriting SQL in the relay. They take for DDL a
+//! statement that starts with `ALTER`, `COMMENT`, `CREATE`, `DROP`, `GRANT`, `REVOKE` or
+//! `TRUNCATE`, and see none inside a function. In the extended protocol they look only at a
+//! request's first statement.
 //!
 //! ```
 //! use pgretry_lab::{Cluster, Fault, Point, Relay, connect};

@@ -28,12 +28,12 @@ Examples:
   pgretry drill --url postgres://app@localhost/test"
 )]
 pub(crate) struct Args {
-    /// How many payments each loop makes
+    /// How many payments each loop makes, up to 100,000,000
     #[arg(long, value_name = "COUNT", default_value = "2000")]
     #[arg(value_parser = value_parser!(u32).range(1..=100_000_000))]
     pub(super) payments: u32,
 
-    /// How many payments run at once
+    /// How many payments run at once, up to 100
     #[arg(long, value_name = "COUNT", default_value = "16")]
     #[arg(value_parser = value_parser!(u32).range(1..=100))]
     pub(super) callers: u32,

@@ -1,4 +1,7 @@
 //! `pgretry explain`
+//!
+//! It reads an error as JDBC, psycopg, pgx, Npgsql, node-postgres, Prisma, sqlx, Postgrex, Hasql,
+//! psql or a server's log prints it. Prisma's own codes, such as P2034, are no SQLSTATEs.
 
 mod code;
 mod fields;

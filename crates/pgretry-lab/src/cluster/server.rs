@@ -20,6 +20,7 @@ use crate::support::{connect, wait_until};
 ///
 /// It belongs to no runtime, so many tests can share one in a `static`. Its processes and files go
 /// when it is dropped or its owner ends, even by SIGKILL. Its port stays the same over restarts.
+/// It runs with `fsync = off`, and as the user `nobody` if its owner is root.
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), pgretry_lab::Error> {

@@ -36,6 +36,10 @@ use shared::Shared;
 ///
 /// It declines TLS, and runs on the runtime that started it. Dropping it closes all its connections.
 ///
+/// It does not see a commit inside a procedure or `DO` block, and assumes that
+/// `standard_conforming_strings` is on. To abort a transaction it sends a syntax error, which shows
+/// in the server's log. A fault does not wait for the reply to an earlier request that ended in Flush.
+///
 /// ```no_run
 /// # async fn example(url: &str) -> Result<(), pgretry_lab::Error> {
 /// use pgretry_lab::{Fault, Point, Relay, connect};

@@ -15,6 +15,7 @@ const SETTING: &str = "lab.autocommit_before_ddl";
 ///
 /// Through [`url`](Self::url), `autocommit_before_ddl` is on: DDL commits the open transaction
 /// first, and `SAVEPOINT` and `RELEASE` outside a transaction only warn. `SET LOCAL` turns it off.
+/// That and the warnings need a simple query, in which the commit before DDL adds a reply of its own.
 ///
 /// Storage, locks and SQL syntax remain PostgreSQL's, and it does not report `crdb_version`.
 ///

@@ -18,7 +18,11 @@ const NODE_IDS: [u32; 2] = [2_232_128_708, 1_148_549_230];
 ///
 /// `bdr.logical_transaction_status` tells the truth about a transaction whose COMMIT travelled
 /// alone under a CAMO scope. While that is undecided the origin says `in progress`; the partner
-/// decides `aborted`, and a late COMMIT fails. All else is `unknown`.
+/// decides `aborted`, and a late COMMIT fails. All else is `unknown`. The call writes, so its decision
+/// is lost if its transaction rolls back. Decisions are forgotten after 15 minutes.
+///
+/// Only the CAMO scopes change how a commit behaves. Node and transaction ids are available by SQL
+/// only, not as ParameterStatus messages.
 ///
 /// Two columns of `bdr.local_node_summary` need the role `bdr_read_all_stats`, which is created.
 ///
