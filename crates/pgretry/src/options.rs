@@ -143,6 +143,14 @@ impl<'a, D: Driver, E> Options<'a, D, E> {
         self
     }
 
+    /// Keeps this [keyed](Self::keyed) call's key for at least this long, from 1 ms to 3650 days,
+    /// instead of the policy's [`key_retention`](crate::PolicyBuilder::key_retention). The call that
+    /// commits the key decides: a replay changes nothing.
+    pub fn key_retention(mut self, retention: Duration) -> Self {
+        self.settings.key_retention = Some(retention);
+        self
+    }
+
     /// [`Db::transaction`](crate::Db::transaction), with these options.
     #[track_caller]
     pub fn transaction<T: Send, M>(

@@ -24,6 +24,7 @@ pub(crate) struct Settings {
     pub(crate) commit_scope: Option<String>,
     pub(crate) key_scope: Option<String>,
     pub(crate) fingerprint: Option<String>,
+    pub(crate) key_retention: Option<Duration>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -97,6 +98,7 @@ impl Spec {
             ("commit_scope", settings.commit_scope.is_some()),
             ("key_scope", settings.key_scope.is_some()),
             ("fingerprint", settings.fingerprint.is_some()),
+            ("key_retention", settings.key_retention.is_some()),
         ];
         let idempotent = settings.idempotent && (runs_no_work || self.verb == Verb::Keyed);
         let for_work = for_work.into_iter().filter(move |(_, set)| *set && runs_no_work);
@@ -113,6 +115,7 @@ impl Spec {
             ("read_only", settings.read_only && matches!(self.verb, Verb::Statement | Verb::Keyed)),
             ("key_scope", settings.key_scope.is_some() && self.verb != Verb::Keyed),
             ("fingerprint", settings.fingerprint.is_some() && self.verb != Verb::Keyed),
+            ("key_retention", settings.key_retention.is_some() && self.verb != Verb::Keyed),
         ];
         if let Some((option, _)) = unfit.iter().find(|(_, unfit)| *unfit) {
             let verb = self.verb.as_str();

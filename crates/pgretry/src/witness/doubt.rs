@@ -57,7 +57,7 @@ impl Doubt {
             }
             Self::Ticket(Ticket(Subject::Xid(id))) => xid::status(conn, &cluster.choices, id).await,
             Self::Ticket(Ticket(Subject::Camo(_))) => Ok(Answer::Pending),
-            Self::Key(key) => key.ask(conn, tables, cluster.limits.key_retention).await,
+            Self::Key(key) => key.ask(conn, tables, &cluster.limits).await,
         };
         answer.map_err(|fault| match fault.sqlstate() {
             Some(sqlstate::INSUFFICIENT_PRIVILEGE) => fault.in_own_sql(

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use pgretry_core::witness::{self, KeyReading, KeyRow};
-use pgretry_core::{Answer, Engine, Limits, Outcome, sqlstate};
+use pgretry_core::{Answer, Engine, Limits, Outcome, Policy, sqlstate};
 use tokio::time::Instant;
 use uuid::Uuid;
 
@@ -32,6 +32,8 @@ pub(crate) struct Claim {
     /// Tells this call's own commit from another's.
     token: String,
     bucket: String,
+    /// The call's own, in place of the policy's.
+    retention: Option<Duration>,
     /// The result that another call had committed, if settling a commit of ours found one.
     pub(crate) found: Arc<OnceLock<String>>,
 }
@@ -55,14 +57,23 @@ impl Claim {
         if let Some((_, why)) = problem.iter().find(|(applies, _)| *applies) {
             return Err(Fault::refused(FailureKind::InvalidKey, why));
         }
+        if let Some(retention) = settings.key_retention {
+            let checked = Policy::builder().key_retention(retention).build();
+            checked.map_err(|error| Fault::setup(error.to_string()))?;
+        }
         Ok(Self {
             key: key.to_owned(),
             scope: scope.to_owned(),
             fingerprint: settings.fingerprint.clone().unwrap_or_default(),
             token: Uuid::new_v4().to_string(),
             bucket: fastrand::u8(..16).to_string(),
+            retention: settings.key_retention,
             found: Arc::default(),
         })
+    }
+
+    fn retention(&self, limits: &Limits) -> Duration {
+        self.retention.unwrap_or(limits.key_retention)
     }
 
     /// `$1` to `$5`, and one more.
@@ -87,7 +98,7 @@ impl Claim {
              ON CONFLICT (key, scope) DO NOTHING \
              RETURNING set_config('lock_timeout', (SELECT setting FROM before), true){}",
             tables.keys,
-            expiry(limits),
+            expiry(self.retention(limits)),
             and_restore_role(info)
         );
         let wait = Begin::millis(limits.key_wait).to_string();
@@ -116,7 +127,7 @@ impl Claim {
              WHERE k.token = excluded.token \
              RETURNING coalesce((SELECT id::text FROM {}), '') || ',' || {} || ',' || {}{}",
             tables.keys,
-            expiry(limits),
+            expiry(self.retention(limits)),
             tables.installation,
             node_sql(info.node.engine),
             info.node.limit_idle_sql(limits.commit_timeout),
@@ -202,7 +213,7 @@ impl KeyDoubt {
         &self,
         conn: &mut AdminConn,
         tables: &Tables,
-        retention: Duration,
+        limits: &Limits,
     ) -> Result<Answer, Fault> {
         let sql = format!(
             "INSERT INTO {} AS k {COLUMNS} SELECT $1, $2, NULL, id, 0, 0 FROM {} WHERE id = $3::uuid \
@@ -228,6 +239,7 @@ impl KeyDoubt {
             false => KeyRow::Anothers { mismatch, has_result: result.is_some() },
         };
         let (engine, same_node, age) = (self.engine, node == self.node, self.sent.elapsed());
+        let retention = self.claim.retention(limits);
         let answer = witness::key(found, KeyReading { engine, same_node, age, retention });
         if answer != Answer::Final(Outcome::Committed) {
             return conn.rollback().await.map(|()| answer);
@@ -257,8 +269,8 @@ fn node_sql(engine: Engine) -> &'static str {
     }
 }
 
-fn expiry(limits: &Limits) -> String {
-    let seconds = limits.key_retention.as_secs().min(1 << 50) + 1;
+fn expiry(retention: Duration) -> String {
+    let seconds = retention.as_secs().min(1 << 50) + 1;
     format!("ceil(date_part('epoch', clock_timestamp()))::bigint + {seconds}")
 }
 
