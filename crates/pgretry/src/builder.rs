@@ -94,6 +94,32 @@ impl<D: Driver> Builder<D> {
         Self { name: intern(name), ..self }
     }
 
+    /// Gives every call this setting. [`Options::set_local`](crate::Options::set_local) has the
+    /// details, and overrides it for one call.
+    ///
+    /// ```
+    /// # fn f(pool: sqlx::PgPool) -> anyhow::Result<()> {
+    /// let db = pgretry::Db::builder(pool).set_local("search_path", "billing, public").build()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn set_local(mut self, name: &str, value: impl fmt::Display) -> Self {
+        self.choices.locals.set(name, value.to_string());
+        self
+    }
+
+    /// Runs every call's work as this role. [`Options::role`](crate::Options::role) has the details,
+    /// and overrides it for one call. pgretry's own work, such as [`Db::install`], is the login's.
+    ///
+    /// ```
+    /// # fn f(pool: sqlx::PgPool) -> anyhow::Result<()> {
+    /// let db = pgretry::Db::builder(pool).role("reporting").build()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn role(mut self, role: impl Into<String>) -> Self {
+        self.choices.locals.role = Some(role.into());
+        self
+    }
+
     /// On PGD, runs every transaction under this commit scope, whatever the session's is.
     pub fn commit_scope(mut self, scope: impl Into<String>) -> Self {
         self.choices.commit_scope = Some(scope.into());
@@ -123,11 +149,12 @@ impl<D: Driver> Builder<D> {
     ///
     /// # Errors
     ///
-    /// A schema or commit scope whose name is not allowed.
+    /// A schema, commit scope, setting or role that is not allowed.
     pub fn build(self) -> Result<Db<D>, ConfigError> {
         if let Some(scope) = &self.choices.commit_scope {
             check_scope_name(scope).map_err(ConfigError)?;
         }
+        self.choices.locals.check().map_err(ConfigError)?;
         let tables = self.schema.as_deref().map_or_else(|| Ok(Tables::default()), Tables::new)?;
         Ok(self.build_with(tables))
     }

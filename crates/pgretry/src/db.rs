@@ -287,6 +287,18 @@ impl<D: Driver, E> Db<D, E> {
         report_nodes(&self.database).await
     }
 
+    /// The pool that the `Db` was made with; of several nodes, the first. Work sent straight to it
+    /// gets no retry, and none of the `Db`'s settings or role.
+    ///
+    /// ```
+    /// # async fn f(db: pgretry::Db<sqlx::PgPool>) {
+    /// db.pool().close().await;
+    /// # }
+    /// ```
+    pub fn pool(&self) -> &D {
+        &self.pools[0]
+    }
+
     /// The circuit breaker's state, for a health check. There is no I/O here.
     ///
     /// Only a call can close the breaker, so count [`BreakerState::HalfOpen`] as ready.

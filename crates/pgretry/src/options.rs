@@ -91,6 +91,61 @@ impl<'a, D: Driver, E> Options<'a, D, E> {
         self
     }
 
+    /// Gives a setting this value for the length of the call's transaction, in every attempt, as
+    /// `SET LOCAL` does. It replaces the [`Db`'s value](crate::Builder::set_local) of that setting.
+    ///
+    /// The value is text, never SQL, in the form that `SHOW` prints. So `search_path` is a list,
+    /// such as `"Acme Ltd", public`. Where pgretry sets the same timeout, the shorter one holds.
+    /// pgretry logs no value, but the server and the driver can, as a part of a statement's text.
+    ///
+    /// A [`read`](crate::Db::read) or [`statement`](crate::Db::statement) with a setting or a role
+    /// runs as a transaction. A call nested in the closure does not inherit them. A key's stored
+    /// result is outside your row-level security, so give each tenant a [scope](Self::key_scope).
+    ///
+    /// ```
+    /// # async fn f(db: pgretry::Db<sqlx::PgPool>, tenant: i64) -> anyhow::Result<()> {
+    /// let theirs: i64 = db
+    ///     .with()
+    ///     .set_local("app.tenant", tenant)
+    ///     .read(async |conn| sqlx::query_scalar("SELECT count(*) FROM invoice").fetch_one(conn).await)
+    ///     .await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The call fails before its closure runs. The kind is [`Setup`](crate::FailureKind::Setup) for
+    /// a malformed name, a value with a NUL or of more than 1 MiB, a setting that pgretry depends
+    /// on or has an option for, and SeaORM's `read` and `statement`, which have no connection of
+    /// their own. It is [`Rejected`](crate::FailureKind::Rejected) if the server refuses the setting.
+    pub fn set_local(mut self, name: &str, value: impl fmt::Display) -> Self {
+        self.settings.locals.set(name, value.to_string());
+        self
+    }
+
+    /// Runs the work as this role, as `SET LOCAL ROLE` does, instead of the
+    /// [`Db`'s](crate::Builder::role). All that [`set_local`](Self::set_local) says holds here too.
+    ///
+    /// The name is exact, without quotes. The role needs no grants on pgretry's tables, whose rows
+    /// are written as the role that logged in.
+    ///
+    /// ```
+    /// # async fn f(db: pgretry::Db<sqlx::PgPool>) -> anyhow::Result<()> {
+    /// let sql = "INSERT INTO invoice (amount) VALUES (5)";
+    /// db.with().role("acme").transaction(async |tx| sqlx::query(sql).execute(&mut **tx).await).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The call fails before its closure runs. The kind is [`Setup`](crate::FailureKind::Setup) for
+    /// a name that is empty, has more than 63 bytes, holds a NUL or is `none`. It is
+    /// [`Rejected`](crate::FailureKind::Rejected) if there is no such role, or the login may not take it.
+    pub fn role(mut self, role: impl Into<String>) -> Self {
+        self.settings.locals.role = Some(role.into());
+        self
+    }
+
     /// Declares that applying the work twice does no harm. After a commit in doubt it is run again
     /// without asking what happened, so it needs no witness.
     ///

@@ -124,6 +124,10 @@ impl<'a> Attempt<'a> {
         Ok(())
     }
 
+    pub(crate) fn has_locals(&self) -> bool {
+        !(self.cluster.choices.locals.is_empty() && self.spec.settings.locals.is_empty())
+    }
+
     pub(crate) fn time_left(&self) -> Option<Duration> {
         self.ends.map(|ends| ends.saturating_duration_since(Instant::now()))
     }

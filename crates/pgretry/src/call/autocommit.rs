@@ -6,10 +6,9 @@ use futures_util::future::BoxFuture;
 use pgretry_core::Phase;
 use pgretry_core::sqlstate::{DUPLICATE_PREPARED_STATEMENT, INVALID_SQL_STATEMENT_NAME};
 
+use super::enclosed::in_transaction;
 use super::nesting::{self, WorkError};
-use super::{
-    Attempt, ConnJob, Driver, Ended, Reach, Run, Tx, TxJob, Work, partial_commit, run, transaction,
-};
+use super::{Attempt, ConnJob, Driver, Ended, Work, partial_commit, run};
 use crate::cluster::{Lease, Route, State};
 use crate::database::Database;
 use crate::error::{Fault, FaultKind};
@@ -23,23 +22,13 @@ pub(crate) fn autocommit<'a, D: Driver>(
     job: &'a mut dyn ConnJob<D>,
 ) -> BoxFuture<'a, Ended> {
     Box::pin(async move {
-        match D::STATEMENT_IN_TRANSACTION.filter(|_| spec.verb == Verb::Statement) {
-            Some(reach) => transaction(database, pools, spec, &mut Enclosed { job, reach }).await,
-            None => run(database, spec, &mut Autocommit { pools, job }).await,
+        let has_locals =
+            !(database.cluster.choices.locals.is_empty() && spec.settings.locals.is_empty());
+        if has_locals || (spec.verb == Verb::Statement && D::STATEMENT_IN_TRANSACTION.is_some()) {
+            return in_transaction(database, pools, spec, job).await;
         }
+        run(database, spec, &mut Autocommit { pools, job }).await
     })
-}
-
-/// A statement as the work of a transaction.
-struct Enclosed<'a, D: Driver> {
-    job: &'a mut dyn ConnJob<D>,
-    reach: Reach<D>,
-}
-
-impl<D: Driver> TxJob<D> for Enclosed<'_, D> {
-    fn run<'a>(&'a mut self, tx: &'a mut Tx<'_, D>) -> Run<'a> {
-        self.job.run((self.reach)(&mut tx.open))
-    }
 }
 
 struct Autocommit<'a, D: Driver> {

@@ -42,6 +42,10 @@ pub trait Driver: Source + Clone {
     #[doc(hidden)]
     const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = None;
 
+    /// Finds the connection of `read` and `statement` in an open transaction, where it can be.
+    #[doc(hidden)]
+    const CONNECTION_IN_TRANSACTION: Option<Reach<Self>> = Self::STATEMENT_IN_TRANSACTION;
+
     /// False for a driver whose `read` and `statement` get the pool, and which keeps its
     /// connections to itself.
     #[doc(hidden)]

@@ -2,6 +2,7 @@
 
 use std::error::Error as StdError;
 use std::iter;
+use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
@@ -58,7 +59,7 @@ impl<F, T, E: Send + Sync + 'static> Job<F, T, E> {
             if details.is_the_works_own() {
                 return Err(Error::Work { error, view: self.view });
             }
-            details.work_error = Some(Box::new((error, self.view)));
+            details.work_error = Some(Arc::new((error, self.view)));
         }
         Err(details.into_failure().into())
     }

@@ -4,6 +4,7 @@ mod attempt;
 mod autocommit;
 mod closure;
 mod driver;
+mod enclosed;
 mod guard;
 mod job;
 mod keyed;

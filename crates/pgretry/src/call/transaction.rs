@@ -13,7 +13,7 @@ use crate::cluster::{CLIENT_CHECK, NodeInfo, Route, State, Stopping};
 use crate::database::{Database, DatabaseInfo, named_scope};
 use crate::error::{Fault, FaultKind, within};
 use crate::settings::Spec;
-use crate::sql::{Begin, Session, Step};
+use crate::sql::{Begin, Session, Step, add_locals, blame_locals};
 use crate::witness::{AttemptWitness, Claimed};
 
 /// The server's timeouts follow ours by this much, so that ours decide how the attempt ends.
@@ -117,7 +117,8 @@ async fn begin_to_end<D: Driver>(
     witness: &AttemptWitness<'_>,
 ) -> Result<Claimed, Left> {
     let limits = attempt.cluster.limits;
-    let open = within(limits.step_timeout, D::begin(pooled, begin)).await.map_err(Left::Dirty)?;
+    let begun = within(limits.step_timeout, D::begin(pooled, begin)).await;
+    let open = begun.map_err(|fault| Left::Dirty(blame_locals(fault, attempt.has_locals())))?;
     attempt.progress.phase = Phase::Work;
     let mut tx = Tx { open, attempt: attempt.terms.number };
     let worked = work(attempt, &mut tx, job, witness).await;
@@ -203,6 +204,7 @@ fn begin(attempt: &Attempt<'_>, node: &NodeInfo, scope: Option<&str>) -> Begin {
     let mut begin =
         Begin { isolation: settings.isolation, read_only: settings.read_only, ..Begin::default() };
     begin.commit_scope(scope);
+    add_locals(&mut begin, &attempt.cluster.choices.locals, &settings.locals);
     node.guard().prepare(&mut begin);
     if node.commits_before_ddl {
         begin.locals += "SET LOCAL autocommit_before_ddl = off;";

@@ -10,7 +10,7 @@ use sqlx::{
 };
 
 use super::sqlx_pool::{self, fault};
-use crate::call::Driver;
+use crate::call::{Driver, Reach};
 use crate::error::{Fault, FaultKind};
 use crate::sql::{Begin, Sql, Step};
 
@@ -22,6 +22,7 @@ impl Driver for PgPool {
     type Open<'c> = Transaction<'c, Postgres>;
 
     const CANCELS: bool = false;
+    const CONNECTION_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
 
     fn checkout(&self, _: bool) -> Step<'_, Box<Self::Pooled>> {
         Box::pin(sqlx_pool::checkout(self))

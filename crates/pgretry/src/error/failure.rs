@@ -8,7 +8,7 @@ use std::time::Duration;
 use pgretry_core::Outcome;
 
 use super::as_error::View;
-use super::fault::Fault;
+use super::fault::{Fault, FaultKind};
 use super::kind::FailureKind;
 use crate::ticket::Ticket;
 
@@ -110,6 +110,7 @@ impl<E> StdError for Error<E> {
 #[derive(Clone)]
 pub struct Failure(pub(crate) Arc<Details>);
 
+#[derive(Clone)]
 pub(crate) struct Details {
     pub(crate) kind: FailureKind,
     pub(crate) outcome: Outcome,
@@ -118,7 +119,7 @@ pub(crate) struct Details {
     pub(crate) rule: Option<String>,
     pub(crate) ticket: Option<Ticket>,
     pub(crate) retry_after: Option<Duration>,
-    pub(crate) work_error: Option<Box<dyn Viewed>>,
+    pub(crate) work_error: Option<Arc<dyn Viewed>>,
 }
 
 /// The closure's error, whatever its type.
@@ -164,6 +165,46 @@ impl Details {
 }
 
 impl Failure {
+    /// A failure of no real call, with which to test your own handling of errors. It has made one
+    /// attempt, and has no source. Any kind goes with any outcome.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use pgretry::{Failure, FailureKind, Outcome};
+    ///
+    /// let wait = Duration::from_secs(5);
+    /// let failure = Failure::for_test(FailureKind::BreakerOpen, Outcome::NotCommitted).with_retry_after(wait);
+    /// assert_eq!((failure.outcome(), failure.retry_after()), (Outcome::NotCommitted, Some(wait)));
+    /// ```
+    pub fn for_test(kind: FailureKind, outcome: Outcome) -> Self {
+        let details = Details::of(Fault::new(FaultKind::Refused), outcome);
+        Details { kind, attempts: 1, last: None, ..details }.into_failure()
+    }
+
+    /// Sets the [`ticket`](Self::ticket) of a failure made [for a test](Self::for_test).
+    ///
+    /// ```
+    /// use pgretry::{Failure, FailureKind, Outcome, Ticket};
+    ///
+    /// let ticket: Ticket = "pgr1.l.6f1c2a9e83d44b57a0c61e5f7d92b348.4102444800.0b7e4c115a2f4d839c60e81f3a7b5d24.511bff93".parse()?;
+    /// let failure = Failure::for_test(FailureKind::InDoubt, Outcome::Unknown).with_ticket(ticket.clone());
+    /// assert_eq!(failure.ticket(), Some(&ticket));
+    /// # Ok::<_, pgretry::ParseTicketError>(())
+    /// ```
+    #[must_use]
+    pub fn with_ticket(mut self, ticket: Ticket) -> Self {
+        Arc::make_mut(&mut self.0).ticket = Some(ticket);
+        self
+    }
+
+    /// Sets the [`retry_after`](Self::retry_after) of a failure made [for a test](Self::for_test),
+    /// which has an example.
+    #[must_use]
+    pub fn with_retry_after(mut self, wait: Duration) -> Self {
+        Arc::make_mut(&mut self.0).retry_after = Some(wait);
+        self
+    }
+
     /// Why the call ended. This says nothing about whether the work committed.
     pub fn kind(&self) -> FailureKind {
         self.0.kind

@@ -4,6 +4,8 @@ use std::fmt;
 
 use pgretry_core::Engine;
 
+use super::locals::Locals;
+
 /// [`Builder`](crate::Builder) describes each.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Choices {
@@ -12,6 +14,7 @@ pub(crate) struct Choices {
     pub(crate) commit_scope: Option<String>,
     pub(crate) allow_degraded_camo: bool,
     pub(crate) quorum_commit: bool,
+    pub(crate) locals: Locals,
 }
 
 /// Who is asked when the reply to COMMIT leaves doubt.

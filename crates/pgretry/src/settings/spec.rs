@@ -7,6 +7,7 @@ use pgretry_core::{Effect, Plan};
 
 use super::choices::check_scope_name;
 use super::isolation::Isolation;
+use super::locals::Locals;
 use crate::error::Fault;
 
 /// [`Options`](crate::Options) describes each.
@@ -17,6 +18,7 @@ pub(crate) struct Settings {
     pub(crate) sql: Option<String>,
     pub(crate) isolation: Option<Isolation>,
     pub(crate) read_only: bool,
+    pub(crate) locals: Locals,
     pub(crate) idempotent: bool,
     pub(crate) attempt_timeout: Option<Duration>,
     pub(crate) deadline: Option<Duration>,
@@ -93,6 +95,7 @@ impl Spec {
         let for_work = [
             ("isolation", settings.isolation.is_some()),
             ("read_only", settings.read_only),
+            ("set_local or role", !settings.locals.is_empty()),
             ("attempt_timeout", settings.attempt_timeout.is_some()),
             ("take_turns", settings.take_turns),
             ("commit_scope", settings.commit_scope.is_some()),
@@ -121,6 +124,7 @@ impl Spec {
             let verb = self.verb.as_str();
             return Err(Fault::setup(format!("the option `{option}` does not apply to `{verb}`")));
         }
+        settings.locals.check().map_err(Fault::setup)?;
         if settings.take_turns && settings.name.is_none() {
             return Err(Fault::setup("the option `take_turns` needs a `name`"));
         }

@@ -14,11 +14,15 @@ pub struct Begin {
     pub(crate) locals: String,
     /// One of the locals can fail in a way that the caller must hear of.
     pub(crate) sets_scope: bool,
+    /// The timeouts among the application's locals, which stand in for the session's.
+    pub(crate) own_timeouts: Vec<(String, Duration)>,
 }
 
 impl Begin {
     /// Sets a timeout for this transaction, unless the session's own is stricter.
     pub(crate) fn limit(&mut self, setting: &str, limit: Duration, session: Option<Duration>) {
+        let own = self.own_timeouts.iter().find(|(name, _)| name == setting);
+        let session = own.map_or(session, |&(_, own)| (!own.is_zero()).then_some(own));
         if session.is_none_or(|session| limit < session) {
             self.locals += &format!("SET LOCAL {setting} = {};", Self::millis(limit));
         }
