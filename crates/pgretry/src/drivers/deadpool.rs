@@ -63,19 +63,3 @@ impl<M: Managed> Session for Object<M> {
 pub(super) fn cancel(token: CancelToken) -> Option<BoxFuture<'static, ()>> {
     Some(Box::pin(async move { drop(token.cancel_query(NoTls).await) }))
 }
-
-/// tokio-postgres keeps the kind of an error private, and diesel-async keeps only its text.
-pub(super) fn kind_by_label(label: &str) -> FaultKind {
-    const LOST: [&str; 5] = [
-        "connection closed",
-        "error communicating with the server",
-        "error connecting to server",
-        "timeout waiting for server",
-        "unexpected message from server",
-    ];
-    if LOST.iter().any(|lost| label.starts_with(lost)) {
-        FaultKind::Lost
-    } else {
-        FaultKind::Application
-    }
-}

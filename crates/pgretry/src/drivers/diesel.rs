@@ -4,10 +4,7 @@ use std::error::Error as StdError;
 use std::ops::DerefMut;
 
 use diesel::connection::{CacheSize, TransactionManagerStatus};
-use diesel::pg::Pg;
-use diesel::query_builder::{AstPass, Query, QueryFragment, QueryId};
 use diesel::result::{ConnectionError, Error};
-use diesel::sql_types::{Nullable, Text};
 use diesel_async::pooled_connection::{AsyncDieselConnectionManager, PoolError, bb8};
 use diesel_async::{
     AnsiTransactionManager, AsyncConnection, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection,
@@ -16,7 +13,9 @@ use diesel_async::{
 use futures_util::future::BoxFuture;
 use pgretry_core::ServerError;
 
-use super::deadpool::{self, Managed, kind_by_label};
+use super::deadpool::{self, Managed};
+use super::diesel_query::TextQuery;
+use super::labels::kind_by_label;
 use crate::call::{Driver, Reach};
 use crate::error::{Fault, FaultKind};
 use crate::sql::{Begin, Session, Source, Sql, Step, Usage};
@@ -181,8 +180,7 @@ impl Sql for AsyncPgConnection {
     }
 
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
-        let params = params.iter().map(|param| (*param).to_owned()).collect();
-        let query = TextQuery { sql: sql.to_owned(), params };
+        let query = TextQuery::new(sql, params);
         Box::pin(async move {
             let rows: Vec<Option<String>> = query.load(self).await.map_err(fault)?;
             Ok(rows.into_iter().next().flatten())
@@ -205,42 +203,6 @@ impl Sql for AsyncPgConnection {
 
     fn left_nested_open(&mut self) -> bool {
         !matches!(status(self).transaction_depth(), Ok(Some(depth)) if depth.get() == 1)
-    }
-}
-
-/// Unlike `sql_query`, this stays prepared, which saves a round trip.
-struct TextQuery {
-    sql: String,
-    params: Vec<String>,
-}
-
-impl Query for TextQuery {
-    type SqlType = Nullable<Text>;
-}
-
-impl diesel::query_dsl::RunQueryDslSupport for TextQuery {}
-
-impl QueryId for TextQuery {
-    type QueryId = ();
-    const HAS_STATIC_QUERY_ID: bool = false;
-}
-
-impl QueryFragment<Pg> for TextQuery {
-    // Diesel numbers the placeholders itself. Ours have one digit, and `$` occurs nowhere else.
-    fn walk_ast<'b>(&'b self, mut out: AstPass<'_, 'b, Pg>) -> Result<(), Error> {
-        let mut pieces = self.sql.split('$');
-        out.push_sql(pieces.next().unwrap_or_default());
-        for piece in pieces {
-            let (param, rest) = piece
-                .split_at_checked(1)
-                .and_then(|(digit, rest)| {
-                    Some((self.params.get(digit.parse::<usize>().ok()?.checked_sub(1)?)?, rest))
-                })
-                .ok_or_else(|| Error::QueryBuilderError("a placeholder has no value".into()))?;
-            out.push_bind_param::<Text, _>(param)?;
-            out.push_sql(rest);
-        }
-        Ok(())
     }
 }
 

@@ -4,6 +4,12 @@
 mod deadpool;
 #[cfg(feature = "diesel-async-0_10")]
 mod diesel;
+#[cfg(feature = "diesel-async-0_10")]
+pub(crate) mod diesel_query;
+#[cfg(any(feature = "tokio-postgres-0_7", feature = "diesel-async-0_10"))]
+mod labels;
+#[cfg(feature = "tokio-postgres-0_7")]
+pub(crate) mod postgres_errors;
 #[cfg(feature = "sea-orm-2")]
 mod sea_orm;
 #[cfg(feature = "sqlx-0_9")]

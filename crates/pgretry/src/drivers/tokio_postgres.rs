@@ -6,15 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use deadpool_postgres::{ClientWrapper, Manager, Object, Pool, StatementCache, Transaction};
 use futures_util::future::BoxFuture;
-use pgretry_core::ServerError;
-use tokio_postgres::error::{DbError, Severity};
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Error, IsolationLevel, SimpleQueryMessage};
 
-use super::deadpool::{self, Managed, kind_by_label};
-use super::tls::tls_fault;
+use super::deadpool::{self, Managed};
+use super::postgres_errors::{self, fault};
 use crate::call::Driver;
-use crate::error::{Fault, FaultKind};
+use crate::error::Fault;
 use crate::plumbing::lock;
 use crate::settings::Isolation;
 use crate::sql::{Begin, RELEASED_GUARD, Session, Sql, Step};
@@ -88,11 +86,7 @@ impl Driver for Pool {
     }
 
     fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {
-        if let Some(error) = error.downcast_ref::<Error>() {
-            let without_code = || Fault::new(kind_by_label(&error.to_string()));
-            return Some(error.as_db_error().map_or_else(without_code, server_fault));
-        }
-        error.downcast_ref().map(server_fault)
+        postgres_errors::recognise(error)
     }
 }
 
@@ -113,14 +107,7 @@ fn forget_committed(mut tx: Transaction<'_>) {
 
 impl Managed for Manager {
     fn connect_fault(error: Error) -> Fault {
-        let label = error.to_string();
-        if error.code().is_some() || kind_by_label(&label) == FaultKind::Lost {
-            fault(error)
-        } else if label.contains("TLS handshake") {
-            tls_fault(&error).because(error)
-        } else {
-            Fault::new(FaultKind::Refused).because(error)
-        }
+        postgres_errors::connect_fault(error)
     }
 }
 
@@ -186,17 +173,4 @@ impl<C: HasClient> Sql for C {
             }))
         })
     }
-}
-
-fn fault(error: Error) -> Fault {
-    error.as_db_error().map_or_else(|| Fault::new(FaultKind::Lost), server_fault).because(error)
-}
-
-fn server_fault(error: &DbError) -> Fault {
-    // PgBouncer sends only the severity that may be translated.
-    let fatal = matches!(error.parsed_severity(), Some(Severity::Fatal | Severity::Panic))
-        || error.severity() == "FATAL";
-    let server =
-        ServerError::new(error.code().code(), error.message()).with_context(error.where_());
-    Fault::server(server.with_detail(error.detail()).with_fatal(fatal))
 }
