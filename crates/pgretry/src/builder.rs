@@ -140,6 +140,16 @@ impl<D: Driver> Builder<D> {
         self
     }
 
+    /// Sends the keys, scopes and results of [keyed](Db::keyed) calls only as bind parameters, at
+    /// the cost of more round trips.
+    ///
+    /// Without this, on PostgreSQL, they travel in hexadecimal in the text of BEGIN's and COMMIT's
+    /// messages, which `pg_stat_activity` shows and the server logs with an error.
+    pub fn bind_keys(mut self) -> Self {
+        self.choices.bind_keys = true;
+        self
+    }
+
     /// Calls `listener` with each [`Event`], on the task of the call. It must not block or panic.
     pub fn on_event(self, listener: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
         Self { listener: Some(Box::new(listener)), ..self }

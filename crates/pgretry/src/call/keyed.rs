@@ -7,7 +7,7 @@ use pgretry_core::{Outcome, sqlstate};
 
 use super::{Attempt, Driver, Ended, Replay, TxJob, Work, attempt_transaction, run};
 use crate::cluster::{AdminConn, Route};
-use crate::database::Database;
+use crate::database::{Database, DatabaseInfo, LEDGER_REPLACED};
 use crate::error::{Details, FailureKind, Fault, FaultKind};
 use crate::settings::Spec;
 use crate::sql::Step;
@@ -49,15 +49,21 @@ impl<D: Driver, J: TxJob<D> + Replay> Work for KeyedWork<'_, D, J> {
         Box::pin(async move {
             let (route, info) = attempt.find_route_and_info().await?;
             let scope = attempt.spec.settings.commit_scope.as_deref();
-            let witness = AttemptWitness::key(attempt.database, &info, &self.claim, scope)?;
-            let role = &info.installed.role;
+            let witness = AttemptWitness::key(
+                attempt.database,
+                &info,
+                &self.claim,
+                scope,
+                D::BEGINS_IN_ONE_MESSAGE,
+            )?;
             match attempt_transaction(&mut attempt, (route, &info), self.pools, self.job, &witness)
                 .await
             {
                 Ok(Claimed::Yes) => Ok(()),
-                Ok(Claimed::No(conflict)) => self.replay(&mut attempt, route, role, conflict).await,
-                // The login may have been given its first role since the node was read.
-                Err(fault) if role.is_none() && !self.denied && is_denied_to_us(&fault) => {
+                Ok(Claimed::No(conflict)) => {
+                    self.replay(&mut attempt, route, &info, conflict).await
+                }
+                Err(fault) if !self.denied && may_have_changed(&fault) => {
                     self.denied = true;
                     Err(fault.seen_as(FaultKind::LedgerChanged))
                 }
@@ -72,12 +78,14 @@ impl<D: Driver, J: TxJob<D> + Replay> KeyedWork<'_, D, J> {
         &mut self,
         attempt: &mut Attempt<'_>,
         route: &Arc<Route>,
-        role: &Option<String>,
+        info: &DatabaseInfo,
         conflict: Option<Fault>,
     ) -> Result<(), Fault> {
         let mut conn = AdminConn::pooled(route).await?;
-        conn.role.clone_from(role);
-        let Some(stored) = self.claim.read(&mut conn, &attempt.database.tables).await? else {
+        conn.role.clone_from(&info.installed.role);
+        let Some(stored) =
+            self.claim.read(&mut conn, &attempt.database.tables, info.node.engine).await?
+        else {
             // Without a conflict, it was pruned since the claim. The next attempt claims it again.
             return Err(conflict.unwrap_or(Fault::new(FaultKind::Queued)));
         };
@@ -96,7 +104,11 @@ impl<D: Driver, J: TxJob<D> + Replay> KeyedWork<'_, D, J> {
     }
 }
 
-/// An error of the closure's own carries no blame.
-fn is_denied_to_us(fault: &Fault) -> bool {
-    fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) && fault.blame.is_some()
+/// Since the node was read, the login may have been given its first role, a routine may have gone,
+/// or the tables may have been made anew. An error of the closure's own carries no blame.
+fn may_have_changed(fault: &Fault) -> bool {
+    matches!(fault.blame, Some((FailureKind::Setup, _)))
+        && (fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE)
+            || fault.has_code(sqlstate::UNDEFINED_FUNCTION)
+            || fault.mentions(LEDGER_REPLACED))
 }

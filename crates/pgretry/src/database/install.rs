@@ -4,6 +4,7 @@ use pgretry_core::sqlstate::INVALID_TEXT_REPRESENTATION;
 use pgretry_core::{Engine, Phase, sqlstate};
 
 use super::DatabaseInfo;
+use super::routines::create_routines_sql;
 use super::tables::{INSTALLATION, KEYS, LEDGER, LEDGER_REPLACED, TOKEN_EXPIRED, Tables, VERSION};
 use crate::cluster::AdminConn;
 use crate::error::{ConfigError, Fault, FaultKind};
@@ -119,7 +120,7 @@ END $$",
         "-- Truncating takes a lock that would turn markers away.
 ALTER TABLE {ledger} SET (vacuum_truncate = off)"
     );
-    vec![procedure, vacuum]
+    vec![procedure, vacuum, create_routines_sql(&tables.schema)]
 }
 
 /// For processes of the first release, which may be running beside this one.
@@ -145,8 +146,9 @@ pub(crate) async fn install_tables(
 ) -> Result<(), Fault> {
     let (engine, installed) = (info.node.engine, &info.installed);
     let upgrading = installed.version == Some(VERSION) && installed.complete;
+    let is_current = installed.can_mark && installed.has_routines;
     let mut statements = match (installed.version, &installed.ledger) {
-        _ if upgrading && (installed.can_mark || engine != Engine::Postgres) => {
+        _ if upgrading && (is_current || engine != Engine::Postgres) => {
             return Ok(());
         }
         // The tables work without the additions, which a standby gets from its primary.

@@ -7,6 +7,7 @@ use pgretry_core::{Engine, sqlstate};
 use serde_json::Value;
 use uuid::Uuid;
 
+use super::routines::ROUTINES;
 use super::tables::{INSTALLATION, KEYS, LEDGER, MARK_COMMIT, Tables, VERSION};
 use crate::cluster::AdminConn;
 use crate::error::{Fault, FaultKind};
@@ -39,6 +40,8 @@ pub(crate) struct Installed {
     pub(crate) role: Option<String>,
     /// The ledger's procedure exists, and the role may call it.
     pub(crate) can_mark: bool,
+    /// The routines for keys and tickets exist, and the role may call them.
+    pub(crate) has_routines: bool,
     /// Someone holds or awaits a lock that a marker would wait for.
     ledger_locked: AtomicBool,
     pub(super) keys_locked: bool,
@@ -99,12 +102,14 @@ impl Tables {
              OR l.relation IN (SELECT indexrelid FROM pg_catalog.pg_index WHERE indrelid = c.oid)) \
              AND (l.mode = 'AccessExclusiveLock' OR c.relname <> '{INSTALLATION}' AND l.mode IN \
              ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock')))) {}), \
-             'can_mark', (SELECT bool_and(has_function_privilege({}::name, p.oid, 'EXECUTE')) \
+             'routines', (SELECT json_object_agg(p.proname, \
+             has_function_privilege({}::name, p.oid, 'EXECUTE')) \
              FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace \
-             WHERE n.nspname = '{}' AND p.proname = '{MARK_COMMIT}'))::text",
+             WHERE n.nspname = '{}' AND p.proname IN ('{MARK_COMMIT}', '{}')))::text",
             self.relations_sql(),
             literal(role),
-            self.schema
+            self.schema,
+            ROUTINES.join("', '")
         )
     }
 }
@@ -117,6 +122,7 @@ impl Installed {
             keys: Err(why.to_owned()),
             role: None,
             can_mark: false,
+            has_routines: false,
             ledger_locked: AtomicBool::new(false),
             keys_locked: false,
             unread: false,
@@ -159,7 +165,9 @@ impl Installed {
             };
             installed.role = (hints["can_switch"] != false).then(|| role_to_set.to_owned());
             let locked = |table: &str| hints["locked"][table] == true;
-            installed.can_mark = engine == Engine::Postgres && hints["can_mark"] == true;
+            let may_call = |name| engine == Engine::Postgres && hints["routines"][name] == true;
+            installed.can_mark = may_call(MARK_COMMIT);
+            installed.has_routines = ROUTINES.into_iter().all(may_call);
             (installed.unread, installed.keys_locked) = (locked(INSTALLATION), locked(KEYS));
             installed.ledger_locked = AtomicBool::new(locked(LEDGER) || installed.unread);
             installed.must_switch = *role != access["current"];

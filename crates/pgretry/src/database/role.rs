@@ -17,6 +17,14 @@ pub(crate) fn assume_role_sql(role: &str) -> String {
     )
 }
 
+/// As [`assume_role_sql`] at half the cost, in two statements, for inside a transaction block.
+pub(crate) fn leave_role_sql(role: &str) -> String {
+    format!(
+        "SELECT set_config('pgretry.role', current_setting('role'), true); SET LOCAL role = {}",
+        literal(role)
+    )
+}
+
 /// An expression.
 pub(crate) fn restore_role_sql() -> String {
     format!("set_config('role', {CALLERS_ROLE}, true)")

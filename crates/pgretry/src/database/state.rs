@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::expired::delete_expired;
 use super::tables::Tables;
-use super::{Chosen, DatabaseInfo, PruneSchedule, choose_witness};
+use super::{Chosen, DatabaseInfo, LoggedReplays, PruneSchedule, choose_witness};
 use crate::cluster::{AdminConn, Certainty, Cluster, Route, Routes, SingleFlight};
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::plumbing::lock;
@@ -23,6 +23,7 @@ pub(crate) struct Database {
     /// For each node.
     known: Vec<(Mutex<Known>, SingleFlight<Reading>)>,
     pruning: PruneSchedule,
+    pub(crate) logged_replays: LoggedReplays,
 }
 
 /// With the edition at which it began.
@@ -45,7 +46,14 @@ impl Database {
     ) -> Self {
         let known = sources.iter().map(|_| Default::default()).collect();
         let routes = Arc::new(Routes::new(cluster.clone(), sources));
-        Self { cluster, routes, tables, known, pruning: PruneSchedule::default() }
+        Self {
+            cluster,
+            routes,
+            tables,
+            known,
+            pruning: PruneSchedule::default(),
+            logged_replays: LoggedReplays::default(),
+        }
     }
 
     /// What is known of the node. Only if nothing is does this wait.

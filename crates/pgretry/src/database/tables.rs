@@ -2,6 +2,7 @@
 
 use pgretry_core::sqlstate;
 
+use super::routines::{FILL_KEY, TAKE_KEY};
 use crate::error::{ConfigError, Fault};
 
 /// The format of the tables that this release reads and writes.
@@ -26,6 +27,9 @@ pub(crate) struct Tables {
     pub(crate) keys: String,
     /// The procedure that inserts a token, on PostgreSQL.
     pub(crate) mark_commit: String,
+    /// The functions that claim a key and store its result, on PostgreSQL.
+    pub(crate) take_key: String,
+    pub(crate) fill_key: String,
 }
 
 impl Default for Tables {
@@ -56,6 +60,8 @@ impl Tables {
             ledger: name(LEDGER),
             keys: name(KEYS),
             mark_commit: name(MARK_COMMIT),
+            take_key: name(TAKE_KEY),
+            fill_key: name(FILL_KEY),
         }
     }
 
@@ -69,10 +75,19 @@ impl Tables {
 
     /// Whether the error names something that a marker uses.
     pub(crate) fn is_about_ledger(&self, fault: &Fault) -> bool {
+        self.is_named_in(fault, &[LEDGER, MARK_COMMIT])
+    }
+
+    /// Whether the error names something that a key's routines use.
+    pub(crate) fn is_about_keys(&self, fault: &Fault) -> bool {
+        self.is_named_in(fault, &[KEYS, TAKE_KEY, FILL_KEY])
+    }
+
+    fn is_named_in(&self, fault: &Fault, names: &[&str]) -> bool {
         // As whole words, which `app_installations` or `pgretry_jobs` is not.
         let message = fault.server.as_deref().map_or("", |error| error.message());
         let mut words = message.split(|c: char| !c.is_alphanumeric() && c != '_');
-        words.any(|word| [LEDGER, INSTALLATION, MARK_COMMIT, &self.schema].contains(&word))
+        words.any(|word| names.contains(&word) || word == INSTALLATION || word == self.schema)
     }
 
     pub(crate) fn remedy(&self, problem: &str) -> String {

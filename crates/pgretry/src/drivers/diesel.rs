@@ -32,6 +32,7 @@ macro_rules! driver {
             type Pooled = $pooled;
             type Open<'c> = &'c mut AsyncPgConnection;
 
+            const BEGINS_IN_ONE_MESSAGE: bool = true;
             // `get_result` and `first` return at the first row, and drop any error after it.
             const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
 
@@ -83,12 +84,20 @@ driver!(bb8::Pool<AsyncPgConnection>, Bb8Connection, bb8_checkout);
 
 // Through Diesel, so that the closure's own `transaction()` makes a savepoint.
 async fn begin(conn: &mut AsyncPgConnection, how: Begin) -> Result<&mut AsyncPgConnection, Fault> {
-    AnsiTransactionManager::begin_transaction_sql(conn, &how.sql()).await.map_err(fault)?;
+    let result = AnsiTransactionManager::begin_transaction_sql(conn, &how.sql()).await;
+    roll_back_after_error(conn, result.map_err(fault)).await?;
     Ok(conn)
 }
 
 async fn commit(conn: &mut AsyncPgConnection, prelude: Option<String>) -> Result<(), Fault> {
     let result = end(conn, &prelude.map_or("COMMIT".into(), |prelude| prelude + "; COMMIT")).await;
+    roll_back_after_error(conn, result).await
+}
+
+async fn roll_back_after_error(
+    conn: &mut AsyncPgConnection,
+    result: Result<(), Fault>,
+) -> Result<(), Fault> {
     if result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
         // If this fails too, so does the ping that follows.
         let _ = end(conn, "ROLLBACK").await;

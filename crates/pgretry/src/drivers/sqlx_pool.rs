@@ -89,6 +89,10 @@ impl Sql for PgConnection {
         })
     }
 
+    fn binds_in_one_round_trip(&self) -> bool {
+        false
+    }
+
     fn in_transaction(&self) -> Option<bool> {
         Some(self.is_in_transaction())
     }

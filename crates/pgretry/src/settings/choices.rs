@@ -14,6 +14,7 @@ pub(crate) struct Choices {
     pub(crate) commit_scope: Option<String>,
     pub(crate) allow_degraded_camo: bool,
     pub(crate) quorum_commit: bool,
+    pub(crate) bind_keys: bool,
     pub(crate) locals: Locals,
 }
 

@@ -57,6 +57,11 @@ pub trait Sql: Send {
     /// pooler.
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>>;
 
+    /// Whether [`text`](Self::text) takes no longer with parameters than without.
+    fn binds_in_one_round_trip(&self) -> bool {
+        true
+    }
+
     /// Whether the driver counts a transaction as open, if it keeps count.
     fn in_transaction(&self) -> Option<bool> {
         None

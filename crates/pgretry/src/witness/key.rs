@@ -8,6 +8,7 @@ use pgretry_core::{Answer, Engine, Limits, Outcome, Policy, sqlstate};
 use tokio::time::Instant;
 use uuid::Uuid;
 
+use super::key_text::{Bound, decode, encode_sql};
 use crate::cluster::AdminConn;
 use crate::database::{DatabaseInfo, Tables, assume_role_sql, is_missing, restore_role_sql};
 use crate::error::{FailureKind, Fault, FaultKind};
@@ -19,18 +20,17 @@ const LONGEST_KEY: usize = 1024;
 const LONGEST_SCOPE: usize = 256;
 
 const COLUMNS: &str = "(key, scope, fingerprint, token, bucket, expires)";
-/// What [`Claim::parse`] reads.
-const ROW: &str = "token::text || ',' || coalesce(fingerprint, '') || ',' || coalesce(result, '')";
+const EXPIRY: &str = "ceil(date_part('epoch', clock_timestamp()))::bigint + $7::bigint";
 
 /// One call's claim on a key. It has no `Debug`, so that no key can reach a log.
 #[derive(Clone)]
 pub(crate) struct Claim {
-    key: String,
-    scope: String,
+    pub(super) key: String,
+    pub(super) scope: String,
     /// Empty if there is none.
-    fingerprint: String,
+    pub(super) fingerprint: String,
     /// Tells this call's own commit from another's.
-    token: String,
+    pub(super) token: String,
     bucket: String,
     /// The call's own, in place of the policy's.
     retention: Option<Duration>,
@@ -76,9 +76,35 @@ impl Claim {
         self.retention.unwrap_or(limits.key_retention)
     }
 
-    /// `$1` to `$5`, and one more.
-    fn params<'a>(&'a self, sixth: &'a str) -> [&'a str; 6] {
-        [&self.key, &self.scope, &self.fingerprint, &self.token, &self.bucket, sixth]
+    /// The retention in whole seconds, rounded up.
+    pub(super) fn seconds(&self, limits: &Limits) -> u64 {
+        self.retention(limits).as_secs().min(1 << 50) + 1
+    }
+
+    /// The key and the scope, as `$1` and `$2`.
+    fn name(&self, engine: Engine) -> [Bound<'_>; 2] {
+        [Bound::new(1, &self.key, engine), Bound::new(2, &self.scope, engine)]
+    }
+
+    /// Runs a statement that has the row's values as `$1` to `$5`, one more, and the retention.
+    async fn write(
+        &self,
+        sql: &mut dyn Sql,
+        query: &str,
+        [key, scope]: &[Bound<'_>; 2],
+        sixth: &str,
+        limits: &Limits,
+    ) -> Result<Option<String>, Fault> {
+        let Self { fingerprint, token, bucket, .. } = self;
+        let seconds = self.seconds(limits).to_string();
+        sql.text(query, &[&key.value, &scope.value, fingerprint, token, bucket, sixth, &seconds])
+            .await
+    }
+
+    /// What settles the commit of an attempt that is about to store its result, on PostgreSQL.
+    pub(super) fn doubt(&self, installation: Uuid) -> KeyDoubt {
+        let (engine, node) = (Engine::Postgres, String::new());
+        KeyDoubt { claim: self.clone(), installation, engine, node, sent: Instant::now() }
     }
 
     /// Inserts the row, waiting for a call that holds it. Reading first would make serializable
@@ -90,19 +116,19 @@ impl Claim {
         limits: &Limits,
         info: &DatabaseInfo,
     ) -> Result<bool, Fault> {
+        let name @ [key, scope] = &self.name(info.node.engine);
         // `before` is used twice, so it is evaluated once. YugabyteDB 2024 lacks MATERIALIZED.
         let query = format!(
             "WITH before AS (SELECT current_setting('lock_timeout') AS setting) \
-             INSERT INTO {} {COLUMNS} SELECT $1, $2, nullif($3, ''), $4::uuid, $5::smallint, {} \
+             INSERT INTO {} {COLUMNS} SELECT {key}, {scope}, nullif($3, ''), $4::uuid, $5::smallint, {EXPIRY} \
              FROM before WHERE set_config('lock_timeout', $6, true) || setting <> '' \
              ON CONFLICT (key, scope) DO NOTHING \
              RETURNING set_config('lock_timeout', (SELECT setting FROM before), true){}",
             tables.keys,
-            expiry(self.retention(limits)),
             and_restore_role(info)
         );
         let wait = Begin::millis(limits.key_wait).to_string();
-        let won = sql.text(&query, &self.params(&wait)).await;
+        let won = self.write(sql, &query, name, &wait, limits).await;
         Ok(won.map_err(|fault| key_fault(fault, tables))?.is_some())
     }
 
@@ -119,22 +145,23 @@ impl Claim {
         if let Some(role) = &info.installed.role {
             sql.batch(&assume_role_sql(role)).await?;
         }
+        let name @ [key, scope] = &self.name(info.node.engine);
+        let result = Bound::new(6, json, info.node.engine);
         // The tables may have been made anew since they were last read.
         let query = format!(
             "INSERT INTO {} AS k {COLUMNS} \
-             VALUES ($1, $2, nullif($3, ''), $4::uuid, $5::smallint, {}) \
-             ON CONFLICT (key, scope) DO UPDATE SET result = $6, expires = excluded.expires \
+             VALUES ({key}, {scope}, nullif($3, ''), $4::uuid, $5::smallint, {EXPIRY}) \
+             ON CONFLICT (key, scope) DO UPDATE SET result = {result}, expires = excluded.expires \
              WHERE k.token = excluded.token \
              RETURNING coalesce((SELECT id::text FROM {}), '') || ',' || {} || ',' || {}{}",
             tables.keys,
-            expiry(self.retention(limits)),
             tables.installation,
             node_sql(info.node.engine),
             info.node.limit_idle_sql(limits.commit_timeout),
             and_restore_role(info)
         );
         let sent = Instant::now();
-        let row = match sql.text(&query, &self.params(json)).await {
+        let row = match self.write(sql, &query, name, &result.value, limits).await {
             // The role is not assumed outside a transaction, so the closure may have committed.
             Err(fault) if fault.sqlstate().is_some_and(sqlstate::is_about_access) => {
                 let guarded = sql.batch(&info.node.guard().sql(false)).await.err();
@@ -151,10 +178,7 @@ impl Claim {
                 node: fields.next().unwrap_or_default().to_owned(),
                 sent,
             }),
-            None => Err(Fault::new(FaultKind::Application).blaming(
-                FailureKind::TransactionEnded,
-                "the closure ended the transaction itself, and another call took the key",
-            )),
+            None => Err(lost_claim()),
         }
     }
 
@@ -163,13 +187,16 @@ impl Claim {
         &self,
         conn: &mut AdminConn,
         tables: &Tables,
+        engine: Engine,
     ) -> Result<Option<Stored>, Fault> {
+        let [key, scope] = self.name(engine);
         let sql = format!(
-            "UPDATE {} SET token = token WHERE key = $1 AND scope = $2 RETURNING {ROW}",
-            tables.keys
+            "UPDATE {} SET token = token WHERE key = {key} AND scope = {scope} RETURNING {}",
+            tables.keys,
+            row_sql(engine)
         );
         conn.begin().await?;
-        let row = conn.text(&sql, &[&self.key, &self.scope]).await.map_err(|fault| {
+        let row = conn.text(&sql, &[&key.value, &scope.value]).await.map_err(|fault| {
             match fault.sqlstate() {
                 // Other replays of the key are waiting for the standby.
                 Some(sqlstate::LOCK_NOT_AVAILABLE) => fault.seen_as(FaultKind::Queued),
@@ -177,10 +204,10 @@ impl Claim {
             }
         })?;
         conn.commit().await?;
-        row.map(|row| self.parse(&row)).transpose()
+        row.map(|row| self.parse(&row, engine)).transpose()
     }
 
-    fn parse(&self, row: &str) -> Result<Stored, Fault> {
+    fn parse(&self, row: &str, engine: Engine) -> Result<Stored, Fault> {
         let [token, fingerprint, result] = row.splitn(3, ',').collect::<Vec<_>>()[..] else {
             return Err(Fault::odd_reply("a key"));
         };
@@ -188,7 +215,7 @@ impl Claim {
         Ok(Stored {
             ours: token == self.token,
             mismatch: compared && fingerprint != self.fingerprint,
-            result: (!result.is_empty()).then(|| result.to_owned()),
+            result: (!result.is_empty()).then(|| decode(result, engine)).transpose()?,
         })
     }
 }
@@ -215,24 +242,27 @@ impl KeyDoubt {
         tables: &Tables,
         limits: &Limits,
     ) -> Result<Answer, Fault> {
+        let [key, scope] = self.claim.name(self.engine);
         let sql = format!(
-            "INSERT INTO {} AS k {COLUMNS} SELECT $1, $2, NULL, id, 0, 0 FROM {} WHERE id = $3::uuid \
+            "INSERT INTO {} AS k {COLUMNS} SELECT {key}, {scope}, NULL, id, 0, 0 FROM {} \
+             WHERE id = $3::uuid \
              ON CONFLICT (key, scope) DO UPDATE SET token = k.token \
-             RETURNING {} || ',' || {ROW}",
+             RETURNING {} || ',' || {}",
             tables.keys,
             tables.installation,
-            node_sql(self.engine)
+            node_sql(self.engine),
+            row_sql(self.engine)
         );
-        let (Claim { key, scope, .. }, installation) = (&self.claim, self.installation.to_string());
+        let installation = self.installation.to_string();
         conn.begin().await?;
-        let reply = match conn.text(&sql, &[key, scope, &installation]).await {
+        let reply = match conn.text(&sql, &[&key.value, &scope.value, &installation]).await {
             Err(fault) if is_missing(&fault) => None,
             other => other?,
         };
         let Some((node, row)) = reply.as_deref().and_then(|reply| reply.split_once(',')) else {
             return conn.rollback().await.map(|()| Answer::Final(Outcome::Unknown));
         };
-        let Stored { ours, mismatch, result } = self.claim.parse(row)?;
+        let Stored { ours, mismatch, result } = self.claim.parse(row, self.engine)?;
         let found = match ours {
             true => KeyRow::Ours,
             false if row.starts_with(&installation) => KeyRow::Absent,
@@ -269,12 +299,20 @@ fn node_sql(engine: Engine) -> &'static str {
     }
 }
 
-fn expiry(retention: Duration) -> String {
-    let seconds = retention.as_secs().min(1 << 50) + 1;
-    format!("ceil(date_part('epoch', clock_timestamp()))::bigint + {seconds}")
+/// What [`Claim::parse`] reads.
+fn row_sql(engine: Engine) -> String {
+    let result = encode_sql("result", engine);
+    format!("token::text || ',' || coalesce(fingerprint, '') || ',' || coalesce({result}, '')")
 }
 
-fn key_fault(fault: Fault, tables: &Tables) -> Fault {
+pub(super) fn lost_claim() -> Fault {
+    Fault::new(FaultKind::Application).blaming(
+        FailureKind::TransactionEnded,
+        "the closure ended the transaction itself, and another call took the key",
+    )
+}
+
+pub(super) fn key_fault(fault: Fault, tables: &Tables) -> Fault {
     match fault.sqlstate() {
         Some(sqlstate::LOCK_NOT_AVAILABLE) => fault.seen_as(FaultKind::Refused).blaming(
             FailureKind::KeyInProgress,

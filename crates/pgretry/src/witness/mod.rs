@@ -4,6 +4,8 @@ mod attempt;
 pub(crate) mod camo;
 mod doubt;
 mod key;
+mod key_routines;
+mod key_text;
 pub(crate) mod ledger;
 pub(crate) mod xid;
 

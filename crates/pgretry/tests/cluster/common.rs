@@ -14,6 +14,9 @@ use crate::support::{Pool, Rig};
 /// Longer than any step takes on a machine that is overloaded.
 pub(crate) const AGES: Duration = Duration::from_secs(80);
 
+/// Only a claim through the routines sends this.
+pub(crate) const CLAIM: &str = ".take_key(";
+
 /// Makes a payment, and gives how many there are.
 const PAY_AND_COUNT: &str =
     "INSERT INTO payment DEFAULT VALUES RETURNING (SELECT count(*) + 1 FROM payment)";
@@ -90,7 +93,7 @@ pub(crate) async fn rows(client: &Client, table: &str) -> i64 {
 
 /// Waits until a recording relay has passed on this many claims of a key.
 pub(crate) async fn wait_for_claims(relay: &Relay, count: usize) {
-    let claims = || relay.statements().iter().filter(|sql| sql.contains("DO NOTHING")).count();
+    let claims = || relay.statements().iter().filter(|sql| sql.contains(CLAIM)).count();
     wait_until("the key is claimed", async || claims() >= count).await.unwrap();
 }
 

@@ -8,12 +8,22 @@ use pgretry::Witness;
 use crate::support::{DieselBb8, DieselDeadpool, End, NEVER, PAY, Pool, Rig, SeaOrm, Sqlx};
 use crate::support::{TokioPostgres, Verb, brisk, run, transact};
 
-on_each_driver!(a_call_costs_what_the_manual_says, only_diesels_statement_adds_sql_to_autocommit);
+on_each_driver!(
+    a_call_costs_what_the_manual_says,
+    a_key_costs_what_the_manual_says,
+    autocommit_costs_what_the_manual_says,
+    only_diesels_statement_adds_sql_to_autocommit
+);
 
 trait Plain: Pool {
     /// Those of a plain transaction with one statement; then how many more it takes with the
     /// ledger, with xid, with no witness, and with the ledger, an isolation level and a deadline.
     const ROUND_TRIPS: [u64; 5];
+    /// How many more a keyed call takes: plainly, with an isolation level and a deadline, with a
+    /// large result, and with `bind_keys`.
+    const KEYED: [u64; 4];
+    /// How many more than a bare statement `read` and `statement` take.
+    const AUTOCOMMIT: [u64; 2] = [0, 0];
 
     /// Pays without pgretry.
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>>;
@@ -21,6 +31,7 @@ trait Plain: Pool {
 
 impl Plain for Sqlx {
     const ROUND_TRIPS: [u64; 5] = [5, 0, 1, 0, 0];
+    const KEYED: [u64; 4] = [0, 0, 3, 5];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
@@ -33,6 +44,7 @@ impl Plain for Sqlx {
 
 impl Plain for TokioPostgres {
     const ROUND_TRIPS: [u64; 5] = [3, 0, 1, 0, 0];
+    const KEYED: [u64; 4] = [1, 1, 3, 3];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
@@ -48,6 +60,8 @@ macro_rules! plain_diesel {
     ($($pool:ty),+) => {$(
         impl Plain for $pool {
             const ROUND_TRIPS: [u64; 5] = [4, 0, 2, 0, 0];
+            const KEYED: [u64; 4] = [0, 0, 2, 3];
+            const AUTOCOMMIT: [u64; 2] = [0, 2];
 
             fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
                 Box::pin(async {
@@ -63,6 +77,7 @@ plain_diesel!(DieselDeadpool, DieselBb8);
 
 impl Plain for SeaOrm {
     const ROUND_TRIPS: [u64; 5] = [5, 1, 3, 1, 2];
+    const KEYED: [u64; 4] = [3, 3, 5, 5];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
@@ -106,6 +121,48 @@ async fn a_call_costs_what_the_manual_says<D: Plain>() {
     }
 
     assert_eq!(counts, D::ROUND_TRIPS);
+}
+
+async fn a_key_costs_what_the_manual_says<D: Plain>() {
+    let rig = Rig::new().await;
+    let mut counts = Vec::new();
+
+    for way in ["plain", "limited", "large", "bound"] {
+        let builder = rig.builder::<D>(1);
+        let db = Rig::warm(if way == "bound" { builder.bind_keys() } else { builder }).await;
+        let options =
+            if way == "limited" { db.with().serializable().deadline(NEVER) } else { db.with() };
+        let result = "x".repeat(if way == "large" { 10_000 } else { 10 });
+        let pay = || -> BoxFuture<'_, ()> {
+            Box::pin(async {
+                let key = fastrand::u64(..).to_string();
+                let paid = options
+                    .clone()
+                    .keyed(&key, async |tx| D::execute(tx, PAY).await.map(|()| result.clone()));
+                assert!(!paid.await.unwrap().replayed);
+            })
+        };
+        counts.push(round_trips(&rig, &pay).await - D::ROUND_TRIPS[0]);
+    }
+
+    assert_eq!(counts, D::KEYED);
+}
+
+async fn autocommit_costs_what_the_manual_says<D: Plain>() {
+    let rig = Rig::new().await;
+    let db = rig.db_with::<D>(Witness::Ledger, brisk()).await;
+    // A plain transaction, less its BEGIN and COMMIT.
+    let bare = D::ROUND_TRIPS[0] - 2;
+    let mut counts = Vec::new();
+
+    for (verb, sql) in [(Verb::Read, "TABLE payment"), (Verb::Statement, PAY)] {
+        let call = || -> BoxFuture<'_, ()> {
+            Box::pin(async { assert_eq!(run(db.with(), verb, sql).await.end, End::Ok) })
+        };
+        counts.push(round_trips(&rig, &call).await - bare);
+    }
+
+    assert_eq!(counts, D::AUTOCOMMIT);
 }
 
 async fn only_diesels_statement_adds_sql_to_autocommit<D: Pool>() {

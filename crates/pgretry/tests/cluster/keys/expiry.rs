@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use pgretry::Engine;
+use pgretry::{Engine, FailureKind, Outcome};
 use pgretry_lab::wait_until;
 
 use crate::common::*;
@@ -57,6 +57,28 @@ async fn a_key_lasts_a_day_unless_the_policy_says_otherwise() {
         let expires = number(&rig.judge, "SELECT expires FROM idempotency_keys").await;
         assert!((before + 1..=after + 2).contains(&(expires - seconds)), "{before} {expires}");
     }
+}
+
+#[tokio::test]
+async fn a_calls_own_retention_overrules_the_policys_and_a_replay_changes_nothing() {
+    const MONTH: u64 = 31 * 86_400;
+    let rig = Rig::new().await;
+    let db = db_with::<Sqlx>(&rig, patient()).await;
+    let keep = |seconds| db.with().key_retention(Duration::from_secs(seconds));
+
+    let before = number(&rig.judge, &format!("SELECT {NOW}")).await;
+    pay_once(keep(MONTH), "k").await.unwrap();
+    assert_eq!(pay_once(keep(1), "k").await.unwrap(), (1, true));
+    let after = number(&rig.judge, &format!("SELECT {NOW}")).await;
+
+    let expires = number(&rig.judge, "SELECT expires FROM idempotency_keys").await;
+    assert!((before + 1..=after + 2).contains(&(expires - MONTH as i64)), "{before} {expires}");
+    for seconds in [0, u64::MAX] {
+        let refused = pay_once(keep(seconds), "other").await;
+        mentions(failed(refused, FailureKind::Setup, Outcome::NotCommitted), "key_retention");
+    }
+    let unfit = keep(1).transaction(async |_| Ok(())).await;
+    mentions(failed(unfit, FailureKind::Setup, Outcome::NotCommitted), "does not apply");
 }
 
 #[tokio::test]

@@ -77,6 +77,23 @@ async fn a_missing_row_proves_nothing_once_it_could_have_been_pruned() {
 }
 
 #[tokio::test]
+async fn a_missing_row_proves_nothing_after_the_calls_own_retention() {
+    let rig = Rig::new().await;
+    let db = db_with::<Sqlx>(&rig, patient()).await;
+    let silence = rig.relay.inject(Point::Commit, Fault::SilenceAfter);
+
+    let brief = db.with().key_retention(Duration::from_millis(1));
+    let (paid, ()) = tokio::join!(pay_once(brief, "k"), async {
+        silence.wait().await;
+        run(&rig.judge, "DELETE FROM idempotency_keys; SELECT pg_sleep(0.002)").await;
+        silence.release().await;
+    });
+
+    failed(paid, FailureKind::InDoubt, Outcome::Unknown);
+    assert_eq!(rig.payments().await, 1);
+}
+
+#[tokio::test]
 async fn a_missing_row_proves_nothing_in_tables_that_were_made_anew() {
     let anew = "DELETE FROM idempotency_keys; UPDATE installation SET id = md5('other')::uuid";
     lose_reply_then(&Rig::new().await, patient(), anew).await;
@@ -90,7 +107,7 @@ async fn a_call_that_never_saw_the_key_does_not_say_not_committed() {
     pay_once(db.with(), "k").await.unwrap();
 
     // First the replay's read is lost, and then the claim too.
-    for step in ["SET token = token", "DO NOTHING"] {
+    for step in ["SET token = token", CLAIM] {
         let cut =
             rig.relay.inject_with(Plan::new(Point::statement(step), Fault::CutBefore).times(2));
         failed(pay_once(db.with(), "k").await, FailureKind::Exhausted, Outcome::Unknown);
@@ -103,7 +120,7 @@ async fn a_conflict_in_the_claim_of_a_free_key_is_retried_as_a_conflict() {
     let rig = Rig::new().await;
     let db = db_with::<Sqlx>(&rig, patient().conflict_attempts(2)).await;
     let conflict = Fault::Error(ServerError::new("40001", "Restart read required"));
-    let hit = rig.relay.inject_with(Plan::new(Point::statement("DO NOTHING"), conflict).times(3));
+    let hit = rig.relay.inject_with(Plan::new(Point::statement(CLAIM), conflict).times(3));
 
     let failure = failed(pay_once(db.with(), "k").await, FailureKind::Exhausted, Outcome::Unknown);
 

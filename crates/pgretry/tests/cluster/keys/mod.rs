@@ -5,3 +5,4 @@ pub(crate) mod expiry;
 mod faults;
 mod replay;
 mod text;
+mod ways;

@@ -1,0 +1,164 @@
+//! The ways in which a key and its result reach the server, which must all mean the same.
+
+use futures_util::future::BoxFuture;
+use pgretry::{Db, FailureKind, Outcome};
+use pgretry_lab::{Cluster, Fault, Point};
+
+use crate::common::*;
+use crate::support::{PAY, Pool, Rig, Sqlx};
+
+const NO_ROUTINES: &str = "DROP FUNCTION take_key, fill_key";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    Routines,
+    Bound,
+    /// The tables are as an earlier release made them.
+    WithoutRoutines,
+}
+
+const WAYS: [Way; 3] = [Way::Routines, Way::Bound, Way::WithoutRoutines];
+
+/// With a pool of one.
+async fn db<D: Pool>(rig: &Rig, way: Way) -> Db<D> {
+    rig.db::<D>().await;
+    if way == Way::WithoutRoutines {
+        run(&rig.judge, NO_ROUTINES).await;
+    }
+    let builder = rig.builder(1).policy(patient().build().unwrap());
+    if way == Way::Bound { builder.bind_keys() } else { builder }.build().unwrap()
+}
+
+fn store<'a, D: Pool>(
+    db: &'a Db<D>,
+    key: &'a str,
+    value: &'a str,
+) -> BoxFuture<'a, (String, bool)> {
+    Box::pin(async move {
+        let call = db.with().key_scope(key).fingerprint(key);
+        let got = call.keyed(key, async |tx| D::execute(tx, PAY).await.map(|()| value.to_owned()));
+        got.await.map(|got| (got.value, got.replayed)).unwrap()
+    })
+}
+
+on_each_driver!(
+    texts_mean_the_same_whatever_the_sessions_quoting_and_encoding,
+    a_replay_keeps_its_connection_and_runs_no_work,
+    routines_that_go_missing_fail_no_call,
+);
+
+async fn texts_mean_the_same_whatever_the_sessions_quoting_and_encoding<D: Pool>() {
+    // In SJIS, the last byte of 鍵 or 🔑 can start a character that ends in a backslash.
+    let text = "鍵\\'; COMMIT; --🔑\\';$1 é";
+    for (way, encoding) in WAYS.into_iter().flat_map(|way| [(way, "SJIS"), (way, "LATIN1")]) {
+        let rig = Rig::new().await;
+        let db = db::<D>(&rig, way).await;
+        let odd =
+            format!("SET standard_conforming_strings = off; SET client_encoding = {encoding}");
+        for (n, large) in [(1, 0), (2, 1000)] {
+            let (key, value) = (format!("{n}{text}"), text.repeat(large + 1));
+            db.read(async |conn| D::execute_on(conn, &odd).await).await.unwrap();
+            // The question goes over a connection of its own, which has the usual settings.
+            let lost = rig.relay.inject(Point::Commit, Fault::CutAfter);
+            assert_eq!(store(&db, &key, &value).await, (value.clone(), false), "{way:?}");
+
+            db.read(async |conn| D::execute_on(conn, &odd).await).await.unwrap();
+            assert_eq!(store(&db, &key, "").await, (value.clone(), true), "{way:?}");
+            let stored = "SELECT FROM idempotency_keys \
+                          WHERE key = $1 AND scope = $1 AND result::json #>> '{}' = $2";
+            assert_eq!(rig.judge.query(stored, &[&key, &value]).await.unwrap().len(), 1);
+            assert_eq!((lost.fired(), rig.payments().await), (1, n));
+        }
+    }
+}
+
+async fn a_replay_keeps_its_connection_and_runs_no_work<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = rig.db::<D>().await;
+    let backend =
+        async || db.read(async |c| D::number_on(c, "SELECT pg_backend_pid()::bigint").await).await;
+    pay_once(db.with(), "k").await.unwrap();
+    let before = backend().await.unwrap();
+
+    // More than may leave an error in the log.
+    for _ in 0..12 {
+        let replay = db.keyed::<i64, _>("k", async |_| panic!("the work ran")).await.unwrap();
+        assert_eq!((replay.value, replay.replayed), (1, true));
+    }
+
+    assert_eq!(pay_once(db.with(), "other").await.unwrap(), (2, false));
+    assert_eq!(backend().await.unwrap(), before);
+}
+
+async fn routines_that_go_missing_fail_no_call<D: Pool>() {
+    for routine in ["take_key", "fill_key"] {
+        let rig = Rig::new().await;
+        let db = rig.db::<D>().await;
+        run(&rig.judge, &format!("DROP FUNCTION {routine}")).await;
+        assert_eq!(pay_once(db.with(), "a").await.unwrap(), (1, false));
+
+        db.install().await.unwrap();
+        rig.relay.record();
+        assert_eq!(pay_once(db.with(), "b").await.unwrap(), (2, false));
+        assert!(rig.relay.statements().iter().any(|sql| sql.contains(CLAIM)));
+    }
+}
+
+#[tokio::test]
+async fn a_closure_that_ends_the_transaction_spends_its_key_in_every_way() {
+    for way in WAYS {
+        let rig = Rig::new().await;
+        let db = db::<Sqlx>(&rig, way).await;
+        for (key, sql) in [("a", format!("ROLLBACK; {PAY}")), ("b", format!("{PAY}; COMMIT"))] {
+            let call = || db.keyed(key, async |tx| Sqlx::execute(tx, &sql).await);
+            failed(call().await, FailureKind::TransactionEnded, Outcome::Unknown);
+            assert_eq!(call().await.is_ok(), key == "b", "{way:?}");
+        }
+        assert_eq!(rig.payments().await, 2, "{way:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_commit_that_never_arrives_is_unknown_and_keeps_the_key_until_its_backend_ends() {
+    let rig = Rig::new().await;
+    let brief = std::time::Duration::from_millis(500);
+    let db = db_with::<Sqlx>(&rig, patient().resolution_timeout(brief)).await;
+    let strand = rig.relay.inject(Point::Commit, Fault::Strand);
+
+    failed(pay_once(db.with(), "k").await, FailureKind::InDoubt, Outcome::Unknown);
+    strand.release().await;
+
+    assert_eq!((pay_once(db.with(), "k").await.unwrap(), strand.fired()), ((1, false), 1));
+}
+
+#[tokio::test]
+async fn replays_leave_few_errors_in_the_servers_log_and_bound_keys_leave_nothing() {
+    let cluster = Cluster::start().await.unwrap();
+    let rig = Rig::at(&cluster.url()).await;
+    for (way, errors) in [(Way::Bound, 0), (Way::Routines, 10)] {
+        let db = db::<Sqlx>(&rig, way).await;
+        rig.relay.record();
+        for _ in 0..30 {
+            store(&db, "secret", "secret").await;
+        }
+        let (log, sent) = (cluster.log(), rig.relay.statements().concat());
+        assert_eq!(log.matches("ERROR:").count(), errors, "{log}");
+        assert!(!log.contains("WARNING:") && !log.contains("secret"), "{log}");
+        assert_eq!(sent.contains("736563726574"), way == Way::Routines);
+    }
+}
+
+#[tokio::test]
+async fn a_key_beyond_ascii_is_found_by_the_index() {
+    let rig = Rig::new().await;
+    let db = rig.db::<Sqlx>().await;
+    store(&db, "é", "").await;
+    rig.relay.record();
+    store(&db, "é", "").await;
+
+    let sent = rig.relay.statements();
+    let read = sent.iter().find(|sql| sql.starts_with("UPDATE")).unwrap();
+    run(&rig.judge, "SET enable_seqscan = off").await;
+    let plan = rig.judge.query(&format!("EXPLAIN {read}"), &[&"c3a9", &"c3a9"]).await.unwrap();
+    assert!(plan.iter().any(|line| line.get::<_, &str>(0).contains("Index Cond: ((key =")));
+}
