@@ -7,24 +7,25 @@ use deadpool_postgres::{Pool, Transaction};
 use pgretry::{Db, Error, FailureKind, Options, Policy, PolicyBuilder};
 use tokio::time::sleep;
 
-use crate::race::{Contender, Ended, Lap, Schedule, race};
-use crate::server;
+use crate::race::{Contender, Ended, Lap, race};
+use crate::schedule::Schedule;
+use crate::server::{Server, deadpool};
+use crate::stats::quantile;
+use crate::table::Table;
 
 const CALLERS: usize = 64;
 const MILLISECOND: Duration = Duration::from_millis(1);
 
 type Bank = (Db<Pool>, i32);
 
-pub async fn run(fsync: bool, schedule: Schedule) -> Result<()> {
-    let cluster = server::start(fsync).await?;
-    let admin = cluster.connect().await?;
+pub async fn run(fsync: bool, schedule: Schedule) -> Result<Vec<Table>> {
+    let server = Server::start(fsync).await?;
+    let admin = &server.admin;
     // A scan reads every row, so all transfers would conflict, however many rows there are.
     admin.batch_execute("ALTER DATABASE postgres SET enable_seqscan = off").await?;
-    let pool = server::deadpool(&cluster.url())?;
-    Db::new(pool.clone()).install().await?;
-    println!("\n## Contention\n");
-    println!("| Rows | Policy | Commits/s | Each round, over the best other | Gave up | p99 |");
-    println!("|--:|---|--:|--:|--:|--:|");
+    server.install().await?;
+    let pool = deadpool(&server.url())?;
+    let mut table = Table::new("contention", "Policy");
     for rows in [4, 32] {
         let accounts = format!(
             "DROP TABLE IF EXISTS account;
@@ -34,13 +35,15 @@ pub async fn run(fsync: bool, schedule: Schedule) -> Result<()> {
         admin.batch_execute(&accounts).await?;
         let contenders = contenders(&pool, rows)?;
         let laps = race(&contenders, CALLERS, schedule).await?;
-        for (index, contender) in contenders.iter().enumerate() {
-            println!("| {rows} | {} | {} |", contender.name, figures(&laps, index, schedule));
+        for (contender, laps) in contenders.iter().zip(&laps) {
+            for (column, cell) in figures(laps, schedule) {
+                table.set(contender.name, &format!("{rows} rows, {column}"), cell);
+            }
         }
         let total = admin.query_one("SELECT sum(balance)::bigint FROM account", &[]).await?;
         ensure!(total.get::<_, i64>(0) == 0, "money was lost");
     }
-    Ok(())
+    Ok(vec![table])
 }
 
 fn contenders(pool: &Pool, rows: i32) -> Result<Vec<Contender>> {
@@ -97,21 +100,14 @@ async fn move_money(
 }
 
 /// Rates count the commits within the slice, so that the sleeps of the last calls lower none.
-fn figures(laps: &[Vec<Lap>], index: usize, schedule: Schedule) -> String {
-    let against_best = |round: usize| {
-        let others = laps.iter().enumerate().filter(|&(other, _)| other != index);
-        let best = others.map(|(_, laps)| laps[round].in_slice).max().unwrap_or(0);
-        laps[index][round].in_slice as f64 / best as f64
-    };
-    let rounds: Vec<_> =
-        (0..laps[index].len()).map(|r| format!("{:.2}", against_best(r))).collect();
-    let Lap { mut latencies, in_slice, gave_up, .. } = Lap::sum(&laps[index]);
-    latencies.sort_unstable();
-    format!(
-        "{:.0} | {} | {gave_up} ({:.2}%) | {} ms",
-        in_slice as f64 / (schedule.slice * schedule.rounds).as_secs_f64(),
-        rounds.join(" "),
-        100.0 * gave_up as f64 / (gave_up + latencies.len()) as f64,
-        latencies.get(latencies.len() * 99 / 100).map_or(0, Duration::as_millis),
-    )
+fn figures(laps: &[Lap], schedule: Schedule) -> [(&'static str, String); 3] {
+    let Lap { latencies, in_slice, gave_up, .. } = Lap::sum(laps);
+    let rate = in_slice as f64 / (schedule.slice * schedule.rounds).as_secs_f64();
+    let share = 100.0 * gave_up as f64 / (gave_up + latencies.len()) as f64;
+    let p99 = quantile(latencies.iter().map(Duration::as_secs_f64), 0.99) * 1e3;
+    [
+        ("commits/s", format!("{rate:.0}")),
+        ("gave up", if gave_up == 0 { "none".into() } else { format!("{share:.2}%") }),
+        ("p99 ms", format!("{p99:.0}")),
+    ]
 }

@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use pgretry_core::{Breaker, Call, Effect, Ending, Plan, Policy, Step};
 
+use crate::table::Table;
+
 const CALLS: u32 = 20_000_000;
 
-pub fn run() -> Result<()> {
+pub fn run() -> Result<Vec<Table>> {
     let policy = Policy::default();
     let mut breaker = Breaker::new(&policy);
     let started = Instant::now();
@@ -19,6 +21,7 @@ pub fn run() -> Result<()> {
         black_box(&mut call).committed(now, &mut breaker);
         ensure!(matches!(call.next(now, &mut breaker), Step::Finish(Ending::Committed)));
     }
-    println!("\n## Core\n\nA call that succeeds at once takes {:?}.", started.elapsed() / CALLS);
-    Ok(())
+    let mut table = Table::new("core", "The core");
+    table.set("A call that succeeds at once", "Time", format!("{:?}", started.elapsed() / CALLS));
+    Ok(vec![table])
 }

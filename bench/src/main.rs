@@ -1,40 +1,66 @@
-//! pgretry's benchmarks. Each starts a throwaway PostgreSQL and prints Markdown.
+//! pgretry's benchmarks. Each starts a throwaway PostgreSQL and prints Markdown. They need Linux.
 
+mod chart;
 mod contention;
-mod cost;
 mod decisions;
 mod endurance;
+mod library;
+mod meter;
+mod page;
+mod proxy;
 mod race;
+mod schedule;
 mod server;
+mod stats;
+mod table;
 
-use std::path::PathBuf;
-use std::time::Duration;
+use std::path::Path;
+use std::time::Instant;
 
+use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::chart::Section;
+use self::table::Table;
+
+const PAGE: &str = "docs/benchmarks.md";
+const CHART: &str = "docs/cost.svg";
 
 #[derive(Parser)]
-#[command(about = "Measures what pgretry costs, and how it behaves under contention")]
+#[command(about = "Measures what pgretry's library and proxy cost")]
 struct Args {
-    /// The benchmarks to run [default: all]
+    /// The benchmarks to run [default: all but core and endurance]
     parts: Vec<Part>,
-    /// How many times each contender runs, in a new random order [default: 30, or 5 for contention]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: Option<u32>,
-    /// How long a contender runs in each round [default: 100ms, or 3s for contention]
-    #[arg(long, value_parser = humantime::parse_duration)]
-    slice: Option<Duration>,
-    /// Have the server flush each commit to disk
+    /// Put the tables in docs/benchmarks.md, and draw docs/cost.svg from that page
     #[arg(long)]
+    publish: bool,
+    /// Have the server flush each commit to disk
+    #[arg(long, conflicts_with = "publish")]
     fsync: bool,
-    /// Draw the cost benchmark as an SVG file
-    #[arg(long, value_name = "FILE")]
-    chart: Option<PathBuf>,
+    #[command(flatten)]
+    length: schedule::Length,
+    #[command(flatten)]
+    library: library::filter::Filter,
+    #[command(flatten)]
+    proxy: proxy::filter::Filter,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Part {
-    /// Throughput against the bare driver's
-    Cost,
+    /// Throughput, latency, CPU time and system calls through each proxy
+    Proxy,
+    /// Allocations and instructions in the proxy
+    Valgrind,
+    /// The proxy's time and memory at ten times the clients, statements and rows
+    Scale,
+    /// The library's throughput against the bare driver's
+    #[value(alias = "cost")]
+    Library,
+    /// Round trips, system calls, allocations and CPU time for a call
+    Counts,
+    /// What it costs to delete a call's expired row
+    Pruning,
     /// Retry policies on a few hot rows
     Contention,
     /// The time that the core takes for one call
@@ -43,20 +69,76 @@ enum Part {
     Endurance,
 }
 
-#[tokio::main]
-async fn main() -> anyhow::Result<()> {
-    let args = Args::parse();
-    let schedule = |rounds, millis| race::Schedule {
-        rounds: args.rounds.unwrap_or(rounds),
-        slice: args.slice.unwrap_or(Duration::from_millis(millis)),
-    };
-    for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
-        match part {
-            Part::Cost => cost::run(args.fsync, schedule(30, 100), args.chart.as_deref()).await?,
-            Part::Contention => contention::run(args.fsync, schedule(5, 3000)).await?,
-            Part::Core => decisions::run()?,
-            Part::Endurance => endurance::run(args.fsync).await?,
+impl Part {
+    fn is_published(&self) -> bool {
+        !matches!(self, Self::Core | Self::Endurance)
+    }
+
+    async fn run(self, args: &Args) -> Result<Vec<Table>> {
+        let Args { fsync, length, .. } = *args;
+        match self {
+            Self::Proxy => proxy::throughput::run(fsync, length, &args.proxy).await,
+            Self::Valgrind => proxy::valgrind::run(fsync, &args.proxy).await,
+            Self::Scale => proxy::scale::run(fsync, &args.proxy).await,
+            Self::Library => library::throughput::run(fsync, length, &args.library).await,
+            Self::Counts => library::counts::run(fsync, length, &args.library).await,
+            Self::Pruning => library::pruning::run(fsync).await,
+            Self::Contention => contention::run(fsync, length.or(3, 1500)).await,
+            Self::Core => decisions::run(),
+            Self::Endurance => endurance::run(fsync).await,
         }
     }
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let mut args = Args::parse();
+    let is_whole = args.library == Default::default() && args.proxy.is_default();
+    ensure!(
+        is_whole || !args.publish,
+        "--publish needs whole tables, so it takes no choice of cases"
+    );
+    if args.parts.is_empty() {
+        args.parts = Part::value_variants().iter().copied().filter(Part::is_published).collect();
+    }
+    // For thousands of clients, here and in the programs that inherit the limit.
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+
+    let mut failed = Vec::new();
+    for part in &args.parts {
+        let started = Instant::now();
+        // The other parts are worth having even so.
+        let tables = part.run(&args).await.unwrap_or_else(|error| {
+            eprintln!("{part:?} failed: {error:#}");
+            failed.push(part);
+            Vec::new()
+        });
+        for table in tables.iter().filter(|table| !table.rows.is_empty()) {
+            println!("{table}");
+            if args.publish && part.is_published() {
+                page::write(Path::new(PAGE), table)?;
+                draw_chart()?;
+            }
+        }
+        eprintln!("{part:?} took {} s.\n", started.elapsed().as_secs());
+    }
+    ensure!(failed.is_empty(), "these failed: {failed:?}");
     Ok(())
+}
+
+fn draw_chart() -> Result<()> {
+    let sections = [
+        Section {
+            title: "The proxy's throughput (the line is the baseline's)",
+            table: page::read(Path::new(PAGE), proxy::throughput::TABLE)?,
+            is_ours: |row| row == "pgretry",
+        },
+        Section {
+            title: "The library's throughput (the line is the bare driver's)",
+            table: page::read(Path::new(PAGE), library::throughput::TABLE)?,
+            is_ours: |_| true,
+        },
+    ];
+    chart::draw(Path::new(CHART), &sections)
 }

@@ -1,4 +1,4 @@
-//! Runs contenders in turn, so that a slow moment of the machine hits them all alike.
+//! Callers that make one kind of call, as fast as they can.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,11 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use futures_util::future::{BoxFuture, try_join_all};
 
-#[derive(Clone, Copy)]
-pub struct Schedule {
-    pub rounds: u32,
-    pub slice: Duration,
-}
+use crate::schedule::Schedule;
 
 /// One way to make a call.
 pub struct Contender {
@@ -48,6 +44,18 @@ impl Contender {
         Self { name, call: Arc::new(move || Box::pin(call(state.clone()))) }
     }
 
+    /// One call after another.
+    pub async fn repeat(&self, calls: u32) -> Result<()> {
+        let call = self.call.clone();
+        let task = tokio::spawn(async move {
+            for _ in 0..calls {
+                call().await?;
+            }
+            Ok(())
+        });
+        task.await?
+    }
+
     /// Each caller starts its next call when its last one ends.
     pub async fn lap(&self, callers: usize, slice: Duration) -> Result<Lap> {
         let started = Instant::now();
@@ -55,7 +63,7 @@ impl Contender {
             let call = self.call.clone();
             tokio::spawn(async move {
                 let mut lap = Lap::default();
-                while started.elapsed() < slice {
+                while started.elapsed() < slice || lap.latencies.len() + lap.gave_up == 0 {
                     let called = Instant::now();
                     match call().await? {
                         Ended::Committed => {
@@ -89,22 +97,20 @@ impl Lap {
     }
 }
 
+/// Opens the connections, and prepares each contender's statements on them.
+pub async fn warm_up(contenders: &[Contender], callers: usize) -> Result<()> {
+    for contender in contenders {
+        contender.lap(callers, Duration::from_millis(150)).await?;
+    }
+    Ok(())
+}
+
 /// Returns each contender's laps, after one round to warm up.
 pub async fn race(
     contenders: &[Contender],
     callers: usize,
     schedule: Schedule,
 ) -> Result<Vec<Vec<Lap>>> {
-    for contender in contenders {
-        contender.lap(callers, Duration::from_millis(200)).await?;
-    }
-    let mut laps: Vec<_> = contenders.iter().map(|_| Vec::new()).collect();
-    let mut order: Vec<_> = (0..contenders.len()).collect();
-    for _ in 0..schedule.rounds {
-        fastrand::shuffle(&mut order);
-        for &index in &order {
-            laps[index].push(contenders[index].lap(callers, schedule.slice).await?);
-        }
-    }
-    Ok(laps)
+    warm_up(contenders, callers).await?;
+    schedule.interleave(contenders, async |one| one.lap(callers, schedule.slice).await).await
 }

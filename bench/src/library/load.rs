@@ -1,7 +1,6 @@
 //! The SQL that every contender runs.
 
 pub const TABLES: &str = "
-    DROP TABLE IF EXISTS branch, teller, account, history, marker;
     CREATE TABLE branch (id int PRIMARY KEY, balance int, filler char(88));
     CREATE TABLE teller (id int PRIMARY KEY, balance int, filler char(84));
     CREATE TABLE account (id int PRIMARY KEY, balance int, filler char(84));
@@ -17,7 +16,7 @@ pub const UNMARK: &str = "DELETE FROM marker WHERE id = $1";
 const INSERT: &str = "INSERT INTO history VALUES ($1, $2, now())";
 const SELECT: &str = "SELECT balance + $2 FROM account WHERE id = $1";
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Load {
     /// One SELECT, in autocommit.
     Read,
@@ -26,17 +25,22 @@ pub enum Load {
     /// One INSERT, in a transaction.
     Insert,
     /// pgbench's five statements, in a transaction.
+    #[value(name = "tpcb")]
     TpcB,
 }
 
 impl Load {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Read => "read",
-            Self::Statement => "statement",
-            Self::Insert => "one INSERT",
-            Self::TpcB => "TPC-B-like",
+            Self::Read => "SELECT",
+            Self::Statement => "Autocommit",
+            Self::Insert => "INSERT",
+            Self::TpcB => "TPC-B",
         }
+    }
+
+    pub fn is_autocommit(self) -> bool {
+        matches!(self, Self::Read | Self::Statement)
     }
 
     /// Each takes the two parameters of [`params`].

@@ -1,0 +1,45 @@
+//! What a call costs later, when its row has expired.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use pgretry::{Db, Policy, Witness};
+
+use super::contenders::{keyed, plain};
+use super::load::Load;
+use super::stage::Stage;
+use crate::server::{SHORT_LIFE, deadpool};
+use crate::table::Table;
+
+/// Over before pgretry would start to prune by itself.
+const SLICE: Duration = Duration::from_millis(1500);
+
+pub async fn run(fsync: bool) -> Result<Vec<Table>> {
+    let Stage { server, .. } = Stage::start(fsync).await?;
+    server.admin.batch_execute("VACUUM").await?;
+    let pool = deadpool(&server.url())?;
+    let policy = Policy::builder().key_retention(SHORT_LIFE).build()?;
+    let builder = || Db::builder(pool.clone()).witness(Witness::Ledger).policy(policy.clone());
+    let tokens = server.install_short_lived("tokens", builder()).await?;
+    let keys = server.install_short_lived("keys", builder()).await?;
+    let mut table = Table::new("pruning", "For each call");
+    for (contender, db) in [
+        (plain("ledger", tokens.clone(), Load::Insert), tokens),
+        (keyed(keys.clone(), Load::Insert), keys),
+    ] {
+        let calls = contender.lap(16, SLICE).await?.latencies.len() as f64;
+        server.admin.batch_execute("TRUNCATE history").await?;
+        // An expiry is rounded up to a whole second, and must then have passed.
+        tokio::time::sleep(SHORT_LIFE + Duration::from_secs(2)).await;
+        let before = server.processes.cpu()?;
+        let rows = db.prune().await? as f64;
+        let pruned = server.processes.cpu()?;
+        server.admin.batch_execute("VACUUM").await?;
+        let vacuumed = server.processes.cpu()?;
+        let mut set = |column, cell: f64| table.set(contender.name, column, format!("{cell:.1}"));
+        set("Rows", rows / calls);
+        set("Pruning, µs", (pruned - before) / calls);
+        set("VACUUM, µs", (vacuumed - pruned) / calls);
+    }
+    Ok(vec![table])
+}
