@@ -10,6 +10,7 @@ mod exec;
 mod exit;
 mod explain;
 mod input;
+mod key;
 mod ledger;
 mod output;
 mod problem;
@@ -65,6 +66,7 @@ enum Command {
     Doctor(doctor::Args),
     Ledger(ledger::Args),
     Resolve(resolve::Args),
+    Key(key::Args),
     Relay(relay::Args),
     Completions(completions::Args),
 }
@@ -74,6 +76,7 @@ impl Command {
         match self {
             Self::Exec(args) => args.deadline,
             Self::Resolve(args) => args.deadline,
+            Self::Key(args) => args.deadline,
             _ => None,
         }
     }
@@ -89,6 +92,7 @@ impl Command {
             Self::Doctor(args) => doctor::run(&args, format).await,
             Self::Ledger(args) => ledger::run(&args, format).await,
             Self::Resolve(args) => resolve::run(&args, format).await,
+            Self::Key(args) => key::run(&args, format).await,
             Self::Relay(args) => relay::run(&args, format).await,
             Self::Completions(args) => completions::run(&args, Cli::command(), format),
         }

@@ -66,6 +66,7 @@ mod db;
 mod drivers;
 mod error;
 mod inspect;
+mod key_lookup;
 mod options;
 mod plumbing;
 #[cfg(feature = "proxy")]
@@ -92,6 +93,7 @@ pub use pgretry_core::{
 pub use settings::{Isolation, Witness};
 pub use telemetry::Event;
 pub use ticket::{ParseTicketError, Ticket};
+pub use witness::KeyRecord;
 
 /// Has the tests compile the manual's examples.
 #[cfg(doctest)]

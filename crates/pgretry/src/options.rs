@@ -35,9 +35,9 @@ use crate::witness::Claim;
 /// with [`Setup`](crate::FailureKind::Setup) before anything runs.
 #[must_use = "options do nothing until a verb is called and awaited"]
 pub struct Options<'a, D: Driver, E = <D as Driver>::Error> {
-    database: &'a Arc<Database>,
+    pub(crate) database: &'a Arc<Database>,
     pools: &'a [D],
-    settings: Settings,
+    pub(crate) settings: Settings,
     error: PhantomData<fn() -> E>,
 }
 

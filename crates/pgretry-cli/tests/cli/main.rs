@@ -7,6 +7,7 @@ mod drill;
 mod exec;
 mod explain;
 mod faults;
+mod key;
 mod ledger;
 #[cfg(target_os = "linux")]
 mod memory;

@@ -15,7 +15,8 @@ mod retry_loop;
 mod transaction;
 mod upkeep;
 
-use attempt::{Attempt, Progress, Work};
+use attempt::Progress;
+pub(crate) use attempt::{Attempt, Work};
 pub(crate) use autocommit::autocommit;
 pub use closure::{ConnFn, Tx, TxFn};
 pub use driver::Driver;

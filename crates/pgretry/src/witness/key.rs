@@ -82,7 +82,7 @@ impl Claim {
     }
 
     /// The key and the scope, as `$1` and `$2`.
-    fn name(&self, engine: Engine) -> [Bound<'_>; 2] {
+    pub(super) fn name(&self, engine: Engine) -> [Bound<'_>; 2] {
         [Bound::new(1, &self.key, engine), Bound::new(2, &self.scope, engine)]
     }
 

@@ -30,7 +30,7 @@ fn tickets() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 /// With the fixtures' tables and rows, which `install` has not touched.
-async fn rig_of_format_1() -> Rig {
+pub(crate) async fn rig_of_format_1() -> Rig {
     let rig = Rig::new().await;
     let rename = |sql: &str, quote| {
         sql.replace(&format!("{quote}pgretry{quote}"), &format!("{quote}{}{quote}", rig.schema))

@@ -1,0 +1,60 @@
+//! Looking a key up.
+
+use std::time::{Duration, SystemTime};
+
+use pgretry::{Engine, FailureKind};
+use pgretry_lab::{Fault, Point};
+
+use crate::common::*;
+use crate::support::{Pool, Rig, Sqlx};
+
+/// Of the text `request`.
+pub(super) const SHA256: &str = "1f58b9145b24d108d7ac38887338b3ea3229833b9c1e418250343f907bfd1047";
+
+on_each_driver!(a_key_is_found_in_its_scope_once_it_has_committed);
+
+async fn a_key_is_found_in_its_scope_once_it_has_committed<D: Pool>() {
+    let rig = Rig::new().await;
+    let db = db_with::<D>(&rig, patient()).await;
+    let in_scope = || db.with().key_scope("café");
+    let stored = in_scope().fingerprint("request").keyed("clé", async |_| {
+        assert_eq!(in_scope().look_up_key("clé").await.unwrap(), None);
+        Ok("reçu, n° 1".to_owned())
+    });
+    stored.await.unwrap();
+    run(&rig.judge, "UPDATE idempotency_keys SET expires = 4102444800").await;
+    let version = "SELECT xmin::text::bigint FROM idempotency_keys";
+    let before = number(&rig.judge, version).await;
+
+    let lost = rig.relay.inject(Point::statement("SELECT expires"), Fault::CutAfter);
+    let found = in_scope().look_up_key("clé").await.unwrap().unwrap();
+
+    assert_eq!(found.result.as_deref(), Some("\"reçu, n° 1\""));
+    assert_eq!(found.fingerprint.as_deref(), Some(SHA256));
+    assert_eq!(found.expires, SystemTime::UNIX_EPOCH + Duration::from_secs(4_102_444_800));
+    assert!(!format!("{found:?}").contains("reçu"));
+    assert_eq!(db.look_up_key("clé").await.unwrap(), None);
+    assert_eq!((lost.fired(), number(&rig.judge, version).await), (1, before));
+}
+
+#[tokio::test]
+async fn a_key_without_a_result_is_found_on_any_engine() {
+    for engine in [Engine::Postgres, Engine::Yugabyte] {
+        let rig = Rig::new().await;
+        let db = installed(rig.builder::<Sqlx>(1).engine(engine)).await;
+        pay_once(db.with(), "k").await.unwrap();
+        assert_eq!(db.look_up_key("k").await.unwrap().unwrap().result.as_deref(), Some("1"));
+
+        run(&rig.judge, "UPDATE idempotency_keys SET result = NULL").await;
+        let found = db.look_up_key("k").await.unwrap().unwrap();
+        assert_eq!((found.result, found.fingerprint), (None, None));
+    }
+}
+
+#[tokio::test]
+async fn a_bad_key_or_a_missing_table_is_an_error_and_not_an_absent_key() {
+    let db = |rig: &Rig| rig.builder::<Sqlx>(1).build().unwrap();
+    let rig = Rig::new().await;
+    assert_eq!(db(&rig).look_up_key("").await.unwrap_err().kind(), FailureKind::InvalidKey);
+    mentions(db(&rig).look_up_key("k").await.unwrap_err(), "Db::install");
+}
