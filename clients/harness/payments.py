@@ -3,16 +3,12 @@
 import argparse
 import subprocess
 import sys
-from collections import Counter
-from pathlib import Path
 
 from harness.audit import PAID, UNKNOWN
 from harness.rounds import Failover, Round, through_proxy, without_proxy
-from harness.stage import Stage, StageError, open_stage
+from harness.stage import BUILT, CLIENTS, Stage, StageError, open_stage
 from harness.table import table
-
-CLIENTS = Path(__file__).resolve().parent.parent
-BUILT = CLIENTS.parent / "target/clients"
+from harness.tellers import print_errors
 
 PYTHON = [sys.executable, f"{CLIENTS}/python/pay.py"]
 NODE = ["node", f"{CLIENTS}/javascript/pay.js"]
@@ -50,8 +46,7 @@ def judge(driver: str, rounds: list[Round]) -> tuple[list[object], list[str]]:
     """Gives the driver's row of the table, and the reasons to fail it."""
     answers = [answer for played in rounds for answer in played.answers]
     errors = [answer for answer in answers if answer.outcome != PAID]
-    for error, count in Counter(f"{e.kind}: {e.outcome} {e.detail}" for e in errors).items():
-        print(f"  {count} x {error}", file=sys.stderr)
+    print_errors(errors)
     faults = sum(played.link_faults for played in rounds)
     wrong = [outcome for played in rounds for outcome in played.wrong]
     row: list[object] = [

@@ -10,7 +10,7 @@ from enum import Enum
 
 from harness.audit import Answer, wrong_outcomes
 from harness.stage import Server, Service, Stage, StageError, wait_until
-from harness.tellers import SCHEMA, Tellers
+from harness.tellers import SCHEMA, Tellers, draw_payment
 
 FAULTS = ("--fault=cut-before,cut-after,strand,deliver-late", "--hold=50ms")
 RATES = {"commit": 0.1, "any": 0.02}
@@ -87,6 +87,11 @@ class Links:
             port = relay.port
         return port
 
+    def faults_so_far(self) -> int:
+        """After its first line, a relay prints one for each fault."""
+        relays = (relay for relays in self.relays.values() for relay in relays)
+        return sum(relay.events.read_text().count("\n") - 1 for relay in relays)
+
     def stop(self) -> int:
         """Gives the number of faults, and insists on some at each place."""
         total = 0
@@ -97,28 +102,41 @@ class Links:
         return total
 
 
+class Cluster:
+    """A proxy in front of a new primary and its synchronous standby, over faulty links."""
+
+    def __init__(
+        self, stage: Stage, stack: ExitStack, schema: str, seed: int, flags: Sequence[str] = ()
+    ) -> None:
+        self.primary = stack.enter_context(stage.server("synchronous_standby_names=*"))
+        self.standby = stack.enter_context(stage.server(follows=self.primary))
+        is_synchronous = "SELECT pid FROM pg_stat_replication WHERE sync_state = 'sync'"
+        wait_until("the standby was synchronous", lambda: self.primary.sql(is_synchronous))
+        self.primary.sql(schema)
+        stage.install_ledger(self.primary.port)
+        self.links = Links(stage, stack, seed)
+        ports = [self.links.to(self.primary), self.links.to(self.standby)]
+        self.proxy = stack.enter_context(stage.service("proxy", ports, "--verbose", *flags))
+
+    def stop(self) -> int:
+        """Gives the number of link faults."""
+        self.proxy.stop()
+        return self.links.stop()
+
+
 def through_proxy(
     stage: Stage, command: Sequence[str], payments: int, seed: int, failover: Failover
 ) -> Round:
     with ExitStack() as stack:
-        primary = stack.enter_context(stage.server("synchronous_standby_names=*"))
-        standby = stack.enter_context(stage.server(follows=primary))
-        is_synchronous = "SELECT pid FROM pg_stat_replication WHERE sync_state = 'sync'"
-        wait_until("the standby was synchronous", lambda: primary.sql(is_synchronous))
-        primary.sql(SCHEMA)
-        stage.install_ledger(primary.port)
-        links = Links(stage, stack, seed)
-        ports = [links.to(primary), links.to(standby)]
-        proxy = stack.enter_context(stage.service("proxy", ports, "--verbose"))
-
-        tellers = stack.enter_context(closing(Tellers(command, proxy.port, restart=False)))
+        cluster = Cluster(stage, stack, SCHEMA, seed)
+        tellers = Tellers(command, cluster.proxy.port, draw_payment, restart=False)
+        stack.enter_context(closing(tellers))
         tellers.wait_for(payments // 2)
-        in_failover = fail_over(primary, standby, failover)
+        in_failover = fail_over(cluster.primary, cluster.standby, failover)
         tellers.wait_for(payments // 2)
         tellers.finish()
-        proxy.stop()
-        faults = links.stop()
-        wrong = audit(standby, tellers.answers)
+        faults = cluster.stop()
+        wrong = audit(cluster.standby, tellers.answers)
         return Round(tellers.version, list(tellers.answers.values()), faults, in_failover, wrong)
 
 
@@ -128,7 +146,8 @@ def without_proxy(stage: Stage, command: Sequence[str], payments: int, seed: int
         server = stack.enter_context(stage.server())
         server.sql(SCHEMA)
         links = Links(stage, stack, seed)
-        tellers = stack.enter_context(closing(Tellers(command, links.to(server), restart=True)))
+        tellers = Tellers(command, links.to(server), draw_payment, restart=True)
+        stack.enter_context(closing(tellers))
         tellers.wait_for(payments)
         tellers.finish()
         faults = links.stop()

@@ -15,6 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+CLIENTS = Path(__file__).resolve().parent.parent
+BUILT = CLIENTS.parent / "target/clients"
+
 PATIENCE = 60
 """Seconds to wait for anything that should happen at once."""
 

@@ -1,14 +1,17 @@
-"""Keeps copies of a payments program busy, and notes what each is told.
+"""Keeps copies of a program busy, and notes what each is told.
 
-A program prints its driver's version. It then reads orders, `KIND PAYMENT ACCOUNT AMOUNT`, and
-answers each with a line: `paid [RECEIPT]`, or a SQLSTATE (`none` if it got none) and a message.
+A program prints its driver's version. It then reads requests, and answers each with a line: its
+success, or a SQLSTATE (`none` if it got none) and a message. For a payment, the request is
+`KIND PAYMENT ACCOUNT AMOUNT` and the success is `paid [RECEIPT]`.
 """
 
 import itertools
 import random
 import subprocess
+import sys
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from harness.audit import PAID, Answer
@@ -26,14 +29,24 @@ CREATE TABLE payment (receipt serial PRIMARY KEY, id int NOT NULL, account int, 
 """
 
 
+Draw = Callable[[int], tuple[str, str]]
+"""Gives the kind and the text of the request with this number."""
+
+
+def draw_payment(payment: int) -> tuple[str, str]:
+    draw = random.Random(payment)
+    kind, account, amount = draw.choice(KINDS), draw.randint(1, ACCOUNTS), draw.randint(1, 99)
+    return kind, f"{kind} {payment} {account} {amount}"
+
+
 class Tellers:
     """With `restart`, a program is started again after any error, to give it a new connection."""
 
-    def __init__(self, command: Sequence[str], port: int, *, restart: bool) -> None:
-        self.command, self.port, self.restart = command, port, restart
+    def __init__(self, command: Sequence[str], port: int, draw: Draw, *, restart: bool) -> None:
+        self.command, self.port, self.draw, self.restart = command, port, draw, restart
         self.version = ""
         self.answers: dict[int, Answer] = {}
-        self.payments = itertools.count(1)
+        self.numbers = itertools.count(1)
         self.closing = threading.Event()
         self.processes: list[subprocess.Popen[str]] = []
         self.pool = ThreadPoolExecutor(TELLERS)
@@ -61,12 +74,11 @@ class Tellers:
         return len(self.at_work) == TELLERS or self.closing.is_set()
 
     def order(self, process: subprocess.Popen[str]) -> Answer:
-        payment = next(self.payments)
-        draw = random.Random(payment)
-        kind, account, amount = draw.choice(KINDS), draw.randint(1, ACCOUNTS), draw.randint(1, 99)
-        print(kind, payment, account, amount, file=process.stdin, flush=True)
+        number = next(self.numbers)
+        kind, request = self.draw(number)
+        print(request, file=process.stdin, flush=True)
         outcome, _, detail = answer_of(process).partition(" ")
-        self.answers[payment] = answer = Answer(kind, outcome, detail)
+        self.answers[number] = answer = Answer(kind, outcome, detail)
         return answer
 
     def wait_for(self, count: int) -> None:
@@ -82,7 +94,7 @@ class Tellers:
                     work.result()
             return len(self.answers) > answered
 
-        wait_until("a payment was answered", has_moved)
+        wait_until("a request was answered", has_moved)
 
     def finish(self) -> None:
         """Lets the open orders be answered."""
@@ -103,3 +115,8 @@ def answer_of(process: subprocess.Popen[str]) -> str:
     if not line:
         raise StageError(f"the program ended with status {process.wait()}, and gave no answer")
     return line.strip()
+
+
+def print_errors(errors: Sequence[Answer]) -> None:
+    for error, count in Counter(f"{e.kind}: {e.outcome} {e.detail}" for e in errors).items():
+        print(f"  {count} x {error}", file=sys.stderr)
