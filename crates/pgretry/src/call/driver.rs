@@ -42,6 +42,10 @@ pub trait Driver: Source + Clone {
     #[doc(hidden)]
     const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = None;
 
+    /// Finds the connection of `read` and `statement` in an open transaction, where it can be.
+    #[doc(hidden)]
+    const CONNECTION_IN_TRANSACTION: Option<Reach<Self>> = Self::STATEMENT_IN_TRANSACTION;
+
     /// False for a driver whose `read` and `statement` get the pool, and which keeps its
     /// connections to itself.
     #[doc(hidden)]
@@ -49,6 +53,10 @@ pub trait Driver: Source + Clone {
     /// False for a driver that cannot send a cancel request.
     #[doc(hidden)]
     const CANCELS: bool = true;
+    /// The driver sends BEGIN and what follows it as one message. After a server's error, the
+    /// transaction is rolled back before the connection's next statement.
+    #[doc(hidden)]
+    const BEGINS_IN_ONE_MESSAGE: bool = false;
     /// The driver may look a column's type up after the statement has committed.
     #[doc(hidden)]
     const LOOKS_UP_TYPES_LATE: bool = false;

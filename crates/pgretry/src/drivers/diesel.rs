@@ -4,10 +4,7 @@ use std::error::Error as StdError;
 use std::ops::DerefMut;
 
 use diesel::connection::{CacheSize, TransactionManagerStatus};
-use diesel::pg::Pg;
-use diesel::query_builder::{AstPass, Query, QueryFragment, QueryId};
 use diesel::result::{ConnectionError, Error};
-use diesel::sql_types::{Nullable, Text};
 use diesel_async::pooled_connection::{AsyncDieselConnectionManager, PoolError, bb8};
 use diesel_async::{
     AnsiTransactionManager, AsyncConnection, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection,
@@ -16,7 +13,9 @@ use diesel_async::{
 use futures_util::future::BoxFuture;
 use pgretry_core::ServerError;
 
-use super::deadpool::{self, Managed, kind_by_label};
+use super::deadpool::{self, Managed};
+use super::diesel_query::TextQuery;
+use super::labels::kind_by_label;
 use crate::call::{Driver, Reach};
 use crate::error::{Fault, FaultKind};
 use crate::sql::{Begin, Session, Source, Sql, Step, Usage};
@@ -33,6 +32,7 @@ macro_rules! driver {
             type Pooled = $pooled;
             type Open<'c> = &'c mut AsyncPgConnection;
 
+            const BEGINS_IN_ONE_MESSAGE: bool = true;
             // `get_result` and `first` return at the first row, and drop any error after it.
             const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
 
@@ -84,12 +84,20 @@ driver!(bb8::Pool<AsyncPgConnection>, Bb8Connection, bb8_checkout);
 
 // Through Diesel, so that the closure's own `transaction()` makes a savepoint.
 async fn begin(conn: &mut AsyncPgConnection, how: Begin) -> Result<&mut AsyncPgConnection, Fault> {
-    AnsiTransactionManager::begin_transaction_sql(conn, &how.sql()).await.map_err(fault)?;
+    let result = AnsiTransactionManager::begin_transaction_sql(conn, &how.sql()).await;
+    roll_back_after_error(conn, result.map_err(fault)).await?;
     Ok(conn)
 }
 
 async fn commit(conn: &mut AsyncPgConnection, prelude: Option<String>) -> Result<(), Fault> {
     let result = end(conn, &prelude.map_or("COMMIT".into(), |prelude| prelude + "; COMMIT")).await;
+    roll_back_after_error(conn, result).await
+}
+
+async fn roll_back_after_error(
+    conn: &mut AsyncPgConnection,
+    result: Result<(), Fault>,
+) -> Result<(), Fault> {
     if result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
         // If this fails too, so does the ping that follows.
         let _ = end(conn, "ROLLBACK").await;
@@ -181,8 +189,7 @@ impl Sql for AsyncPgConnection {
     }
 
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
-        let params = params.iter().map(|param| (*param).to_owned()).collect();
-        let query = TextQuery { sql: sql.to_owned(), params };
+        let query = TextQuery::new(sql, params);
         Box::pin(async move {
             let rows: Vec<Option<String>> = query.load(self).await.map_err(fault)?;
             Ok(rows.into_iter().next().flatten())
@@ -205,42 +212,6 @@ impl Sql for AsyncPgConnection {
 
     fn left_nested_open(&mut self) -> bool {
         !matches!(status(self).transaction_depth(), Ok(Some(depth)) if depth.get() == 1)
-    }
-}
-
-/// Unlike `sql_query`, this stays prepared, which saves a round trip.
-struct TextQuery {
-    sql: String,
-    params: Vec<String>,
-}
-
-impl Query for TextQuery {
-    type SqlType = Nullable<Text>;
-}
-
-impl diesel::query_dsl::RunQueryDslSupport for TextQuery {}
-
-impl QueryId for TextQuery {
-    type QueryId = ();
-    const HAS_STATIC_QUERY_ID: bool = false;
-}
-
-impl QueryFragment<Pg> for TextQuery {
-    // Diesel numbers the placeholders itself. Ours have one digit, and `$` occurs nowhere else.
-    fn walk_ast<'b>(&'b self, mut out: AstPass<'_, 'b, Pg>) -> Result<(), Error> {
-        let mut pieces = self.sql.split('$');
-        out.push_sql(pieces.next().unwrap_or_default());
-        for piece in pieces {
-            let (param, rest) = piece
-                .split_at_checked(1)
-                .and_then(|(digit, rest)| {
-                    Some((self.params.get(digit.parse::<usize>().ok()?.checked_sub(1)?)?, rest))
-                })
-                .ok_or_else(|| Error::QueryBuilderError("a placeholder has no value".into()))?;
-            out.push_bind_param::<Text, _>(param)?;
-            out.push_sql(rest);
-        }
-        Ok(())
     }
 }
 
