@@ -8,7 +8,7 @@ use tokio_postgres::{Client, Error};
 
 use super::lookup::SHA256;
 use crate::common::*;
-use crate::support::{PAY, Pool, Rig, Sqlx};
+use crate::support::{PAY, Rig, Sqlx};
 
 const TICKETS: &str = include_str!("../fixtures/tickets-v1.txt");
 
