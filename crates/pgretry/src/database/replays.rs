@@ -3,8 +3,6 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use tokio::time::Instant;
-
 use crate::plumbing::lock;
 
 const MOST: u32 = 10;
@@ -13,18 +11,19 @@ const PERIOD: Duration = Duration::from_secs(60);
 /// No driver shows the rows that BEGIN's message returns, so a claim that is sent with it can only
 /// be refused by an error. While replays are frequent, claims take a round trip of their own.
 #[derive(Default)]
-pub(crate) struct LoggedReplays(Mutex<Option<(Instant, u32)>>);
+pub(crate) struct LoggedReplays(Mutex<Option<(Duration, u32)>>);
 
 impl LoggedReplays {
-    pub(crate) fn are_few(&self) -> bool {
-        lock(&self.0).is_none_or(|(since, count)| count < MOST || since.elapsed() >= PERIOD)
+    pub(crate) fn are_few(&self, now: Duration) -> bool {
+        lock(&self.0)
+            .is_none_or(|(since, count)| count < MOST || now.saturating_sub(since) >= PERIOD)
     }
 
-    pub(crate) fn add_one(&self) {
+    pub(crate) fn add_one(&self, now: Duration) {
         let mut period = lock(&self.0);
         *period = match *period {
-            Some((since, count)) if since.elapsed() < PERIOD => Some((since, count + 1)),
-            _ => Some((Instant::now(), 1)),
+            Some((since, count)) if now.saturating_sub(since) < PERIOD => Some((since, count + 1)),
+            _ => Some((now, 1)),
         };
     }
 }
@@ -33,16 +32,15 @@ impl LoggedReplays {
 mod tests {
     use super::{LoggedReplays, MOST, PERIOD};
 
-    #[tokio::test(start_paused = true)]
-    async fn each_period_has_its_own_allowance() {
+    #[test]
+    fn each_period_has_its_own_allowance() {
         let replays = LoggedReplays::default();
-        for _ in 0..2 {
+        for now in [PERIOD, 2 * PERIOD] {
             for _ in 0..MOST {
-                assert!(replays.are_few());
-                replays.add_one();
+                assert!(replays.are_few(now));
+                replays.add_one(now);
             }
-            assert!(!replays.are_few());
-            tokio::time::advance(PERIOD).await;
+            assert!(!replays.are_few(now));
         }
     }
 }

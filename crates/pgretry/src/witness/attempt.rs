@@ -94,7 +94,8 @@ impl<'a> AttemptWitness<'a> {
         let evidence = match info.installed.has_routines && !cluster.choices.bind_keys {
             true => Evidence::Routines {
                 routines: KeyRoutines { claim, tables, limits: &cluster.limits, installation },
-                claims_with_begin: begins_in_one_message && database.logged_replays.are_few(),
+                claims_with_begin: begins_in_one_message
+                    && database.logged_replays.are_few(cluster.now()),
             },
             false => Evidence::Key(claim),
         };
@@ -139,7 +140,7 @@ impl<'a> AttemptWitness<'a> {
     pub(crate) fn read_begin_error(&self, fault: Fault) -> Result<Claimed, Fault> {
         match self.evidence {
             Evidence::Routines { .. } if fault.mentions(KEY_TAKEN) => {
-                self.database.logged_replays.add_one();
+                self.database.logged_replays.add_one(self.database.cluster.now());
                 Ok(Claimed::No(None))
             }
             Evidence::Routines { routines, .. } => {
