@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::{fmt, iter};
 
+use clap::builder::styling::Style;
 use pgretry::{Failure, Outcome};
 use serde::Serialize;
 use tokio_postgres::error::DbError;
@@ -87,15 +88,18 @@ pub(crate) fn print_outcome(
     json: &impl Serialize,
     format: Format,
 ) {
-    let style = match outcome {
-        Outcome::Committed => GOOD,
-        Outcome::NotCommitted => BAD,
-        Outcome::Unknown => DOUBTFUL,
-    };
     let remark = remark.map(|remark| format!(": {remark}")).unwrap_or_default();
     output::if_lost(format!("{outcome}{remark}"));
     match format {
-        Format::Text => labelled(style, outcome, remark),
+        Format::Text => labelled(style(outcome), outcome, remark),
         Format::Json => output::json(json),
+    }
+}
+
+pub(crate) fn style(outcome: Outcome) -> Style {
+    match outcome {
+        Outcome::Committed => GOOD,
+        Outcome::NotCommitted => BAD,
+        Outcome::Unknown => DOUBTFUL,
     }
 }

@@ -27,7 +27,26 @@ impl error::Error for SyntaxError {}
 /// The keywords and values of a URL or of `key=value` pairs, in the order given.
 pub fn parse(text: &str) -> Result<Pairs, SyntaxError> {
     let text = text.trim();
-    Url::split_as_libpq(text).map_or_else(|| keywords(text), |parts| url(&parts))
+    match Url::split_as_libpq(text) {
+        Some(parts) => url(&parts),
+        None => other_scheme(text).map_or_else(|| keywords(text), Err),
+    }
+}
+
+/// What is wrong with a URL that is meant for another program.
+fn other_scheme(text: &str) -> Option<SyntaxError> {
+    let scheme = text.split_once("://")?.0.to_ascii_lowercase();
+    let is_scheme = scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-._:".contains(c));
+    is_scheme.then_some(SyntaxError(match &scheme {
+        _ if scheme.starts_with("postgres") && scheme.contains('+') => {
+            "the URL's scheme names a driver after a +, as SQLAlchemy's do; leave that part out, so \
+             that it starts with postgresql://"
+        }
+        _ if scheme.starts_with("jdbc:") => {
+            "this is a JDBC URL; write it as postgresql://user@host:port/dbname"
+        }
+        _ => "a URL's scheme must be postgres:// or postgresql://",
+    }))
 }
 
 fn url(url: &Url<'_>) -> Result<Pairs, SyntaxError> {
@@ -139,6 +158,19 @@ mod tests {
         ] {
             assert_eq!(flat(url), parts);
         }
+    }
+
+    #[test]
+    fn a_url_of_another_scheme_is_refused_for_that() {
+        for (url, cause) in [
+            ("postgresql+psycopg://u:secret@h/d?sslmode=require", "names a driver"),
+            ("jdbc:postgresql://h/d?password=secret", "JDBC"),
+            ("mysql://u:secret@h/d", "scheme must be"),
+        ] {
+            let message = parse(url).unwrap_err().to_string();
+            assert!(message.contains(cause) && !message.contains("secret"), "{message}");
+        }
+        assert_eq!(flat("password=a://b"), "password=a://b");
     }
 
     proptest! {

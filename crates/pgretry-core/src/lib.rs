@@ -24,13 +24,18 @@ mod backoff;
 mod breaker;
 mod call;
 mod engine;
+mod finding;
 #[doc(hidden)]
 pub mod gate;
 mod health;
+#[doc(hidden)]
+pub mod notices;
 mod outcome;
 mod policy;
 mod rules;
 mod scope_rule;
+#[doc(hidden)]
+pub mod settling;
 #[doc(hidden)]
 pub mod sqlstate;
 pub mod witness;
@@ -38,8 +43,9 @@ pub mod witness;
 pub use breaker::{Breaker, BreakerState};
 pub use call::{Attempt, Call, Effect, Ending, Phase, Plan, Setback, Step, Stop};
 pub use engine::Engine;
+pub use finding::WhyUnknown;
 pub use outcome::{Answer, Outcome};
 pub use policy::{Limits, Policy, PolicyBuilder, PolicyError};
 pub use rules::{AtCommit, Cause, Class, CustomRule, Rule, ServerError, Verdict};
 #[doc(hidden)]
-pub use {call::Crashes, health::Health, scope_rule::ScopeRule};
+pub use {call::Crashes, finding::Finding, health::Health, scope_rule::ScopeRule};

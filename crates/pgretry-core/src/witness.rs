@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use crate::engine::Engine;
+use crate::finding::{Finding, WhyUnknown};
 use crate::outcome::{Answer, Outcome};
 
 const COMMITTED: Answer = Answer::Final(Outcome::Committed);
@@ -13,7 +14,8 @@ const NOT_COMMITTED: Answer = Answer::Final(Outcome::NotCommitted);
 const UNKNOWN: Answer = Answer::Final(Outcome::Unknown);
 
 /// PGD purges a decision after 15 minutes; one minute is left for clocks that disagree.
-const CAMO_MEMORY: Duration = Duration::from_secs(14 * 60);
+#[doc(hidden)]
+pub const CAMO_MEMORY: Duration = Duration::from_secs(14 * 60);
 
 /// PGD says `unknown` also of a transaction that has not reached the node yet.
 const CAMO_LAG: Duration = Duration::from_secs(30);
@@ -30,10 +32,16 @@ const CAMO_LAG: Duration = Duration::from_secs(30);
 /// assert_eq!(witness::ledger(false, false), Answer::Final(Outcome::Unknown));
 /// ```
 pub fn ledger(committed: bool, fresh: bool) -> Answer {
+    ledger_finding(committed, fresh).answer()
+}
+
+/// [`ledger`], with its reason.
+#[doc(hidden)]
+pub fn ledger_finding(committed: bool, fresh: bool) -> Finding {
     match (committed, fresh) {
-        (true, _) => COMMITTED,
-        (false, true) => NOT_COMMITTED,
-        (false, false) => UNKNOWN,
+        (true, _) => Finding::Committed,
+        (false, true) => Finding::NotCommitted,
+        (false, false) => Finding::Unknown(WhyUnknown::Expired),
     }
 }
 
@@ -59,13 +67,23 @@ pub enum Lineage {
 /// assert_eq!(after_a_crash, Answer::Final(Outcome::Unknown));
 /// ```
 pub fn xid(status: Option<&str>, lineage: Lineage) -> Answer {
+    xid_finding(status, lineage).answer()
+}
+
+/// [`xid`], with its reason.
+#[doc(hidden)]
+pub fn xid_finding(status: Option<&str>, lineage: Lineage) -> Finding {
     match (lineage, status) {
-        (Lineage::Unbroken, Some("committed")) => COMMITTED,
-        (Lineage::Unbroken, Some("in progress")) => Answer::Pending,
-        (Lineage::Unbroken, Some("aborted")) => NOT_COMMITTED,
+        (Lineage::Foreign, _) => Finding::Unknown(WhyUnknown::OtherDatabase),
+        (Lineage::Unbroken, Some("committed")) => Finding::Committed,
+        (Lineage::Unbroken, Some("in progress")) => Finding::Unknown(WhyUnknown::StillRunning),
+        (Lineage::Unbroken, Some("aborted")) => Finding::NotCommitted,
         // No transaction outlives a crash, so one in progress is another with the same id.
-        (Lineage::Interrupted, Some("aborted" | "in progress")) => NOT_COMMITTED,
-        _ => UNKNOWN,
+        (Lineage::Interrupted, Some("aborted" | "in progress")) => Finding::NotCommitted,
+        (Lineage::Interrupted, Some(_)) => Finding::Unknown(WhyUnknown::ServerChanged),
+        // Vacuum has left the id behind.
+        (_, None) => Finding::Unknown(WhyUnknown::Expired),
+        (Lineage::Unbroken, Some(_)) => Finding::Unknown(WhyUnknown::Unproven),
     }
 }
 
@@ -80,13 +98,19 @@ pub fn xid(status: Option<&str>, lineage: Lineage) -> Answer {
 /// assert_eq!(witness::camo("in progress", false, Duration::from_secs(1)), Answer::Pending);
 /// ```
 pub fn camo(status: &str, may_degrade: bool, age: Duration) -> Answer {
+    camo_finding(status, may_degrade, age).answer()
+}
+
+/// [`camo`], with its reason.
+#[doc(hidden)]
+pub fn camo_finding(status: &str, may_degrade: bool, age: Duration) -> Finding {
     match status {
-        _ if age >= CAMO_MEMORY => UNKNOWN,
-        "committed" => COMMITTED,
-        "aborted" if !may_degrade => NOT_COMMITTED,
-        "in progress" => Answer::Pending,
-        "unknown" if age < CAMO_LAG => Answer::Pending,
-        _ => UNKNOWN,
+        _ if age >= CAMO_MEMORY => Finding::Unknown(WhyUnknown::Expired),
+        "committed" => Finding::Committed,
+        "aborted" if !may_degrade => Finding::NotCommitted,
+        "in progress" => Finding::Unknown(WhyUnknown::StillRunning),
+        "unknown" if age < CAMO_LAG => Finding::Unknown(WhyUnknown::StillRunning),
+        _ => Finding::Unknown(WhyUnknown::Unproven),
     }
 }
 

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use pgretry_core::{Engine, Policy};
 
 use crate::call::Driver;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, SettlerOwner};
 use crate::database::{Database, Tables};
 use crate::db::Db;
 use crate::error::ConfigError;
 use crate::settings::{Choices, Witness, check_scope_name, intern};
-use crate::telemetry::{Event, Listener, Telemetry};
+use crate::telemetry::{Event, Listener, Telemetry, may_hold_a_secret};
 
 /// Builds a [`Db`]. [`Db::builder`] has an example.
 #[must_use]
@@ -63,6 +63,34 @@ impl<D: Driver> Builder<D> {
     /// All calls, reads too, go to the first node found that accepts writes, until it fails.
     pub fn node(mut self, pool: D) -> Self {
         self.pools.push(pool);
+        self
+    }
+
+    /// Says, as `host:port`, where the node that was added last is. The log names it in an outage.
+    /// pgretry reads this from the pool by itself, except with Diesel, whose pools hide it.
+    ///
+    /// ```
+    /// # fn f(a: sqlx::PgPool, b: sqlx::PgPool) -> Result<(), pgretry::ConfigError> {
+    /// let db = pgretry::Db::builder(a).address("db1:5432").node(b).address("db2:5432").build()?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// [`build`](Self::build) refuses a connection string here, since it could hold a password.
+    pub fn address(mut self, address: impl Into<String>) -> Self {
+        self.choices.addresses.insert(self.pools.len() - 1, address.into());
+        self
+    }
+
+    /// Sets how many tickets the [settler](Db::settle) may hold. One more is reported as
+    /// [`TooMany`](crate::WhyUnknown::TooMany). The default is 10,000, and 0 turns the settler off.
+    ///
+    /// ```
+    /// # fn f(pool: sqlx::PgPool) -> Result<(), pgretry::ConfigError> {
+    /// let db = pgretry::Db::builder(pool).max_tickets(500).build()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn max_tickets(mut self, tickets: usize) -> Self {
+        self.choices.max_tickets = Some(tickets);
         self
     }
 
@@ -140,7 +168,8 @@ impl<D: Driver> Builder<D> {
         self
     }
 
-    /// Calls `listener` with each [`Event`], on the task of the call. It must not block or panic.
+    /// Calls `listener` with each [`Event`], on the task of the call or of the settler. It must
+    /// not block or panic.
     pub fn on_event(self, listener: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
         Self { listener: Some(Box::new(listener)), ..self }
     }
@@ -159,12 +188,18 @@ impl<D: Driver> Builder<D> {
         Ok(self.build_with(tables))
     }
 
-    fn build_with(self, tables: Tables) -> Db<D> {
+    fn build_with(mut self, tables: Tables) -> Db<D> {
+        for (node, pool) in self.pools.iter().enumerate() {
+            if let Some(address) = pool.address().filter(|address| !may_hold_a_secret(address)) {
+                self.choices.addresses.entry(node).or_insert(address);
+            }
+        }
         let telemetry = Telemetry::new(self.name, self.listener);
         let cluster = Cluster::new(self.pools.len(), self.policy, self.choices, telemetry);
+        let settler = Arc::new(SettlerOwner(cluster.settler.clone()));
         let sources = self.pools.iter().map(|pool| Box::new(pool.clone()) as _).collect();
         let database = Arc::new(Database::new(Arc::new(cluster), sources, tables));
-        Db { database, pools: self.pools.into(), error: PhantomData }
+        Db { database, pools: self.pools.into(), settler, error: PhantomData }
     }
 }
 

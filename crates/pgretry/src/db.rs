@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::call::{self, ConnFn, Driver, Keyed, TxFn};
+use crate::cluster::SettlerOwner;
 use crate::database::Database;
 use crate::error::{AsError, Error, Failure};
 use crate::inspect::{NodeReport, report_nodes};
@@ -23,6 +24,7 @@ use crate::ticket::Ticket;
 pub struct Db<D: Driver, E = <D as Driver>::Error> {
     pub(crate) database: Arc<Database>,
     pub(crate) pools: Arc<[D]>,
+    pub(crate) settler: Arc<SettlerOwner>,
     pub(crate) error: PhantomData<fn() -> E>,
 }
 
@@ -55,7 +57,7 @@ impl<D: Driver, E> Db<D, E> {
     /// ```
     #[must_use]
     pub fn with_error<E2>(&self) -> Db<D, E2> {
-        Db { database: self.database.clone(), pools: self.pools.clone(), error: PhantomData }
+        Db { database: self.database.clone(), pools: self.pools.clone(), settler: self.settler.clone(), error: PhantomData }
     }
 
     /// Starts a call with options. [`Options`] has an example.
@@ -217,6 +219,7 @@ impl<D: Driver, E> Db<D, E> {
     ///
     /// A ledger's ticket can be settled for 10 minutes; after that only a commit can be found,
     /// until its row is pruned. A ticket from another database gives [`Outcome::Unknown`].
+    /// [`inquire`](Self::inquire) also says why, and [`settle`](Self::settle) outlasts an outage.
     ///
     /// ```
     /// # async fn f(db: pgretry::Db<sqlx::PgPool>, stored: &str) -> anyhow::Result<()> {

@@ -72,6 +72,7 @@ mod plumbing;
 #[doc(hidden)]
 pub mod proxy;
 mod settings;
+mod settling;
 mod sql;
 mod telemetry;
 mod ticket;
@@ -81,13 +82,13 @@ pub use builder::Builder;
 pub use call::{ConnFn, Driver, Keyed, Tx, TxFn};
 pub use database::install_sql;
 pub use db::Db;
-pub use error::{AsError, ConfigError, Error, Failure, FailureKind};
+pub use error::{AsError, ConfigError, Error, Failure, FailureKind, Settlement};
 pub use inspect::NodeReport;
 pub use options::Options;
 #[doc(inline)]
 pub use pgretry_core::{
     AtCommit, BreakerState, Cause, Class, CustomRule, Engine, Limits, Outcome, Policy,
-    PolicyBuilder, PolicyError, Rule, ServerError, Verdict,
+    PolicyBuilder, PolicyError, Rule, ServerError, Verdict, WhyUnknown,
 };
 pub use settings::{Isolation, Witness};
 pub use telemetry::Event;

@@ -5,13 +5,14 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use pgretry_core::Outcome;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::call::{self, ConnFn, Driver, Job, Keyed, KeyedJob, TxFn};
 use crate::database::Database;
-use crate::error::{AsError, Error, Failure, View};
+use crate::error::{AsError, Error, Failure, Settlement, View};
 use crate::plumbing::sha256_hex;
 use crate::settings::{Isolation, Settings, Spec, Verb, intern};
 use crate::ticket::Ticket;
@@ -293,6 +294,12 @@ impl<'a, D: Driver, E> Options<'a, D, E> {
     /// for work have no effect, and a warning says so, once.
     #[track_caller]
     pub fn resolve(self, ticket: &Ticket) -> impl Future<Output = Result<Outcome, Failure>> + Send {
+        self.inquire(ticket).map(Settlement::into_result)
+    }
+
+    /// [`Db::inquire`](crate::Db::inquire), with the options that [`resolve`](Self::resolve) takes.
+    #[track_caller]
+    pub fn inquire(self, ticket: &Ticket) -> impl Future<Output = Settlement> + Send {
         call::settle(self.database, Spec::new(Verb::Own("resolve"), self.settings), ticket)
     }
 }

@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::{Duration, SystemTime};
 
+use pgretry_core::witness::CAMO_MEMORY;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use uuid::Uuid;
 
@@ -58,6 +60,30 @@ pub(crate) struct CamoId {
     /// In whole UTC seconds of the origin's clock.
     pub(crate) sent: u64,
     pub(crate) may_degrade: bool,
+}
+
+impl Ticket {
+    /// When the witness stops being able to prove that the work did not commit, by the server's
+    /// clock. A ledger can find a commit for a while longer, until its row is pruned.
+    ///
+    /// It is `None` for the `xid` witness, whose tickets last until the server restarts, fails
+    /// over or has vacuumed the transaction's status away.
+    ///
+    /// ```
+    /// # use std::time::{Duration, SystemTime};
+    /// let ticket: pgretry::Ticket = "pgr1.l.6f1c2a9e83d44b57a0c61e5f7d92b348.4102444800.\
+    ///     0b7e4c115a2f4d839c60e81f3a7b5d24.511bff93".parse()?;
+    /// assert_eq!(ticket.expires(), Some(SystemTime::UNIX_EPOCH + Duration::from_secs(4102444800)));
+    /// # Ok::<_, pgretry::ParseTicketError>(())
+    /// ```
+    pub fn expires(&self) -> Option<SystemTime> {
+        let after_epoch = match &self.0 {
+            Subject::Ledger(token) => Duration::from_secs(token.expires),
+            Subject::Camo(id) => Duration::from_secs(id.sent).saturating_add(CAMO_MEMORY),
+            Subject::Xid(_) => return None,
+        };
+        SystemTime::UNIX_EPOCH.checked_add(after_epoch)
+    }
 }
 
 impl fmt::Display for Ticket {

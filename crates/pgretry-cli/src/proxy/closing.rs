@@ -3,19 +3,28 @@
 use std::fmt;
 use std::time::Duration;
 
-use pgretry::proxy::{Proxy, Tally};
+use pgretry::proxy::{Proxy, Settled, Tally};
 use pgretry_wire::Reason;
 use serde_json::{Map, Value, json};
+use tokio::time::{Instant, timeout_at};
 
 use super::logs::TARGET;
 use crate::signals::Interrupts;
 
-/// Says whether every session ended between transactions. A signal cuts the wait short.
+/// Says whether every session ended between transactions. The tickets that are still held get the
+/// time that is left. A signal cuts the wait short.
 pub(crate) async fn drain(proxy: &mut Proxy, limit: Duration, interrupts: &mut Interrupts) -> bool {
-    let has_stopped = tokio::select! {
-        stopped = tokio::time::timeout(limit, proxy.stop()) => stopped.is_ok(),
-        () = interrupts.next() => false,
+    let (deadline, mut has_stopped) = (Instant::now() + limit, false);
+    let draining = async {
+        proxy.stop().await;
+        has_stopped = true;
+        proxy.until_settled().await;
     };
+    tokio::select! {
+        _ = timeout_at(deadline, draining) => {}
+        () = interrupts.next() => {}
+    }
+    proxy.stop_settling();
     if !has_stopped {
         tracing::warn!(target: TARGET, "some sessions were cut off, and do not know their outcome");
     }
@@ -24,6 +33,7 @@ pub(crate) async fn drain(proxy: &mut Proxy, limit: Duration, interrupts: &mut I
 
 pub(crate) struct Summary {
     tally: Tally,
+    settled: Settled,
     unprotected: Vec<(Reason, u64)>,
 }
 
@@ -31,7 +41,7 @@ impl Summary {
     pub(crate) fn of(proxy: &Proxy) -> Self {
         let mut unprotected = proxy.unprotected();
         unprotected.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-        Self { tally: proxy.tally(), unprotected }
+        Self { tally: proxy.tally(), settled: proxy.settled(), unprotected }
     }
 
     pub(crate) fn to_json(&self) -> Value {
@@ -41,6 +51,7 @@ impl Summary {
         json!({
             "event": "summary",
             "sessions": tally.sessions,
+            "failed_logins": tally.failed_logins,
             "transactions": tally.transactions,
             "hidden": tally.hidden,
             "conflicts": tally.conflicts,
@@ -48,6 +59,11 @@ impl Summary {
             "commits_in_doubt": tally.commits_in_doubt,
             "shown": tally.shown,
             "unknown": tally.unknown,
+            "tickets": {
+                "committed": self.settled.committed,
+                "not_committed": self.settled.not_committed,
+                "unknown": self.settled.unknown,
+            },
             "unprotected": reasons.collect::<Map<_, _>>(),
         })
     }
@@ -66,6 +82,17 @@ impl fmt::Display for Summary {
              {commits_in_doubt}\n  passed on: failures {}, unknown outcomes (08007) {}",
             self.tally.shown, self.tally.unknown
         )?;
+        if self.tally.failed_logins > 0 {
+            write!(f, "\n  failed logins {}", self.tally.failed_logins)?;
+        }
+        if self.settled != Settled::default() {
+            let Settled { committed, not_committed, unknown } = self.settled;
+            write!(
+                f,
+                "\n  tickets: committed {committed}, not committed {not_committed}, still unknown \
+                 {unknown}; the log names each"
+            )?;
+        }
         self.unprotected.iter().try_for_each(|(why, count)| {
             write!(f, "\n  {} {count}: {}; {}", why.as_str(), why.cause(), why.remedy())
         })

@@ -1,18 +1,20 @@
-//! The port for metrics and the health check.
+//! The port for metrics, the health check and the answers about tickets.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, CONTENT_TYPE};
 use axum::routing::get;
 use axum::serve::Listener;
 use axum::{Json, Router};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use pgretry::proxy::Monitor;
-use serde_json::json;
+use pgretry::proxy::{Monitor, Standing};
+use pgretry::{Ticket, WhyUnknown};
+use serde_json::{Value, json};
 use tokio::io::{DuplexStream, copy_bidirectional, duplex};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -42,6 +44,11 @@ impl StatusPort {
             measured.measure();
             ([(CONTENT_TYPE, "text/plain; version=0.0.4"), (CONNECTION, "close")], metrics.render())
         };
+        let asked = proxy.clone();
+        let ticket = move |Path(ticket): Path<String>| async move {
+            let (code, body) = about_ticket(&asked, &ticket);
+            (code, [(CONNECTION, "close")], Json(body))
+        };
         // An outage leaves it healthy: a restart would end the very sessions that it holds.
         let health = move || async move {
             let (code, status) = match proxy.is_stopping() {
@@ -53,8 +60,27 @@ impl StatusPort {
             (code, [(CONNECTION, "close")], Json(body))
         };
         let routes = Router::new().route("/metrics", get(metrics)).route("/health", get(health));
+        let routes = routes.route("/tickets/{ticket}", get(ticket));
         let listener = Bounded { listener, room: Arc::new(Semaphore::new(MOST_CONNECTIONS)) };
         tokio::spawn(axum::serve(listener, routes).into_future());
+    }
+}
+
+/// It only repeats what the settler has found: nobody has logged in on this port.
+fn about_ticket(proxy: &Monitor, ticket: &str) -> (StatusCode, Value) {
+    match ticket.parse::<Ticket>().map(|ticket| proxy.ticket(&ticket)) {
+        Ok(Some(Standing::Ended(outcome, why))) => {
+            let reason = why.map(WhyUnknown::as_str);
+            (StatusCode::OK, json!({ "outcome": outcome.as_str(), "reason": reason }))
+        }
+        Ok(Some(Standing::Asking)) => {
+            (StatusCode::ACCEPTED, json!({ "outcome": "unknown", "reason": "asking" }))
+        }
+        Ok(None) => {
+            let why = "this proxy does not know the ticket; give it to `pgretry resolve`";
+            (StatusCode::NOT_FOUND, json!({ "error": why }))
+        }
+        Err(why) => (StatusCode::BAD_REQUEST, json!({ "error": why.to_string() })),
     }
 }
 

@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use crate::breaker::Health;
+use crate::engine::Engine;
 use crate::outcome::Outcome;
-use crate::rules::{AtCommit, Class, Verdict};
+use crate::policy::Policy;
+use crate::rules::{AtCommit, Cause, Class, Verdict};
+use crate::sqlstate::TOO_MANY_CONNECTIONS;
 
 /// What repeating the work would do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,6 +117,15 @@ impl Setback {
             stale_statement: verdict.is_stale_statement(),
             shows_health: verdict.shows_health,
         }
+    }
+
+    /// A failed login of one among several roles that share a breaker, as a proxy's clients do.
+    /// 53300 may be one role's or one database's limit, which must not hold up the others.
+    #[doc(hidden)]
+    pub fn of_shared_login(policy: &Policy, cause: Cause<'_>) -> Self {
+        let is_full = matches!(cause, Cause::Server(e) if e.sqlstate() == TOO_MANY_CONNECTIONS);
+        // The engine matters only at a commit point.
+        Self::new(&policy.judge(cause, Engine::Postgres), Phase::Connect).spares_breaker(is_full)
     }
 
     /// Whether a witness can be asked about this attempt.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pgretry_core::sqlstate::{ADMIN_SHUTDOWN, TOO_MANY_CONNECTIONS};
+use pgretry_core::sqlstate::ADMIN_SHUTDOWN;
 use pgretry_core::{Answer, Attempt, Cause, Ending, Outcome, Phase, Setback, Step};
 
 use super::host::{Event, Need, Server};
@@ -305,9 +305,6 @@ impl Session<'_> {
             return;
         };
         recovery.no_node = Some(why);
-        let setback = Setback::new(&self.policy.judge(cause, self.server.engine), Phase::Connect);
-        // It may be one role's or one database's limit, which must not hold up the others.
-        let is_full = matches!(cause, Cause::Server(e) if e.sqlstate() == TOO_MANY_CONNECTIONS);
-        self.set_back(setback.spares_breaker(is_full), cause, Phase::Connect);
+        self.set_back(Setback::of_shared_login(self.policy, cause), cause, Phase::Connect);
     }
 }

@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 
 use super::{ConnFn, Driver, Tx, TxFn};
 use crate::error::{Details, Error, Failure, Fault, FaultKind, View};
+use crate::telemetry::warn_of_hidden_conflict;
 
 /// A chain of sources can be a cycle.
 const LONGEST_CHAIN: usize = 64;
@@ -46,7 +47,7 @@ impl<F, T, E: Send + Sync + 'static> Job<F, T, E> {
                 self.value = Some(value);
                 Ok(())
             }
-            Err(error) => Err(recognise::<D>(self.view.of(self.error.insert(error)))),
+            Err(error) => Err(recognise::<D, E>(self.view.of(self.error.insert(error)))),
         }
     }
 
@@ -65,13 +66,18 @@ impl<F, T, E: Send + Sync + 'static> Job<F, T, E> {
     }
 }
 
-fn recognise<D: Driver>(error: &(dyn StdError + 'static)) -> Option<Fault> {
+fn recognise<D: Driver, E>(error: &(dyn StdError + 'static)) -> Option<Fault> {
     let chain = iter::successors(Some(error), |&error| error.source()).take(LONGEST_CHAIN);
     // Another call's error, perhaps from a spawned task, did not come from this connection.
     if chain.clone().any(|error| error.is::<Failure>() || error.is::<Error<D::Error>>()) {
         return Some(Fault::new(FaultKind::Application));
     }
-    chain.filter_map(D::recognise).min_by_key(|fault| fault.kind == FaultKind::Application)
+    let is_opaque = |fault: &Fault| fault.kind == FaultKind::Application;
+    let found = chain.clone().filter_map(D::recognise).min_by_key(is_opaque);
+    if found.as_ref().is_none_or(is_opaque) {
+        warn_of_hidden_conflict(std::any::type_name::<E>(), chain);
+    }
+    found
 }
 
 impl<D: Driver, F: TxFn<D, T, E>, T: Send, E: Send + Sync + 'static> TxJob<D> for Job<F, T, E> {

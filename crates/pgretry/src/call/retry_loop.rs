@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pgretry_core::{
-    Answer, AtCommit, Call, Class, Crashes, Effect, Ending, Engine, Outcome, Phase, Setback, Step,
-    Stop, sqlstate,
+    Answer, AtCommit, Call, Class, Crashes, Effect, Ending, Engine, Finding, Outcome, Phase, Setback, Step,
+    Stop, WhyUnknown, sqlstate,
 };
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
@@ -13,11 +13,11 @@ use tracing::Instrument;
 use super::{Attempt, Progress, Work, guard, nesting};
 use crate::cluster::Cluster;
 use crate::database::Database;
-use crate::error::{Details, Failure, FailureKind, Fault, FaultKind, within};
+use crate::error::{Details, FailureKind, Fault, FaultKind, Settlement, within};
 use crate::settings::Spec;
 use crate::telemetry::{Observed, Telemetry};
 use crate::ticket::Ticket;
-use crate::witness::Doubt;
+use crate::witness::{Doubt, settle_later};
 
 /// `Ok` means that the last attempt committed.
 pub(crate) type Ended = Result<(), Box<Details>>;
@@ -52,7 +52,7 @@ pub(crate) async fn settle(
     database: &Arc<Database>,
     spec: Spec,
     ticket: &Ticket,
-) -> Result<Outcome, Failure> {
+) -> Settlement {
     let call = Call::settling(
         &database.cluster.policy,
         spec.plan(),
@@ -63,13 +63,15 @@ pub(crate) async fn settle(
     running.progress.doubt = Some(Doubt::Ticket(ticket.clone()));
     let span = running.observed.span();
     let ending = running.drive(None).instrument(span).await;
-    match running.last_word {
-        Some(outcome) => {
+    let failure = match running.last_word {
+        Some(_) => {
             running.observed.ended(0, None, None);
-            Ok(outcome)
+            None
         }
-        None => running.conclude(ending).map(|()| Outcome::Committed).map_err(|d| d.into_failure()),
-    }
+        None => running.conclude(ending).err().map(|details| details.into_failure()),
+    };
+    let finding = running.finding.unwrap_or(Finding::Unknown(WhyUnknown::Unreachable));
+    Settlement { finding, failure }
 }
 
 /// Ends a call before its first attempt.
@@ -92,6 +94,8 @@ struct Running<'a> {
     last: Option<(Fault, &'a str)>,
     /// The witness's final answer about the latest attempt.
     last_word: Option<Outcome>,
+    /// What the latest question brought.
+    finding: Option<Finding>,
     /// The latest attempt may have committed.
     exposed: bool,
     /// A question has met an unfamiliar error, which is reported only once.
@@ -116,6 +120,7 @@ impl<'a> Running<'a> {
             started: Instant::now(),
             last: None,
             last_word: None,
+            finding: None,
             exposed: false,
             puzzled: false,
             finished: false,
@@ -250,7 +255,9 @@ impl<'a> Running<'a> {
             return self.call.answered(Answer::Final(Outcome::Unknown), self.cluster.now());
         };
         let answer = match within(limit, doubt.ask(self.database)).await {
-            Ok(answer) => {
+            Ok(finding) => {
+                self.finding = Some(finding);
+                let answer = finding.answer();
                 if let Answer::Final(outcome) = answer {
                     self.observed.resolved(doubt.witness(), outcome);
                     self.last_word = Some(outcome);
@@ -272,6 +279,10 @@ impl<'a> Running<'a> {
             self.observed.unfamiliar(&fault, rule, Phase::Commit, attempt, self.progress.node);
         }
         self.observed.unanswered(verdict.rule().id(), &fault, refused);
+        // The last question is usually cut short, and says less than the one before.
+        if fault.kind != FaultKind::TimedOut {
+            self.finding = Some(Finding::Unknown(Doubt::why_not(&fault)));
+        }
         // A call keeps the error that caused the doubt. A ticket has no other to report.
         let has_better = fault.kind == FaultKind::TimedOut && self.last.is_some();
         if self.call.attempts() == 0 && !has_better {
@@ -282,6 +293,13 @@ impl<'a> Running<'a> {
 
     fn ticket(&self) -> Option<&Ticket> {
         self.progress.doubt.as_ref()?.ticket(self.last_word.is_some())
+    }
+
+    fn leave_unknown(&self, ticket: Option<&Ticket>, dropped: bool) {
+        self.observed.unknown(ticket, dropped);
+        if let Some(ticket) = ticket {
+            settle_later(self.database, self.spec, ticket);
+        }
     }
 
     fn conclude(&mut self, ending: Ending) -> Ended {
@@ -313,7 +331,7 @@ impl<'a> Running<'a> {
             _ => self.exposed,
         };
         if outcome == Outcome::Unknown && sent {
-            self.observed.unknown(details.ticket.as_ref(), false);
+            self.leave_unknown(details.ticket.as_ref(), false);
         }
         self.observed.ended(attempts, engine, Some(&details));
         Err(details)
@@ -328,7 +346,7 @@ impl Drop for Running<'_> {
         self.cluster.with_breaker(|now, breaker| self.call.abandon(now, breaker));
         let matters = matches!(self.spec.effect(), Effect::AtMostOnce | Effect::Keyed);
         if matters && self.exposed && self.progress.phase == Phase::Commit {
-            self.observed.unknown(self.ticket(), true);
+            self.leave_unknown(self.ticket(), true);
         }
     }
 }

@@ -138,7 +138,7 @@ impl<S: Session + ?Sized> Drop for Lease<S> {
         };
         match self.state {
             State::Clean if !self.last_use => {
-                self.route.health().connection_worked(self.route.cluster.now());
+                self.route.connection_worked();
                 session.release(self.route.cluster.limits.step_timeout);
             }
             State::InUse(stopping)

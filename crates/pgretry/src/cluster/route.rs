@@ -89,8 +89,27 @@ impl Route {
             Err(fault) if fault.kind == FaultKind::PoolTimeout => {
                 Err(Box::pin(self.explain_wait(fault)).await)
             }
-            other => other,
+            // A connection from the pool shows nothing until it has been used.
+            other => other.inspect_err(|fault| self.report_login(Some(fault))),
         }
+    }
+
+    /// Tells the log how a try to connect has ended.
+    pub(crate) fn report_login(&self, fault: Option<&Fault>) {
+        let Cluster { outages, telemetry, .. } = &*self.cluster;
+        match fault {
+            Some(fault) if matches!(fault.kind, FaultKind::Refused | FaultKind::PoolTimeout) => {}
+            Some(fault) if fault.kind != FaultKind::NodeReadOnly && !self.is_refusal(fault) => {
+                outages[self.node].failed(telemetry, fault, self.cluster.now());
+            }
+            _ => outages[self.node].answered(telemetry, self.cluster.now()),
+        }
+    }
+
+    pub(super) fn connection_worked(&self) {
+        let now = self.cluster.now();
+        self.health().connection_worked(now);
+        self.cluster.outages[self.node].answered(&self.cluster.telemetry, now);
     }
 
     async fn keep_waiting<T>(
@@ -198,6 +217,7 @@ impl Route {
     async fn log_in(&self) -> Result<Box<dyn Session>, Fault> {
         self.health().login_started(self.cluster.now());
         let result = within(self.cluster.limits.step_timeout, self.source.direct()).await;
+        self.report_login(result.as_ref().err());
         let answered = result.as_ref().err().is_none_or(|fault| self.is_refusal(fault));
         let mut health = self.health();
         // Not before, when the idle connections might be all that still works.

@@ -127,7 +127,7 @@ impl Routes {
         *lock(&self.cluster.writer) =
             Writer { node: found, found: Some(Instant::now()), failed: false };
         if found != before {
-            self.cluster.telemetry.moved_to(found);
+            self.cluster.telemetry.moved_to(found, self.cluster.address(found));
             self.to(before).evict().await;
         }
         Ok(())

@@ -1,11 +1,14 @@
 //! What all calls to one cluster share, whatever their database and role.
 
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use pgretry_core::settling::MOST_TICKETS;
 use pgretry_core::{Breaker, BreakerState, Class, Engine, Health, Limits, Policy};
 use tokio::time::Instant;
 
+use super::outages::Outages;
+use super::settler::Settler;
 use super::turns::Turns;
 use crate::error::Fault;
 use crate::plumbing::lock;
@@ -16,7 +19,10 @@ pub(crate) struct Cluster {
     pub(crate) policy: Policy,
     pub(crate) limits: Limits,
     pub(crate) choices: Choices,
-    pub(crate) telemetry: Telemetry,
+    pub(crate) telemetry: Arc<Telemetry>,
+    pub(crate) settler: Arc<Settler>,
+    /// For each node.
+    pub(crate) outages: Vec<Outages>,
     pub(crate) turns: Turns,
     pub(super) writer: Mutex<Writer>,
     nodes: Vec<Mutex<Health>>,
@@ -41,7 +47,11 @@ impl Cluster {
         choices: Choices,
         telemetry: Telemetry,
     ) -> Self {
+        let (telemetry, max_tickets) = (Arc::new(telemetry), choices.max_tickets);
+        let outages = |node| Outages::new(node, choices.addresses.get(&node).cloned());
         Self {
+            settler: Settler::new(telemetry.clone(), max_tickets.unwrap_or(MOST_TICKETS)).into(),
+            outages: (0..nodes).map(outages).collect(),
             limits: policy.limits(),
             breaker: Mutex::new(Breaker::new(&policy)),
             policy,
@@ -56,6 +66,10 @@ impl Cluster {
 
     pub(super) fn health(&self, node: usize) -> MutexGuard<'_, Health> {
         lock(&self.nodes[node])
+    }
+
+    pub(crate) fn address(&self, node: usize) -> Option<&str> {
+        self.outages[node].address.as_deref()
     }
 
     /// The time as the core counts it.

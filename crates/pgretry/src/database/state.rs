@@ -2,7 +2,9 @@
 //! first reading of a node.
 
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
+use pgretry_core::Engine;
 use tokio::time::Instant;
 
 use super::expired::delete_expired;
@@ -11,7 +13,9 @@ use super::{Chosen, DatabaseInfo, PruneSchedule, choose_witness};
 use crate::cluster::{AdminConn, Certainty, Cluster, Route, Routes, SingleFlight};
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::plumbing::lock;
+use crate::settings::Witness;
 use crate::sql::Source;
+use crate::telemetry::{Look, WitnessLog};
 
 /// How often a first reading may be refused before the calls go on without it.
 const TRIES: u32 = 3;
@@ -23,6 +27,7 @@ pub(crate) struct Database {
     /// For each node.
     known: Vec<(Mutex<Known>, SingleFlight<Reading>)>,
     pruning: PruneSchedule,
+    witnesses: WitnessLog,
 }
 
 /// With the edition at which it began.
@@ -45,7 +50,7 @@ impl Database {
     ) -> Self {
         let known = sources.iter().map(|_| Default::default()).collect();
         let routes = Arc::new(Routes::new(cluster.clone(), sources));
-        Self { cluster, routes, tables, known, pruning: PruneSchedule::default() }
+        Self { cluster, routes, tables, known, pruning: PruneSchedule::default(), witnesses: WitnessLog::default() }
     }
 
     /// What is known of the node. Only if nothing is does this wait.
@@ -110,19 +115,40 @@ impl Database {
             }
             None => self.read_first(route).await?,
         };
-        let witness = choose_witness(choices, &info, None).map(Chosen::witness);
-        self.cluster.telemetry.chose_witness(
-            node,
-            info.node.engine,
-            witness,
-            info.problem.as_deref(),
-        );
+        self.report_witness(node, &info);
         *lock(&route.engine) = Some(info.node.engine);
         let (info, mut known) = (Arc::new(info), lock(&self.known[node].0));
         if known.edition == edition {
             known.info = Some((info.clone(), Instant::now()));
         }
         Ok((info, edition))
+    }
+
+    fn report_witness(&self, node: usize, info: &DatabaseInfo) {
+        let (cluster, engine) = (&self.cluster, info.node.engine);
+        let choice = choose_witness(&cluster.choices, info, None).map(Chosen::witness);
+        let look = Look {
+            node,
+            address: cluster.address(node),
+            engine,
+            choice: info.problem.clone().map_or(choice, Err),
+            expects_ledger: cluster.choices.witness == Witness::Auto
+                && engine != Engine::Pgd
+                && info.installed.complete,
+            obstacle: match &info.installed.ledger {
+                _ if engine == Engine::Pgd => "the commit scope is not known to be a CAMO scope",
+                Ok(_) => "another session has locked the ledger",
+                Err(why) => why,
+            },
+        };
+        self.witnesses.note(&cluster.telemetry, look, cluster.now());
+    }
+
+    /// The server's clock, if any node's has been read.
+    pub(crate) fn server_time(&self) -> Option<SystemTime> {
+        let mut known = (0..self.known.len()).filter_map(|node| self.latest_info(node));
+        let seconds = known.find(|info| info.problem.is_none())?.server_time();
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
     }
 
     /// On a pooled connection, since the pool's hooks may give it its role and settings. It fails
@@ -160,6 +186,11 @@ impl Database {
             || matches!(fault.kind, FaultKind::NodeReadOnly | FaultKind::TokenExpired)
         {
             self.forget_info(node);
+        } else if fault.kind == FaultKind::LedgerChanged
+            && let Some(info) = self.latest_info(node)
+        {
+            // The lock that has turned a marker away may be gone before the next reading.
+            self.report_witness(node, &info);
         }
         self.routes.note_fault(node, fault).await;
     }

@@ -12,6 +12,10 @@ use crate::sql::{Session, Source, Sql, Step, Usage};
 /// A deadpool manager whose connections pgretry can use.
 pub trait Managed: Manager<Type: Session, Error: StdError + Sync + 'static> + 'static {
     fn connect_fault(error: Self::Error) -> Fault;
+
+    fn address(&self) -> Option<String> {
+        None
+    }
 }
 
 pub(super) async fn checkout<M: Managed>(pool: &Pool<M>) -> Result<Box<Object<M>>, Fault> {
@@ -36,6 +40,10 @@ impl<M: Managed> Source for Pool<M> {
             self.manager().detach(&mut connection);
             Ok(Box::new(connection) as _)
         })
+    }
+
+    fn address(&self) -> Option<String> {
+        self.manager().address()
     }
 
     fn usage(&self) -> Usage {

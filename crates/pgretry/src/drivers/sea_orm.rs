@@ -120,6 +120,10 @@ impl Source for DatabaseConnection {
         Box::pin(async move { pool(self)?.direct().await })
     }
 
+    fn address(&self) -> Option<String> {
+        pool(self).ok()?.address()
+    }
+
     fn usage(&self) -> Usage {
         pool(self).map(Source::usage).unwrap_or_default()
     }

@@ -15,7 +15,7 @@ use sqlx::{
 use super::tls::tls_fault;
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::plumbing::spawn;
-use crate::sql::{RELEASED_GUARD, Session, Source, Sql, Step, Usage};
+use crate::sql::{RELEASED_GUARD, Session, Source, Sql, Step, Usage, host_and_port};
 
 pub(super) async fn checkout(pool: &PgPool) -> Result<Box<PoolConnection<Postgres>>, Fault> {
     pool.acquire().await.map(Box::new).map_err(|error| connect_fault(&error).because(error))
@@ -33,6 +33,12 @@ impl Source for PgPool {
                 Err(error) => Err(connect_fault(&error).because(error)),
             }
         })
+    }
+
+    fn address(&self) -> Option<String> {
+        let options = self.connect_options();
+        let socket = options.get_socket().and_then(|folder| folder.to_str());
+        Some(host_and_port(socket.unwrap_or(options.get_host()), options.get_port()))
     }
 
     fn usage(&self) -> Usage {

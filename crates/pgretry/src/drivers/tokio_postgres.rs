@@ -15,7 +15,7 @@ use crate::call::Driver;
 use crate::error::Fault;
 use crate::plumbing::lock;
 use crate::settings::Isolation;
-use crate::sql::{Begin, RELEASED_GUARD, Session, Sql, Step};
+use crate::sql::{Begin, RELEASED_GUARD, Session, Sql, Step, host_and_port};
 
 impl Driver for Pool {
     type Error = Error;
@@ -106,6 +106,21 @@ fn forget_committed(mut tx: Transaction<'_>) {
 }
 
 impl Managed for Manager {
+    // The manager shows its settings only through `Debug`, which leaves the password out.
+    fn address(&self) -> Option<String> {
+        let shown = format!("{self:?}");
+        let (hosts, rest) = shown.rsplit_once(", host: [")?.1.split_once("], hostaddr: [")?;
+        let (numeric, rest) = rest.split_once("], port: [")?;
+        let ports: Vec<_> = rest.split_once(']')?.0.split_terminator(", ").collect();
+        let hosts: Vec<_> = match hosts {
+            "" => numeric.split_terminator(", ").collect(),
+            _ => hosts.split('"').skip(1).step_by(2).collect(),
+        };
+        let port = |index| ports.get(index).or(ports.first()).copied().unwrap_or("5432");
+        let each = hosts.iter().enumerate().map(|(index, host)| host_and_port(host, port(index)));
+        each.reduce(|all, next| format!("{all},{next}"))
+    }
+
     fn connect_fault(error: Error) -> Fault {
         postgres_errors::connect_fault(error)
     }

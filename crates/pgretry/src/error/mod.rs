@@ -4,6 +4,7 @@ mod as_error;
 mod failure;
 mod fault;
 mod kind;
+mod settlement;
 
 pub use as_error::AsError;
 pub(crate) use as_error::View;
@@ -11,3 +12,4 @@ pub(crate) use failure::Details;
 pub use failure::{Error, Failure};
 pub(crate) use fault::{Fault, FaultKind, within};
 pub use kind::{ConfigError, FailureKind};
+pub use settlement::Settlement;

@@ -58,7 +58,7 @@ pub(super) async fn admit(
         timeout(shared.login_timeout, door.check(users, user)).await.map_err(too_slow)??
     } else {
         if !shared.wants_password(&names) {
-            match unless_gone(door, log_in(Passwords::None)).await? {
+            match unless_gone(shared, door, log_in(Passwords::None)).await? {
                 Err(fault) if is_about_missing_password(&fault) => {}
                 result => return result.map_err(explain),
             }
@@ -67,14 +67,17 @@ pub(super) async fn admit(
         // A client that has none may be right: the server's rules can have changed.
         asked.inspect_err(|_| shared.doubt_password(&names))?
     };
-    unless_gone(door, log_in(passwords)).await?.map_err(explain)
+    unless_gone(shared, door, log_in(passwords)).await?.map_err(explain)
 }
 
 /// A login can wait out an outage, and a client that has given up must not keep its seat so long.
-async fn unless_gone<T>(door: &mut Door, login: impl Future<Output = T>) -> Result<T, LastWords> {
+async fn unless_gone<T>(shared: &Shared, door: &mut Door, login: impl Future<Output = T>) -> Result<T, LastWords> {
     tokio::select! {
         ended = login => Ok(ended),
-        () = door.stream.hung_up() => Err(LastWords::default()),
+        () = door.stream.hung_up() => {
+            shared.counts.turned_away("failed");
+            Err(LastWords::default())
+        }
     }
 }
 

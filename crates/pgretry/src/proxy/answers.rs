@@ -7,12 +7,10 @@ use postgres_protocol::authentication::sasl::{
     self, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
 };
 
-use super::credential::{missing_password, refusal};
+use super::credential::{Lack, refusal};
 use crate::error::Fault;
 
 const UNBOUND: &str = "channel_binding=require, and the server did not bind the login to TLS";
-const UNCHECKED: &str = "the server asks for no password here, so it would trust everyone who \
-    reaches the proxy; have it ask for one, or start the proxy with --users or --trust-clients";
 
 pub(super) struct Answers<'a> {
     pub(super) user: &'a [u8],
@@ -38,12 +36,12 @@ impl Answers<'_> {
         let failed = |why| refusal(&format!("SCRAM with the server failed: {why}"));
         let (code, data) = request.split_first_chunk().ok_or_else(odd)?;
         let must_bind = self.channel_binding == ChannelBinding::Require;
-        let password = self.password.ok_or_else(missing_password);
+        let password = self.password.ok_or_else(|| Fault::from(Lack::Password));
         let reply = |parts: &[&[u8]]| Some(Frame::new(b'p', parts));
         let stage = std::mem::replace(&mut self.stage, Stage::Answered);
         Ok(match (u32::from_be_bytes(*code), stage) {
             (0 | 3 | 5, Stage::Unasked) if must_bind => return Err(refusal(UNBOUND)),
-            (0, Stage::Unasked) if !self.may_go_unchecked => return Err(refusal(UNCHECKED)),
+            (0, Stage::Unasked) if !self.may_go_unchecked => return Err(Lack::Trust.into()),
             (0, Stage::Unasked | Stage::Answered) => {
                 self.stage = Stage::Accepted;
                 None

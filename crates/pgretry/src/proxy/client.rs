@@ -19,7 +19,6 @@ use super::pump::Pump;
 use super::shared::Shared;
 use super::sockets::Arrival;
 use super::stream::Stream;
-use super::tally::Counts;
 use super::upstream::Upstream;
 use crate::plumbing::lock;
 
@@ -82,7 +81,7 @@ async fn enter(
     mut stopping: watch::Receiver<bool>,
 ) -> Result<LastWords, LastWords> {
     let Ok(_seat) = shared.seats.try_acquire() else {
-        Counts::turned_away("too_many");
+        shared.counts.turned_away("too_many");
         let why = format!("too many clients: --max-clients is {}", shared.max_clients);
         return Err(LastWords::fatal(sqlstate::TOO_MANY_CONNECTIONS, &why));
     };
@@ -94,7 +93,7 @@ async fn enter(
     // psql hangs up at the request for a password, and then asks its user. That is no failure.
     let admitted = admitted.inspect_err(|LastWords(error)| {
         if !error.is_empty() {
-            Counts::turned_away("failed");
+            shared.counts.turned_away("failed");
         }
     })?;
     shared.counts.logged_in();

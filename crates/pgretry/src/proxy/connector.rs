@@ -1,9 +1,10 @@
 //! Getting one session a connection to the node that accepts writes.
 
+use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pgretry_core::{BreakerState, Call, Effect, Engine, Phase, Plan, Setback, Step, sqlstate};
+use pgretry_core::{BreakerState, Call, Effect, Engine, Plan, Setback, Step};
 use pgretry_wire::{Server, Startup};
 use tokio::time::sleep;
 
@@ -49,13 +50,10 @@ impl<'a> Connector<'a> {
             BreakerState::Closed => {
                 credential.unless_refused(self.connect(Certainty::Likely)).await
             }
-            _ => Err(Fault::new(FaultKind::Queued)),
+            _ => Err(self.naming_nodes(Fault::new(FaultKind::Queued))),
         };
         while let Err(fault) = &result {
-            let verdict = cluster.policy.judge(fault.cause(), Engine::Postgres);
-            // It may be one role's or one database's limit, which must not hold up the others.
-            let is_full = fault.has_code(sqlstate::TOO_MANY_CONNECTIONS);
-            let setback = Setback::new(&verdict, Phase::Connect).spares_breaker(is_full);
+            let setback = Setback::of_shared_login(&cluster.policy, fault.cause());
             cluster.with_breaker(|now, breaker| call.failed(setback, now, breaker));
             let attempt = loop {
                 match cluster.with_breaker(|now, breaker| call.next(now, breaker)) {
@@ -76,6 +74,24 @@ impl<'a> Connector<'a> {
     }
 
     async fn connect(&self, certainty: Certainty) -> Result<Connected, Fault> {
+        self.connect_to_writer(certainty).await.map_err(|fault| self.naming_nodes(fault))
+    }
+
+    /// Has [`describe`] give each node's address, and what is wrong with it. A server's own error
+    /// reaches the client as it is.
+    fn naming_nodes(&self, fault: Fault) -> Fault {
+        if fault.server.is_some() {
+            return fault;
+        }
+        let nodes = self.observer.shared.cluster.outages.iter().map(|node| {
+            let why = node.latest_error().unwrap_or_else(|| describe(&fault));
+            format!("{}: {why}", node.address.as_deref().unwrap_or_default())
+        });
+        let nodes = nodes.collect::<Vec<_>>().join("; ");
+        fault.because(io::Error::other(nodes))
+    }
+
+    async fn connect_to_writer(&self, certainty: Certainty) -> Result<Connected, Fault> {
         let database = &self.observer.tenant.database;
         let node = match database.routes.to_writer(certainty).await {
             Ok(route) => route.node,
@@ -87,7 +103,9 @@ impl<'a> Connector<'a> {
             Err(fault) => return Err(fault),
         };
         let limit = database.cluster.limits.checkout_timeout;
-        let (upstream, mut server) = match within(limit, self.connect_to(node)).await {
+        let connected = within(limit, self.connect_to(node)).await;
+        database.routes.to(node).report_login(connected.as_ref().err());
+        let (upstream, mut server) = match connected {
             Ok(connected) => connected,
             Err(fault) => {
                 database.note_fault(node, &fault).await;

@@ -1,5 +1,6 @@
 //! What a client has given the proxy to log in with.
 
+use std::fmt;
 use std::future::pending;
 
 use pgretry_core::{ServerError, sqlstate};
@@ -10,6 +11,9 @@ use crate::error::Fault;
 const WANTS_PASSWORD: &str = "the server asks for a password, and the proxy has none for this user; \
     for `pgretry run`, put it in --url, PGPASSWORD or ~/.pgpass; in a users file, write the password \
     itself, not a SCRAM verifier";
+
+const UNCHECKED: &str = "the server asks for no password here, so it would trust everyone who \
+    reaches the proxy; have it ask for one, or start the proxy with --users or --trust-clients";
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Passwords {
@@ -94,10 +98,37 @@ pub(super) fn refusal(why: &str) -> Fault {
     Fault::server(error.with_fatal(true))
 }
 
-pub(super) fn missing_password() -> Fault {
-    refusal(WANTS_PASSWORD)
+/// What the proxy lacks for a login. It travels as the refusal's source, where no server's words
+/// can pass for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Lack {
+    Password,
+    Trust,
+}
+
+impl Lack {
+    pub(super) fn caused(self, fault: &Fault) -> bool {
+        fault.source.as_ref().and_then(|source| source.downcast_ref()) == Some(&self)
+    }
+}
+
+impl fmt::Display for Lack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Password => WANTS_PASSWORD,
+            Self::Trust => UNCHECKED,
+        })
+    }
+}
+
+impl std::error::Error for Lack {}
+
+impl From<Lack> for Fault {
+    fn from(lack: Lack) -> Self {
+        refusal(&lack.to_string()).because(lack)
+    }
 }
 
 pub(super) fn is_about_missing_password(fault: &Fault) -> bool {
-    fault.mentions(WANTS_PASSWORD)
+    Lack::Password.caused(fault)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pgretry_core::{Answer, Engine, Outcome};
+use pgretry_core::{Answer, Engine, Finding, Outcome};
 use pgretry_wire::{CommitPlan, Event, Host, Reason, Terms};
 
 use super::observer::Observer;
@@ -116,7 +116,8 @@ pub(super) async fn settle(
     let Some(doubt) = ticket.map(Doubt::Ticket) else {
         return (Answer::Final(Outcome::Unknown), None);
     };
-    let asked = within(limit, doubt.ask(&observer.tenant.database)).await;
+    lock(&observer.notes).ticket = doubt.ticket(false).cloned();
+    let asked = within(limit, doubt.ask(&observer.tenant.database)).await.map(Finding::answer);
     let ticket = doubt.ticket(matches!(asked, Ok(Answer::Final(_)))).cloned();
     let answer = match asked {
         Ok(answer @ Answer::Final(outcome)) => {
@@ -131,6 +132,7 @@ pub(super) async fn settle(
             if is_refused { Answer::Final(Outcome::Unknown) } else { Answer::Pending }
         }
     };
-    lock(&observer.notes).ticket = ticket.clone();
+    let is_settled = matches!(answer, Answer::Final(Outcome::Committed | Outcome::NotCommitted));
+    lock(&observer.notes).ticket = ticket.clone().filter(|_| !is_settled);
     (answer, ticket.map(|ticket| ticket.to_string()))
 }

@@ -18,7 +18,9 @@ use super::config::{Access, Config, Node, is_loopback};
 use super::shared::Shared;
 use super::sockets::Sockets;
 use super::tally::{Counts, Tally};
+use super::tickets::{Settled, Standing};
 use crate::plumbing::lock;
+use crate::ticket::Ticket;
 
 /// After a failure to accept, such as for lack of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -104,6 +106,21 @@ impl Proxy {
         self.stop.send_replace(true);
         drop((&mut self.task).await);
     }
+
+    /// Waits until the settler has reported every ticket that it holds.
+    pub async fn until_settled(&self) {
+        self.shared.cluster.settler.until_empty().await;
+    }
+
+    /// Logs the tickets that are still held as unknown, and any that follow. Dropping it does too.
+    pub fn stop_settling(&self) {
+        self.shared.cluster.settler.stop();
+    }
+
+    /// What has become of the tickets that clients were given with 08007.
+    pub fn settled(&self) -> Settled {
+        *lock(&self.shared.tickets.settled)
+    }
 }
 
 /// A view of a running proxy.
@@ -127,6 +144,12 @@ impl Monitor {
     /// How many clients have a session or are logging in.
     pub fn clients(&self) -> usize {
         self.shared.max_clients - self.shared.seats.available_permits()
+    }
+
+    /// `None` unless it is held, or is among the 10,000 that ended last.
+    pub fn ticket(&self, ticket: &Ticket) -> Option<Standing> {
+        let is_held = self.shared.cluster.settler.holds(ticket);
+        self.shared.tickets.find(ticket).or(is_held.then_some(Standing::Asking))
     }
 
     /// Brings the gauges up to date.
@@ -183,6 +206,7 @@ async fn accept(listener: Sockets, shared: Arc<Shared>, mut stopping: watch::Rec
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.task.abort();
+        self.stop_settling();
     }
 }
 

@@ -23,6 +23,7 @@ mod stream;
 mod survey;
 mod tally;
 mod tenant;
+mod tickets;
 mod upstream;
 mod users;
 
@@ -30,4 +31,5 @@ pub use config::{Access, Config, Node};
 pub use listener::{Monitor, Proxy};
 pub use survey::{Survey, survey};
 pub use tally::Tally;
+pub use tickets::{Settled, Standing};
 pub use users::Users;

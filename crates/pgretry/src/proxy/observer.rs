@@ -14,7 +14,7 @@ use crate::error::{Fault, FaultKind};
 use crate::plumbing::lock;
 use crate::telemetry::Observed;
 use crate::ticket::Ticket;
-use crate::witness::ledger;
+use crate::witness::{ledger, settle_later};
 
 pub(super) struct Observer {
     pub(super) shared: Arc<Shared>,
@@ -26,6 +26,7 @@ pub(super) struct Observer {
 pub(super) struct Notes {
     /// Where the session's connection leads.
     pub(super) node: usize,
+    /// Of a commit in doubt, until it is settled or the client has been told.
     pub(super) ticket: Option<Ticket>,
     latest: Option<Fault>,
     /// The worst that the recovery under way has met.
@@ -53,8 +54,25 @@ impl Observer {
         node
     }
 
+    fn leave_unknown(&self, ticket: Option<Ticket>, dropped: bool) {
+        self.observed().unknown(ticket.as_ref(), dropped);
+        if let Some(ticket) = ticket {
+            settle_later(&self.tenant.database, &self.shared.spec, &ticket);
+        }
+    }
+
     fn rule_of(&self, fault: &Fault) -> &str {
         self.shared.cluster.policy.judge(fault.cause(), Engine::Postgres).rule().id()
+    }
+}
+
+impl Drop for Observer {
+    /// A client that gives up during an outage leaves its commit in doubt behind.
+    fn drop(&mut self) {
+        let ticket = lock(&self.notes).ticket.take();
+        if ticket.is_some() {
+            self.leave_unknown(ticket, true);
+        }
     }
 }
 
@@ -111,7 +129,7 @@ impl Host for Observer {
                 let is_unknown = sqlstate == sqlstate::TRANSACTION_RESOLUTION_UNKNOWN;
                 counts.shown(is_unknown);
                 if is_unknown {
-                    self.observed().unknown(notes.ticket.as_ref(), false);
+                    self.leave_unknown(notes.ticket.take(), false);
                 }
             }
             Event::Unprotected(reason) => {

@@ -13,6 +13,7 @@ use super::config::{Access, Config, Node, is_loopback};
 use super::credential::{Credential, Passwords, Proof};
 use super::tally::Counts;
 use super::tenant::Tenant;
+use super::tickets::Tickets;
 use super::upstream::{Endpoint, Logins};
 use crate::cluster::Cluster;
 use crate::database::{Database, Tables};
@@ -34,6 +35,7 @@ pub(super) struct Shared {
     pub(super) spec: Spec,
     pub(super) log_room: AtomicUsize,
     pub(super) counts: Counts,
+    pub(super) tickets: Arc<Tickets>,
     pub(super) access: Mutex<Access>,
     pub(super) listens_on_loopback: bool,
     pub(super) login_timeout: Duration,
@@ -53,9 +55,12 @@ impl Shared {
     pub(super) fn new(config: Config, listen: SocketAddr) -> Result<Self, ConfigError> {
         let Config { nodes, witness, engine, commit_scope, quorum_commit, .. } = config;
         commit_scope.as_deref().map(check_scope_name).transpose().map_err(ConfigError)?;
+        let addresses = nodes.iter().map(|node| node.host.label()).enumerate().collect();
         let choices =
-            Choices { witness, engine, commit_scope, quorum_commit, ..Choices::default() };
-        let telemetry = Telemetry::new("proxy", None);
+            Choices { witness, engine, commit_scope, quorum_commit, addresses, ..Choices::default() };
+        let tickets = Arc::new(Tickets::default());
+        let hearing = tickets.clone();
+        let telemetry = Telemetry::new("proxy", Some(Box::new(move |event| hearing.hear(event))));
         let endpoint = |(index, node): (usize, Node)| Endpoint {
             index,
             node: Arc::new(Mutex::new(node.into())),
@@ -71,6 +76,7 @@ impl Shared {
             spec: Spec::own("proxy"),
             log_room: config.replay_memory.into(),
             counts: Counts::new(config.max_clients),
+            tickets,
             access: config.access.into(),
             listens_on_loopback: is_loopback(listen),
             login_timeout: config.login_timeout,

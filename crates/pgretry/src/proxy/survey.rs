@@ -8,7 +8,7 @@ use pgretry_wire::{Reason, Startup, Traits};
 
 use super::config::Config;
 use super::connector::describe;
-use super::credential::{Credential, Passwords, Proof, Trust};
+use super::credential::{Credential, Lack, Passwords, Proof, Trust};
 use super::routines::Routines;
 use super::upstream::{Endpoint, Upstream};
 use crate::error::{Fault, within};
@@ -61,7 +61,7 @@ pub async fn survey(
         let (mut upstream, needs_trust) =
             match endpoint.log_in(&startup, &with(Trust::OnLoopback)).await {
                 Ok(upstream) => (upstream, false),
-                Err(fault) if fault.mentions("--trust-clients") => {
+                Err(fault) if Lack::Trust.caused(&fault) => {
                     (endpoint.log_in(&startup, &with(Trust::Always)).await?, true)
                 }
                 Err(fault) => return Err(fault),

@@ -20,6 +20,8 @@ const SHOWN: &str = "pgretry_proxy_shown_total";
 pub struct Tally {
     /// Clients that have logged in.
     pub sessions: u64,
+    /// Logins that were refused, found no node, or were given up while they waited for one.
+    pub failed_logins: u64,
     /// Transactions that have ended, autocommit statements among them.
     pub transactions: u64,
     /// Failures that a client never saw: the sum of the next three.
@@ -80,7 +82,8 @@ impl Counts {
         counter!(LOGINS, "result" => "accepted").increment(1);
     }
 
-    pub(super) fn turned_away(result: &'static str) {
+    pub(super) fn turned_away(&self, result: &'static str) {
+        lock(&self.tally).failed_logins += 1;
         counter!(LOGINS, "result" => result).increment(1);
     }
 

@@ -1,5 +1,6 @@
 //! What the builder was told about the cluster.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use pgretry_core::Engine;
@@ -14,6 +15,9 @@ pub(crate) struct Choices {
     pub(crate) commit_scope: Option<String>,
     pub(crate) allow_degraded_camo: bool,
     pub(crate) quorum_commit: bool,
+    pub(crate) max_tickets: Option<usize>,
+    /// `host:port` of each node for which it is known.
+    pub(crate) addresses: HashMap<usize, String>,
     pub(crate) locals: Locals,
 }
 

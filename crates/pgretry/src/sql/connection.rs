@@ -17,6 +17,11 @@ pub trait Source: Send + Sync + 'static {
     fn usage(&self) -> Usage;
     /// Closes the idle connections.
     fn evict(&self) -> BoxFuture<'_, ()>;
+
+    /// `host:port`, for the log, if the pool tells.
+    fn address(&self) -> Option<String> {
+        None
+    }
 }
 
 /// A pool's count of connections.

@@ -12,4 +12,4 @@ pub(crate) use begin::Begin;
 pub(crate) use connection::{Session, Source, Sql, Step, Usage};
 pub(crate) use guard::{GUARD, Guard, RELEASED_GUARD, TRANSACTION_ENDED};
 pub(crate) use locals::{add_locals, blame_locals};
-pub(crate) use text::{json, literal};
+pub(crate) use text::{host_and_port, json, literal};

@@ -14,3 +14,10 @@ pub(crate) fn literal(text: &str) -> String {
 pub(crate) fn json(reply: Option<String>) -> serde_json::Value {
     serde_json::from_str(&reply.unwrap_or_default()).unwrap_or_default()
 }
+
+/// A server's address as the log gives it.
+#[allow(dead_code, reason = "not every driver tells its address")]
+pub(crate) fn host_and_port(host: &str, port: impl std::fmt::Display) -> String {
+    let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
+    if is_bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}

@@ -1,6 +1,6 @@
 //! What an application can hear of without a tracing subscriber.
 
-use pgretry_core::BreakerState;
+use pgretry_core::{BreakerState, Outcome, WhyUnknown};
 
 use crate::ticket::Ticket;
 
@@ -12,6 +12,8 @@ use crate::ticket::Ticket;
 ///     .on_event(|event| {
 ///         if let pgretry::Event::UnknownOutcome { name, ticket: Some(ticket), .. } = event {
 ///             eprintln!("{name} is in doubt: {ticket}");
+///         } else if let pgretry::Event::Settled { ticket, outcome, .. } = event {
+///             eprintln!("{ticket}: {outcome}");
 ///         }
 ///     })
 ///     .build()?;
@@ -50,5 +52,20 @@ pub enum Event<'a> {
     Breaker {
         /// The new state.
         state: BreakerState,
+    },
+    /// The [settler](crate::Db::settle) is done with a ticket. This follows each
+    /// [`UnknownOutcome`](Self::UnknownOutcome) that has one.
+    #[non_exhaustive]
+    Settled {
+        /// The name of the call that left it, or `settle` if it was handed in.
+        name: &'static str,
+        /// That call's request id.
+        request_id: Option<&'a str>,
+        /// The ticket.
+        ticket: &'a Ticket,
+        /// What became of the work.
+        outcome: Outcome,
+        /// The reason, exactly when that is unknown.
+        why_unknown: Option<WhyUnknown>,
     },
 }

@@ -14,6 +14,8 @@ pub(super) const UNKNOWN: &str = "pgretry_unknown_outcomes_total";
 pub(super) const UNFAMILIAR: &str = "pgretry_unfamiliar_errors_total";
 pub(super) const BREAKER_CHANGES: &str = "pgretry_breaker_transitions_total";
 pub(super) const BREAKER_OPEN: &str = "pgretry_breaker_open";
+pub(super) const TICKETS: &str = "pgretry_tickets_total";
+pub(super) const TICKETS_HELD: &str = "pgretry_tickets_held";
 #[cfg(feature = "proxy")]
 pub(super) const UNPROTECTED: &str = "pgretry_proxy_unprotected_total";
 
@@ -26,5 +28,7 @@ pub(super) fn describe() {
     describe_counter!(UNKNOWN, "Calls that may have committed, and ended or were dropped");
     describe_counter!(UNFAMILIAR, "Attempts that failed with an error of which nothing is known");
     describe_counter!(BREAKER_CHANGES, "Changes of the circuit breaker, by its new state");
+    describe_counter!(TICKETS, "Tickets that the settler is done with, by its answer");
+    describe_gauge!(TICKETS_HELD, "Tickets that the settler is asking about");
     describe_gauge!(BREAKER_OPEN, "1 while the circuit breaker is open or half open");
 }

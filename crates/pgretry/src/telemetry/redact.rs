@@ -1,5 +1,10 @@
 //! Keeping users' values out of logs.
 
+use std::error::Error as StdError;
+use std::{io, iter};
+
+use crate::error::{Fault, FaultKind};
+
 /// The marks that servers put around values, in the languages of `lc_messages`.
 const QUOTES: [char; 12] = ['"', '`', '«', '»', '„', '“', '”', '‘', '「', '」', '‹', '›'];
 
@@ -17,6 +22,28 @@ pub(super) fn mask(message: &str) -> String {
     // A message that was cut short may end inside a value.
     let after = rest.rsplit_once(closes).filter(|_| is_balanced(&message[start..]));
     format!("{before}[masked]{}", after.map_or("", |(_, after)| after))
+}
+
+/// Whether the text could be, or quote, a connection string of either form.
+pub(crate) fn may_hold_a_secret(text: &str) -> bool {
+    text.contains(['@', '=']) || text.contains("://") || text.contains(char::is_control)
+}
+
+/// Why no connection could be made: the I/O error, wherever the driver keeps one.
+pub(crate) fn connect_error(fault: &Fault) -> String {
+    if let Some(error) = &fault.server {
+        return format!("{}: {}", error.sqlstate(), mask(error.message())).escape_debug().collect();
+    }
+    let first = fault.source.as_deref().map(|error| error as &(dyn StdError + 'static));
+    // A chain of sources can be a cycle.
+    let chain = iter::successors(first, |&error| error.source()).take(16);
+    match chain.clone().find(|error| error.is::<io::Error>()).or(chain.last()).map(|e| e.to_string()) {
+        // An application's own way to connect may put anything in its errors.
+        Some(text) if may_hold_a_secret(&text) => "an error that may quote a password".to_owned(),
+        Some(text) => text,
+        None if fault.kind == FaultKind::TimedOut => "no answer in time".to_owned(),
+        None => "the connection was lost".to_owned(),
+    }
 }
 
 fn opens(before: &str, mark: char) -> bool {

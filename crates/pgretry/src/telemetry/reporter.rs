@@ -1,13 +1,14 @@
 //! What concerns a whole `Db`.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use metrics::{counter, gauge};
-use pgretry_core::{BreakerState, Engine};
+use pgretry_core::{BreakerState, Finding, WhyUnknown};
 use tracing::{error, info, warn};
 
 use super::event::Event;
@@ -15,7 +16,7 @@ use super::histograms::Histograms;
 use super::meters::{self, TARGET};
 use crate::error::Fault;
 use crate::plumbing::lock;
-use crate::settings::Witness;
+use crate::ticket::Ticket;
 
 pub(crate) type Listener = Box<dyn Fn(Event<'_>) + Send + Sync>;
 
@@ -24,8 +25,6 @@ pub(crate) struct Telemetry {
     listener: Option<Listener>,
     breaker_open: AtomicBool,
     pub(super) histograms: Histograms,
-    /// The witness last logged for each node.
-    logged: Mutex<HashMap<usize, Result<Witness, String>>>,
     /// The options, and their verbs, that have been warned about.
     warned: Mutex<HashSet<(&'static str, &'static str)>>,
 }
@@ -40,7 +39,6 @@ impl Telemetry {
             listener,
             breaker_open: AtomicBool::new(false),
             histograms: Default::default(),
-            logged: Mutex::default(),
             warned: Mutex::default(),
         }
     }
@@ -85,30 +83,57 @@ impl Telemetry {
         }
     }
 
-    pub(crate) fn chose_witness(
+    pub(crate) fn node_is_away(
         &self,
         node: usize,
-        engine: Engine,
-        choice: Result<Witness, String>,
-        problem: Option<&str>,
+        address: Option<&str>,
+        error: &str,
+        failures: u64,
+        lasted: Duration,
     ) {
-        let choice = problem.map_or(choice, |problem| Err(problem.to_owned()));
-        if lock(&self.logged).insert(node, choice.clone()).as_ref() == Some(&choice) {
-            return;
-        }
-        let (db, system) = (self.db, engine.as_str());
-        match choice.map(Witness::as_str) {
-            Ok(witness) => {
-                info!(target: TARGET, db, node, db.system.name = system, witness, "witness chosen");
-            }
-            Err(problem) => {
-                warn!(target: TARGET, db, node, db.system.name = system, problem, "witness unusable");
-            }
-        }
+        let (db, seconds) = (self.db, lasted.as_secs());
+        warn!(target: TARGET, db, node, address, error, failures, seconds, "a node cannot be reached");
     }
 
-    pub(crate) fn moved_to(&self, node: usize) {
-        info!(target: TARGET, db = self.db, node, "calls go to another node");
+    /// A warning, so that whoever was shown the outage is shown its end.
+    pub(crate) fn node_is_back(&self, node: usize, address: Option<&str>, lasted: Duration) {
+        let (db, seconds) = (self.db, lasted.as_secs());
+        warn!(target: TARGET, db, node, address, seconds, "a node can be reached again");
+    }
+
+    pub(crate) fn moved_to(&self, node: usize, address: Option<&str>) {
+        info!(target: TARGET, db = self.db, node, address, "calls go to another node");
+    }
+
+    pub(crate) fn tickets_held(&self, change: i8) {
+        gauge!(meters::TICKETS_HELD, "db" => self.db).increment(change);
+    }
+
+    pub(crate) fn settled(
+        &self,
+        name: &'static str,
+        request_id: Option<&str>,
+        ticket: &Ticket,
+        finding: Finding,
+    ) {
+        let (db, outcome, why_unknown) = (self.db, finding.outcome(), finding.why_unknown());
+        let (answer, reason) = (outcome.as_str(), why_unknown.map_or("none", WhyUnknown::as_str));
+        match why_unknown {
+            // A warning, since it answers an error.
+            None => warn!(
+                target: TARGET,
+                { db, db.operation.name = name, request_id, %ticket, answer },
+                "a ticket is settled"
+            ),
+            Some(why) => error!(
+                target: TARGET,
+                { db, db.operation.name = name, request_id, %ticket, reason, remedy = %why },
+                "a ticket stays unknown"
+            ),
+        }
+        counter!(meters::TICKETS, "db" => db, "name" => name, "answer" => answer, "reason" => reason)
+            .increment(1);
+        self.tell(Event::Settled { name, request_id, ticket, outcome, why_unknown });
     }
 
     pub(crate) fn could_not_prune(&self, fault: &Fault) {

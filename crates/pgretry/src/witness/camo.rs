@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use pgretry_core::{Answer, Engine, Outcome, sqlstate, witness};
+use pgretry_core::{Answer, Engine, Finding, Outcome, WhyUnknown, sqlstate, witness};
 
 use crate::cluster::{AdminConn, Cluster, NodeInfo, Route, Routes};
 use crate::error::{FailureKind, Fault, FaultKind};
@@ -13,7 +13,7 @@ use crate::settings::Choices;
 use crate::sql::Sql;
 use crate::ticket::CamoId;
 
-const UNKNOWN: Answer = Answer::Final(Outcome::Unknown);
+const NOT_PGD: Finding = Finding::Unknown(WhyUnknown::OtherDatabase);
 
 const PARTNER_READY: &str =
     "SELECT (bdr.is_camo_partner_connected() AND bdr.is_camo_partner_ready())::text";
@@ -69,27 +69,27 @@ pub(super) async fn ask_pair(
     cluster: &Cluster,
     routes: &Routes,
     id: &CamoId,
-) -> Result<Answer, Fault> {
+) -> Result<Finding, Fault> {
     let mut asking: FuturesUnordered<_> =
         routes.all().iter().map(|route| ask(&cluster.choices, route, id)).collect();
-    let mut so_far = Ok(UNKNOWN);
+    let mut so_far = Ok(NOT_PGD);
     while let Some(reply) = asking.next().await {
-        match reply {
-            Ok(UNKNOWN) => {}
-            Ok(Answer::Final(_)) => return reply,
+        let is_open = !so_far.as_ref().is_ok_and(|found| found.answer() != Answer::Pending);
+        match reply.as_ref().map(|finding| finding.answer()) {
+            Ok(Answer::Final(Outcome::Unknown)) if is_open || matches!(reply, Ok(NOT_PGD)) => {}
+            Ok(Answer::Final(Outcome::Committed | Outcome::NotCommitted)) => return reply,
             // A node that refuses must not end the asking while another may still answer.
-            Err(fault)
-                if !cluster.class_of(&fault).is_retried() && !matches!(so_far, Ok(UNKNOWN)) => {}
+            Err(fault) if is_open && !cluster.class_of(fault).is_retried() => {}
             _ => so_far = reply,
         }
     }
     so_far
 }
 
-async fn ask(choices: &Choices, route: &Arc<Route>, id: &CamoId) -> Result<Answer, Fault> {
+async fn ask(choices: &Choices, route: &Arc<Route>, id: &CamoId) -> Result<Finding, Fault> {
     let mut conn = AdminConn::separate(route).await?;
     if NodeInfo::read(&mut conn, choices.engine, None).await?.engine != Engine::Pgd {
-        return Ok(UNKNOWN);
+        return Ok(NOT_PGD);
     }
     let sql = format!(
         "SELECT bdr.logical_transaction_status('{node}'::oid, '{xid}'::oid) || ',' || \
@@ -99,19 +99,20 @@ async fn ask(choices: &Choices, route: &Arc<Route>, id: &CamoId) -> Result<Answe
     );
     let reply = match conn.text(&sql, &[]).await {
         Ok(Some(reply)) => reply,
-        Ok(None) => return Ok(UNKNOWN),
+        Ok(None) => return Ok(Finding::Unknown(WhyUnknown::Unproven)),
         // The status call's errors are undocumented, so it is repeated.
         Err(fault)
             if fault.kind == FaultKind::Server
                 && !fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) =>
         {
-            return Ok(Answer::Pending);
+            return Ok(Finding::Unknown(WhyUnknown::Unreachable));
         }
         Err(fault) => return Err(own_sql(fault)),
     };
     let parsed = reply.rsplit_once(',').and_then(|(s, now)| Some((s, now.parse::<u64>().ok()?)));
     let (status, now) = parsed.ok_or_else(|| Fault::odd_reply("a transaction's status"))?;
-    Ok(witness::camo(status, id.may_degrade, Duration::from_secs(now.saturating_sub(id.sent))))
+    let age = Duration::from_secs(now.saturating_sub(id.sent));
+    Ok(witness::camo_finding(status, id.may_degrade, age))
 }
 
 fn own_sql(fault: Fault) -> Fault {

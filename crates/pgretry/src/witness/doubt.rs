@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pgretry_core::{Answer, sqlstate};
+use pgretry_core::{Finding, WhyUnknown, sqlstate};
 
 use super::key::KeyDoubt;
 use super::{camo, ledger, xid};
@@ -17,7 +17,7 @@ pub(crate) enum Doubt {
 }
 
 impl Doubt {
-    pub(crate) async fn ask(&self, database: &Arc<Database>) -> Result<Answer, Fault> {
+    pub(crate) async fn ask(&self, database: &Arc<Database>) -> Result<Finding, Fault> {
         if let Self::Ticket(Ticket(Subject::Camo(id))) = self {
             return camo::ask_pair(&database.cluster, &database.routes, id).await;
         }
@@ -48,7 +48,7 @@ impl Doubt {
         mut conn: AdminConn,
         database: &Database,
         node: usize,
-    ) -> Result<Answer, Fault> {
+    ) -> Result<Finding, Fault> {
         let (Database { tables, cluster, .. }, conn) = (database, &mut conn);
         conn.role = database.tables_role(node);
         let answer = match self {
@@ -56,8 +56,8 @@ impl Doubt {
                 ledger::fence(conn, tables, &cluster.choices, token).await
             }
             Self::Ticket(Ticket(Subject::Xid(id))) => xid::status(conn, &cluster.choices, id).await,
-            Self::Ticket(Ticket(Subject::Camo(_))) => Ok(Answer::Pending),
-            Self::Key(key) => key.ask(conn, tables, &cluster.limits).await,
+            Self::Ticket(Ticket(Subject::Camo(_))) => Ok(Finding::Unknown(WhyUnknown::Unreachable)),
+            Self::Key(key) => key.ask(conn, tables, &cluster.limits).await.map(Finding::of),
         };
         answer.map_err(|fault| match fault.sqlstate() {
             Some(sqlstate::INSUFFICIENT_PRIVILEGE) => fault.in_own_sql(
@@ -70,6 +70,16 @@ impl Doubt {
     /// Whether a question has failed in a way that asking again cannot mend.
     pub(crate) fn ends_with(fault: &Fault) -> bool {
         fault.kind == FaultKind::Refused || fault.sqlstate().is_some_and(sqlstate::ends_the_asking)
+    }
+
+    /// What a question that failed says of the commit.
+    pub(crate) fn why_not(fault: &Fault) -> WhyUnknown {
+        match fault.sqlstate() {
+            _ if Self::ends_with(fault) => WhyUnknown::Refused,
+            // The fence has waited for the transaction's own row.
+            Some(sqlstate::LOCK_NOT_AVAILABLE) => WhyUnknown::StillRunning,
+            _ => WhyUnknown::Unreachable,
+        }
     }
 
     /// Whether the witness can find nothing of a commit that is still to come.

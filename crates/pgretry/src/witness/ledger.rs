@@ -1,6 +1,6 @@
 //! The ledger: a token that commits with the work, and a fence that takes its place.
 
-use pgretry_core::{Answer, Engine, Outcome, sqlstate, witness};
+use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate, witness};
 use uuid::Uuid;
 
 use crate::cluster::{AdminConn, NodeInfo};
@@ -63,7 +63,7 @@ pub(super) async fn fence(
     tables: &Tables,
     choices: &Choices,
     token: &Token,
-) -> Result<Answer, Fault> {
+) -> Result<Finding, Fault> {
     let sql = format!(
         "INSERT INTO {} AS l (expires, token, committed) \
          SELECT $1::bigint, $2::uuid, false FROM {} WHERE id = $3::uuid AND version = 1 \
@@ -82,21 +82,21 @@ pub(super) async fn fence(
             other => other?,
         };
         let Some(row) = row else {
-            return conn.rollback().await.map(|()| Answer::Final(Outcome::Unknown));
+            return conn.rollback().await.map(|()| Finding::Unknown(WhyUnknown::OtherDatabase));
         };
         let flags: Option<Vec<bool>> = row.split(' ').map(|flag| flag.parse().ok()).collect();
         let Some(&[committed, fresh, on_pgd]) = flags.as_deref() else {
             return Err(Fault::odd_reply("a ledger row"));
         };
         if !on_pgd || committed || quorum_checked {
-            return conn.commit().await.map(|()| witness::ledger(committed, fresh));
+            return conn.commit().await.map(|()| witness::ledger_finding(committed, fresh));
         }
         // A ticket can be brought to a `Db` whose fence the other nodes would not honour. Reading
         // the scopes may meet errors, so it is done between two transactions.
         conn.rollback().await?;
         let node = NodeInfo::read(conn, choices.engine, None).await?;
         if check_quorum(choices, &node, None).is_err() {
-            return Ok(Answer::Final(Outcome::Unknown));
+            return Ok(Finding::Unknown(WhyUnknown::Unproven));
         }
         quorum_checked = true;
     }

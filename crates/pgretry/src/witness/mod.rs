@@ -4,9 +4,11 @@ mod attempt;
 pub(crate) mod camo;
 mod doubt;
 mod key;
+mod later;
 pub(crate) mod ledger;
 pub(crate) mod xid;
 
 pub(crate) use attempt::{AttemptWitness, Claimed};
 pub(crate) use doubt::Doubt;
 pub(crate) use key::Claim;
+pub(crate) use later::{hand_over, settle_later};

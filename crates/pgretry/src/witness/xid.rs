@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pgretry_core::witness::{self, Lineage};
-use pgretry_core::{Answer, Outcome, sqlstate};
+use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate};
 
 use crate::cluster::{AdminConn, NodeInfo};
 use crate::error::Fault;
@@ -51,10 +51,14 @@ pub(super) async fn status(
     conn: &mut AdminConn,
     choices: &Choices,
     id: &Xid,
-) -> Result<Answer, Fault> {
+) -> Result<Finding, Fault> {
     // A ticket can be brought to any engine.
-    if NodeInfo::read(conn, choices.engine, None).await?.xid_problem.is_some() {
-        return Ok(Answer::Final(Outcome::Unknown));
+    let node = NodeInfo::read(conn, choices.engine, None).await?;
+    if node.xid_problem.is_some() {
+        return Ok(Finding::Unknown(match node.engine {
+            Engine::Postgres => WhyUnknown::Refused,
+            _ => WhyUnknown::OtherDatabase,
+        }));
     }
     // The message makes our COMMIT wait for a synchronous standby, which an id alone does not.
     let sql = format!(
@@ -76,7 +80,7 @@ pub(super) async fn status(
     } else {
         Lineage::Interrupted
     };
-    Ok(witness::xid(Some(status).filter(|status| !status.is_empty()), lineage))
+    Ok(witness::xid_finding(Some(status).filter(|status| !status.is_empty()), lineage))
 }
 
 fn parse_epoch(text: &str) -> Option<ServerEpoch> {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use imports::{Module, Uses};
 
 /// Each may use only those before it.
-const LAYERS: [&str; 16] = [
+const LAYERS: &[&str] = &[
     "plumbing",
     "ticket",
     "error",
@@ -22,6 +22,7 @@ const LAYERS: [&str; 16] = [
     "inspect",
     "options",
     "db",
+    "settling",
     "builder",
     "drivers",
     "proxy",
