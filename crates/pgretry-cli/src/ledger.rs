@@ -1,19 +1,20 @@
 //! `pgretry ledger`
 
 use deadpool_postgres::Pool;
-use pgretry::{Db, Engine, Failure, NodeReport};
+use pgretry::{Db, Engine, Failure, FailureKind, NodeReport};
 use serde_json::{Value, json};
 
 use crate::database::DatabaseArgs;
 use crate::exit::Exit;
 use crate::output::{self, Format};
+use crate::problem::Problem;
 use crate::{connect, input};
 
 /// Manage the tables behind the ledger witness and idempotency keys
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  pgretry ledger install --url postgres://owner@db/shop
+  pgretry ledger install --url postgres://owner@db/shop --grant app
   pgretry ledger status --url postgres://app@db/shop")]
 pub(crate) struct Args {
     #[command(subcommand)]
@@ -32,11 +33,22 @@ enum Action {
         /// The schema of pgretry's tables
         #[arg(long, value_name = "NAME", default_value = "pgretry")]
         schema: String,
+
+        #[command(flatten)]
+        grantees: Grantees,
     },
 
-    /// Create the tables, unless they are there
-    #[command(after_help = "Example:\n  pgretry ledger install --url postgres://owner@db/shop")]
-    Install(DatabaseArgs),
+    /// Create the tables, unless they are there, and let roles use them
+    #[command(
+        after_help = "Example:\n  pgretry ledger install --url postgres://owner@db/shop --grant app"
+    )]
+    Install {
+        #[command(flatten)]
+        grantees: Grantees,
+
+        #[command(flatten)]
+        database: DatabaseArgs,
+    },
 
     /// Say whether this role can use the tables; exit 1 if not
     #[command(after_help = "Example:\n  pgretry ledger status --url postgres://app@db/shop")]
@@ -47,16 +59,34 @@ enum Action {
     Prune(DatabaseArgs),
 }
 
+#[derive(clap::Args)]
+struct Grantees {
+    /// Let this role use the tables; give its exact name, and the flag once for each role
+    #[arg(long = "grant", value_name = "ROLE")]
+    roles: Vec<String>,
+}
+
+impl Grantees {
+    fn sql(&self, engine: Engine, schema: &str) -> anyhow::Result<String> {
+        let of_role = |role: &String| Ok(format!("\n{}", pgretry::grant_sql(engine, schema, role)?));
+        self.roles.iter().map(of_role).collect()
+    }
+}
+
 /// What a command has to say, as text and as JSON.
 struct Said(Exit, String, Value);
 
 pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
     let Said(exit, text, json) = match &args.action {
-        Action::Sql { engine, schema } => {
-            let sql = pgretry::install_sql(*engine, schema)?;
+        Action::Sql { engine, schema, grantees } => {
+            let sql = pgretry::install_sql(*engine, schema)? + &grantees.sql(*engine, schema)?;
             Said(Exit::Success, sql.trim_end().to_owned(), json!({ "sql": sql }))
         }
-        Action::Install(database) => ask(database, install).await?,
+        Action::Install { grantees, database } => {
+            // A name that is not allowed is wrong usage.
+            grantees.sql(Engine::default(), &database.schema)?;
+            ask(database, async |db| install(db, &grantees.roles).await).await?
+        }
         Action::Status(database) => ask(database, status).await?,
         Action::Prune(database) => ask(database, prune).await?,
     };
@@ -80,9 +110,32 @@ async fn ask(
     }))
 }
 
-async fn install(db: &Db<Pool>) -> Result<Said, Failure> {
-    db.install().await?;
-    Ok(Said(Exit::Success, "The tables are installed.".to_owned(), json!({ "installed": true })))
+async fn install(db: &Db<Pool>, roles: &[String]) -> Result<Said, Failure> {
+    let installed = db.install_for(&roles.iter().map(String::as_str).collect::<Vec<_>>()).await;
+    let may_lack_grants = match &installed {
+        Ok(()) => true,
+        Err(failure) => failure.kind() == FailureKind::Setup && roles.is_empty(),
+    };
+    if may_lack_grants
+        && let Ok(NodeReport { missing_grants, .. }) = main_node(db).await
+        && !missing_grants.is_empty()
+    {
+        let problem = Problem::new("setup", "this role may not use the tables");
+        problem.note();
+        let json = json!({ "error": problem, "missing_grants": missing_grants });
+        return Ok(Said(Exit::Failure, mending(&missing_grants), json));
+    }
+    installed?;
+    let text = match roles {
+        [] => "The tables are installed.".to_owned(),
+        _ => format!("The tables are installed, and usable by {}.", roles.join(", ")),
+    };
+    Ok(Said(Exit::Success, text, json!({ "installed": true, "granted": roles })))
+}
+
+/// It is all SQL, so that it can be pasted as it is.
+fn mending(grants: &[String]) -> String {
+    format!("-- Grants are missing. Have the tables' owner run:\n{}", grants.join("\n"))
 }
 
 async fn prune(db: &Db<Pool>) -> Result<Said, Failure> {
@@ -90,26 +143,35 @@ async fn prune(db: &Db<Pool>) -> Result<Said, Failure> {
     Ok(Said(Exit::Success, format!("Expired rows deleted: {rows}"), json!({ "deleted": rows })))
 }
 
-/// Speaks for the node that accepts writes, or else for any that answers.
-async fn status(db: &Db<Pool>) -> Result<Said, Failure> {
+/// The node that accepts writes, or else any that answers.
+async fn main_node(db: &Db<Pool>) -> Result<NodeReport, Failure> {
     let mut nodes = db.inspect().await;
     nodes.sort_by_key(|node| (node.is_err(), !node.as_ref().is_ok_and(|node| node.writable)));
-    let NodeReport { tables_version, ledger_problem, keys_problem, backlog, .. } =
-        nodes.remove(0)?;
-    let usable = ledger_problem.is_none() && keys_problem.is_none();
-    let or_none = |number: Option<u64>| number.map_or("none".to_owned(), |n| n.to_string());
-    let text = format!(
+    nodes.remove(0)
+}
+
+async fn status(db: &Db<Pool>) -> Result<Said, Failure> {
+    let NodeReport { tables_version, ledger_problem, keys_problem, missing_grants, backlog, .. } =
+        main_node(db).await?;
+    let usable = ledger_problem.is_none() && keys_problem.is_none() && missing_grants.is_empty();
+    let absent = if missing_grants.is_empty() { "none" } else { "not readable by this role" };
+    let or_absent = |number: Option<u64>| number.map_or(absent.to_owned(), |n| n.to_string());
+    let mut text = format!(
         "Version       {}\nLedger        {}\nKeys          {}\nExpired rows  {}",
-        or_none(tables_version.map(u64::from)),
+        or_absent(tables_version.map(u64::from)),
         ledger_problem.as_deref().unwrap_or("usable"),
         keys_problem.as_deref().unwrap_or("usable"),
-        or_none(backlog),
+        or_absent(backlog),
     );
+    if !missing_grants.is_empty() {
+        text = format!("{text}\n\n{}", mending(&missing_grants));
+    }
     let json = json!({
         "usable": usable,
         "tables_version": tables_version,
         "ledger_problem": ledger_problem,
         "keys_problem": keys_problem,
+        "missing_grants": missing_grants,
         "backlog": backlog,
     });
     Ok(Said(if usable { Exit::Success } else { Exit::Failure }, text, json))

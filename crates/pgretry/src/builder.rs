@@ -178,10 +178,13 @@ impl<D: Driver> Builder<D> {
     ///
     /// # Errors
     ///
-    /// A schema, commit scope, setting or role that is not allowed.
+    /// A schema, commit scope, address, setting or role that is not allowed.
     pub fn build(self) -> Result<Db<D>, ConfigError> {
         if let Some(scope) = &self.choices.commit_scope {
             check_scope_name(scope).map_err(ConfigError)?;
+        }
+        if self.choices.addresses.values().any(|address| may_hold_a_secret(address)) {
+            return Err(ConfigError("address: must be host:port, not a connection string".into()));
         }
         self.choices.locals.check().map_err(ConfigError)?;
         let tables = self.schema.as_deref().map_or_else(|| Ok(Tables::default()), Tables::new)?;

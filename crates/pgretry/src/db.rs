@@ -265,7 +265,31 @@ impl<D: Driver, E> Db<D, E> {
     /// Safe, as is running it from many processes at once.
     #[track_caller]
     pub fn install(&self) -> impl Future<Output = Result<(), Failure>> + Send {
-        call::install(&self.database, Spec::own("install"))
+        self.install_for(&[])
+    }
+
+    /// Does what [`install`](Self::install) does, and grants each of `roles` what it needs to use
+    /// the tables. Run it as their owner. [`grant_sql`](crate::grant_sql) says how to name a role,
+    /// and gives the SQL for your own migrations.
+    ///
+    /// ```
+    /// # async fn f(migration_pool: sqlx::PgPool) -> anyhow::Result<()> {
+    /// pgretry::Db::new(migration_pool).install_for(&["shop_api", "shop_worker"]).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As `install`. Also [`Setup`](crate::FailureKind::Setup) if a role does not exist or is not
+    /// allowed, in which case nothing is created, or if this role may not grant it all.
+    ///
+    /// # Cancellation
+    ///
+    /// Safe: running it again completes it.
+    #[track_caller]
+    pub fn install_for(&self, roles: &[&str]) -> impl Future<Output = Result<(), Failure>> + Send {
+        let roles = roles.iter().map(|role| (*role).to_owned()).collect();
+        call::install(&self.database, Spec::own("install"), roles)
     }
 
     /// Deletes expired ledger rows and keys now, and returns how many. A `Db` that is in use does

@@ -8,6 +8,7 @@ use pgretry_core::{Engine, Outcome};
 use crate::cluster::{AdminConn, Route};
 use crate::database::{
     Chosen, Database, DatabaseInfo, check_quorum, choose_witness, count_expired, default_scope,
+    missing_grants,
 };
 use crate::error::{Details, Failure, Fault};
 use crate::settings::Witness;
@@ -32,6 +33,9 @@ pub struct NodeReport {
     pub ledger_problem: Option<String>,
     /// Why this role cannot use idempotency keys.
     pub keys_problem: Option<String>,
+    /// The GRANT statements that this role lacks, for the tables' owner to run. It is empty if
+    /// nothing is installed.
+    pub missing_grants: Vec<String>,
     /// The expired rows that await pruning, counted up to 100,000 in each table. On YugabyteDB and
     /// CockroachDB, they are counted among each table's first 100,000 rows.
     pub backlog: Option<u64>,
@@ -70,6 +74,7 @@ async fn report(database: &Database, route: &Arc<Route>) -> Result<NodeReport, F
         tables_version: installed.version,
         ledger_problem: not_quorum.clone().or(installed.ledger.clone().err()),
         keys_problem: not_quorum.or(installed.keys.clone().err()),
+        missing_grants: missing_grants(&mut conn, &database.tables, &info).await?,
         backlog,
         commit_scope: default_scope(choices, node).map(str::to_owned),
         partner_ready,

@@ -80,7 +80,7 @@ mod witness;
 
 pub use builder::Builder;
 pub use call::{ConnFn, Driver, Keyed, Tx, TxFn};
-pub use database::install_sql;
+pub use database::{grant_sql, install_sql};
 pub use db::Db;
 pub use error::{AsError, ConfigError, Error, Failure, FailureKind, Settlement};
 pub use inspect::NodeReport;

@@ -1,43 +1,13 @@
 //! From facts to findings. Whatever is not in order comes with its remedy.
 
 use pgretry::{Engine, NodeReport, Witness};
-use serde::Serialize;
 
+use super::finding::{Finding, Level, ok, problem, warning};
 use super::server::Server;
 use crate::problem::Problem;
 
 /// A process that uses the library keeps far fewer expired rows than this.
 const LARGE_BACKLOG: u64 = 10_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Level {
-    Ok,
-    /// Calls work, with a weaker guarantee or a slower recovery than they could have.
-    Warning,
-    /// Calls fail or hang.
-    Problem,
-}
-
-#[derive(Debug, Serialize)]
-pub(super) struct Finding {
-    pub(super) level: Level,
-    pub(super) topic: &'static str,
-    pub(super) message: String,
-    pub(super) remedy: Option<String>,
-}
-
-pub(super) fn ok(topic: &'static str, message: impl Into<String>) -> Finding {
-    Finding { level: Level::Ok, topic, message: message.into(), remedy: None }
-}
-
-pub(super) fn warning(topic: &'static str, message: impl Into<String>, remedy: &str) -> Finding {
-    Finding { level: Level::Warning, remedy: Some(remedy.to_owned()), ..ok(topic, message) }
-}
-
-fn problem(topic: &'static str, message: impl Into<String>, remedy: &str) -> Finding {
-    Finding { level: Level::Problem, ..warning(topic, message, remedy) }
-}
 
 /// The library words its problems as "what is wrong; what to do".
 fn from_library(level: Level, topic: &'static str, sentence: &str) -> Finding {
@@ -60,17 +30,19 @@ pub(super) fn of_node(report: &NodeReport, server: Result<&Server, &Problem>) ->
         .extend(server.ok().map(|s| ok("role", format!("{} in database {}", s.role, s.database))));
     findings.push(witness(report));
     findings.extend(tables(report));
+    findings.extend(grants(report));
     findings.extend(camo(report));
     match server {
         Ok(server) => {
             findings.extend(durability(server));
             findings.extend(replication(server).filter(|_| report.writable));
             findings.extend(timeouts(server));
+            findings.extend(server.publications.iter().flat_map(|p| p.findings(&server.schema)));
         }
         Err(why) => findings.push(warning(
             "settings",
             format!("they could not be read: {why}"),
-            "let this role read pg_settings and pg_stat_replication",
+            "let this role read pg_settings, pg_stat_replication and pg_publication",
         )),
     }
     findings
@@ -78,7 +50,10 @@ pub(super) fn of_node(report: &NodeReport, server: Result<&Server, &Problem>) ->
 
 fn witness(report: &NodeReport) -> Finding {
     const TOPIC: &str = "witness";
-    const INSTALL: &str = "run `pgretry ledger install`, and let this role use the tables";
+    let remedy = match report.missing_grants[..] {
+        [] => "run `pgretry ledger install` as the owner, with --grant and this role's name",
+        _ => "see the finding about grants",
+    };
     match &report.witness {
         Ok(Witness::Ledger) => {
             ok(TOPIC, "ledger: settles any commit in doubt, also after a crash or a failover")
@@ -87,14 +62,14 @@ fn witness(report: &NodeReport) -> Finding {
         Ok(Witness::Xid) => warning(
             TOPIC,
             "xid: settles a commit in doubt, but may answer unknown after a crash or a failover",
-            INSTALL,
+            remedy,
         ),
         Ok(_) => warning(
             TOPIC,
             "none: work is applied at most once, but a commit in doubt stays unknown",
             match report.engine {
                 Engine::Pgd => "use a CAMO commit scope, or the ledger under Quorum Commit",
-                _ => INSTALL,
+                _ => remedy,
             },
         ),
         Err(why) => from_library(Level::Problem, TOPIC, why),
@@ -121,6 +96,12 @@ fn tables(report: &NodeReport) -> [Finding; 2] {
         None => ok("keys", "usable by this role"),
     };
     [ledger, keys]
+}
+
+fn grants(report: &NodeReport) -> Option<Finding> {
+    let message = "pgretry is installed, but this role lacks some of the rights to use it";
+    let remedy = format!("have the tables' owner run:\n{}", report.missing_grants.join("\n"));
+    (!report.missing_grants.is_empty()).then(|| problem("grants", message, &remedy))
 }
 
 fn camo(report: &NodeReport) -> Option<Finding> {

@@ -1,7 +1,9 @@
 //! `pgretry doctor`
 
+mod finding;
 mod findings;
 mod proxy;
+mod publications;
 mod server;
 
 use std::slice;
@@ -11,7 +13,7 @@ use pgretry::proxy::Survey;
 use pgretry::{NodeReport, Witness};
 use serde_json::{Value, json};
 
-use self::findings::{Finding, Level};
+use self::finding::{Finding, Level};
 use self::server::Server;
 use crate::connect::{self, Node};
 use crate::database::{self, DatabaseArgs};
@@ -53,7 +55,7 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
         let mut survey = None;
         let (report, server, findings) = match report {
             Ok(report) => {
-                let server = Server::read(node, report.engine, patience).await;
+                let server = Server::read(node, report.engine, &args.database.schema, patience).await;
                 let mut findings = findings::of_node(&report, server.as_ref());
                 if report.writable && server.is_ok() {
                     let asked = proxy::ask(&settings, index, node).await;
@@ -98,6 +100,7 @@ impl Examined {
             "role": server.map(|server| &server.role),
             "witness": report.and_then(|report| Some(report.witness.as_ref().ok()?.as_str())),
             "tables_version": report.and_then(|report| report.tables_version),
+            "missing_grants": report.map(|report| &report.missing_grants),
             "backlog": report.and_then(|report| report.backlog),
             "pinning_routines": self.survey.as_ref().map(|survey| &survey.pinning),
             "unreplayable_routines": self.survey.as_ref().map(|survey| &survey.unreplayable),
@@ -117,6 +120,7 @@ fn print(title: &str, findings: &[Finding]) {
         let message = output::one_line(message);
         output::labelled(style, format!("  {label:<9}"), format!("{topic:<13}{message}"));
         if let Some(remedy) = remedy {
+            let remedy = remedy.replace('\n', &format!("\n{:26}", ""));
             output::line(format_args!("{:24}Remedy: {remedy}", ""));
         }
     }

@@ -4,7 +4,7 @@ use pgretry::proxy::{Survey, survey};
 use pgretry::{Engine, NodeReport, Witness};
 use pgretry_connect::{Login, Settings};
 
-use super::findings::{Finding, ok, warning};
+use super::finding::{Finding, ok, warning};
 use crate::connect::Node;
 use crate::proxy::flags::servers;
 

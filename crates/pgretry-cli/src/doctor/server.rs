@@ -6,6 +6,7 @@ use std::time::Duration;
 use pgretry::Engine;
 use tokio_postgres::{Client, Error};
 
+use super::publications::{self, Publication};
 use crate::connect::Node;
 use crate::problem::Problem;
 
@@ -28,22 +29,26 @@ pub(super) struct Server {
     settings: HashMap<String, String>,
     /// The connected standbys, and how many of them may be synchronous. Only on PostgreSQL.
     pub(super) standbys: Option<(i64, i64)>,
+    /// Of pgretry's tables.
+    pub(super) schema: String,
+    pub(super) publications: Vec<Publication>,
 }
 
 impl Server {
     pub(super) async fn read(
         node: &Node,
         engine: Engine,
+        schema: &str,
         limit: Duration,
     ) -> Result<Self, Problem> {
-        let read = async { Self::ask(&node.open().await?.0, engine).await };
+        let read = async { Self::ask(&node.open().await?.0, engine, schema).await };
         match tokio::time::timeout(limit, read).await {
             Ok(read) => read.map_err(|error| Problem::of("rejected", &error)),
             Err(elapsed) => Err(Problem::of("deadline_exceeded", &elapsed)),
         }
     }
 
-    async fn ask(client: &Client, engine: Engine) -> Result<Self, Error> {
+    async fn ask(client: &Client, engine: Engine, schema: &str) -> Result<Self, Error> {
         let who = "SELECT current_user::text, current_database()::text";
         let who = client.query_typed_one(who, &[]).await?;
         let settings = client.query_typed(SETTINGS, &[]).await?;
@@ -58,6 +63,11 @@ impl Server {
             database: who.try_get(1)?,
             settings: settings.collect::<Result<_, Error>>()?,
             standbys,
+            schema: schema.to_owned(),
+            publications: match engine {
+                Engine::Cockroach => Vec::new(),
+                _ => publications::read(client, schema).await?,
+            },
         })
     }
 

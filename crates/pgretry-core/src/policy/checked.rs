@@ -102,6 +102,8 @@ pub struct Limits {
     pub step_timeout: Duration,
     /// See [`PolicyBuilder::commit_timeout`].
     pub commit_timeout: Duration,
+    /// See [`PolicyBuilder::resolution_timeout`].
+    pub resolution_timeout: Duration,
     /// See [`PolicyBuilder::key_wait`].
     pub key_wait: Duration,
     /// See [`PolicyBuilder::key_retention`].

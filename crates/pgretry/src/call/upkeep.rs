@@ -2,15 +2,25 @@
 
 use std::sync::Arc;
 
-use super::{Attempt, Work, run};
+use super::{Attempt, Work, refuse, run};
 use crate::cluster::{AdminConn, Certainty};
-use crate::database::{Database, install_tables};
-use crate::error::Failure;
+use crate::database::{
+    Database, check_grantee, grant, grants_for, install_tables, refuse_unreadable,
+};
+use crate::error::{Failure, Fault};
 use crate::settings::Spec;
 use crate::sql::Step;
 
-pub(crate) async fn install(database: &Arc<Database>, spec: Spec) -> Result<(), Failure> {
-    let ended = run(database, &spec, &mut Install).await;
+/// `roles` are granted the use of the tables.
+pub(crate) async fn install(
+    database: &Arc<Database>,
+    spec: Spec,
+    roles: Vec<String>,
+) -> Result<(), Failure> {
+    if let Err(why) = roles.iter().try_for_each(|role| check_grantee(role)) {
+        return Err(refuse(&database.cluster.telemetry, &spec, Fault::setup(why)).into_failure());
+    }
+    let ended = run(database, &spec, &mut Install { roles }).await;
     database.routes.all().iter().for_each(|route| database.forget_info(route.node));
     ended.map_err(|details| details.into_failure())?;
     // So that the first call need not wait for it. If this fails, that call tries again.
@@ -20,7 +30,9 @@ pub(crate) async fn install(database: &Arc<Database>, spec: Spec) -> Result<(), 
     Ok(())
 }
 
-struct Install;
+struct Install {
+    roles: Vec<String>,
+}
 
 impl Work for Install {
     fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
@@ -29,8 +41,12 @@ impl Work for Install {
             // Not the kept reading, which would log a choice of witness that is about to change.
             let info = attempt.database.read_info(&mut conn).await?;
             attempt.note_engine(&info);
-            install_tables(&mut conn, &attempt.database.tables, &info, &mut attempt.progress.phase)
-                .await
+            let (tables, phase) = (&attempt.database.tables, &mut attempt.progress.phase);
+            refuse_unreadable(&mut conn, tables, &info).await?;
+            // A mistyped role must stop it before anything is made.
+            grants_for(&mut conn, tables, info.node.engine, &self.roles).await?;
+            install_tables(&mut conn, tables, &info, phase).await?;
+            grant(&mut conn, tables, info.node.engine, &self.roles, phase).await
         })
     }
 }

@@ -25,7 +25,7 @@ pub fn install_sql(engine: Engine, schema: &str) -> Result<String, ConfigError> 
     Ok(statements(engine, &Tables::new(schema)?).join(";\n\n") + ";\n")
 }
 
-fn statements(engine: Engine, tables: &Tables) -> Vec<String> {
+pub(super) fn statements(engine: Engine, tables: &Tables) -> Vec<String> {
     let Tables { schema, installation, ledger, keys, .. } = tables;
     // A key that starts with the time is cheapest on one server, and makes one node hot on many.
     let (ledger_key, expiry_index) = match engine.is_distributed() {
@@ -166,8 +166,8 @@ pub(crate) async fn install_tables(
     *phase = Phase::Commit;
     let messages = match engine {
         Engine::Postgres => vec![format!(
-            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
-             SELECT pg_advisory_xact_lock(hashtext('pgretry.{INSTALLATION}')); {}",
+            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {}; {}",
+            lock_sql(),
             statements.join("; ")
         )],
         // These limit what may share a transaction with DDL.
@@ -181,6 +181,11 @@ pub(crate) async fn install_tables(
         }
     }
     Ok(())
+}
+
+/// Has those who change the set-up take turns.
+pub(super) fn lock_sql() -> String {
+    format!("SELECT pg_advisory_xact_lock(hashtext('pgretry.{INSTALLATION}'))")
 }
 
 fn install_fault(fault: Fault) -> Fault {

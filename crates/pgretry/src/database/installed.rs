@@ -13,7 +13,7 @@ use crate::error::{Fault, FaultKind};
 use crate::sql::{Sql, json, literal};
 
 /// How `SET ROLE` names the role that logged in.
-const LOGIN: &str = "none";
+pub(super) const LOGIN: &str = "none";
 
 /// Whether the login can take another role, as a field of a JSON object.
 const CAN_SWITCH: &str = "'can_switch', EXISTS (SELECT 1 FROM pg_catalog.pg_roles r \

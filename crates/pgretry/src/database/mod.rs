@@ -1,6 +1,7 @@
 //! pgretry's tables in one database: installing them, the server's clock, and pruning.
 
 mod expired;
+mod grants;
 mod info;
 mod install;
 mod installed;
@@ -11,6 +12,8 @@ mod tables;
 mod witness_choice;
 
 pub(crate) use expired::count_expired;
+pub use grants::grant_sql;
+pub(crate) use grants::{check_grantee, grant, grants_for, missing_grants, refuse_unreadable};
 pub(crate) use info::DatabaseInfo;
 pub use install::install_sql;
 pub(crate) use install::install_tables;

@@ -89,7 +89,8 @@ impl Tables {
     pub(super) fn grant_remedy(&self) -> String {
         format!(
             "grant the role that logs in USAGE on schema {}, SELECT on {INSTALLATION}, and SELECT, \
-             INSERT, UPDATE and DELETE on {LEDGER} and {KEYS}",
+             INSERT, UPDATE and DELETE on {LEDGER} and {KEYS}, as \
+             `pgretry ledger install --grant ROLE` does",
             self.schema
         )
     }
