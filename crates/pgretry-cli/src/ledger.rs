@@ -68,7 +68,8 @@ struct Grantees {
 
 impl Grantees {
     fn sql(&self, engine: Engine, schema: &str) -> anyhow::Result<String> {
-        let of_role = |role: &String| Ok(format!("\n{}", pgretry::grant_sql(engine, schema, role)?));
+        let of_role =
+            |role: &String| Ok(format!("\n{}", pgretry::grant_sql(engine, schema, role)?));
         self.roles.iter().map(of_role).collect()
     }
 }
@@ -151,8 +152,9 @@ async fn main_node(db: &Db<Pool>) -> Result<NodeReport, Failure> {
 }
 
 async fn status(db: &Db<Pool>) -> Result<Said, Failure> {
-    let NodeReport { tables_version, ledger_problem, keys_problem, missing_grants, backlog, .. } =
-        main_node(db).await?;
+    let NodeReport {
+        tables_version, ledger_problem, keys_problem, missing_grants, backlog, ..
+    } = main_node(db).await?;
     let usable = ledger_problem.is_none() && keys_problem.is_none() && missing_grants.is_empty();
     let absent = if missing_grants.is_empty() { "none" } else { "not readable by this role" };
     let or_absent = |number: Option<u64>| number.map_or(absent.to_owned(), |n| n.to_string());

@@ -120,7 +120,9 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
     let mut settlements: Vec<Option<Settlement>> = vec![None; tickets.len()];
     for turn in [FIRST_TURN, Duration::MAX] {
         let is_open = |index: &usize| {
-            settlements[*index].as_ref().is_none_or(|so_far| may_pass(so_far) && !time_left().is_zero())
+            settlements[*index]
+                .as_ref()
+                .is_none_or(|so_far| may_pass(so_far) && !time_left().is_zero())
         };
         let open: Vec<_> = (0..tickets.len()).filter(is_open).collect();
         let asking = stream::iter(open).map(async |index| {
@@ -154,13 +156,19 @@ fn print_all(answers: &[Answer<'_>], format: Format) -> Outcome {
     let count = |outcome| answers.iter().filter(|answer| answer.outcome == outcome).count();
     let [committed, not_committed, unknown] =
         [Outcome::Committed, Outcome::NotCommitted, Outcome::Unknown].map(count);
-    let summary = format!("committed {committed}, not committed {not_committed}, unknown {unknown}");
+    let summary =
+        format!("committed {committed}, not committed {not_committed}, unknown {unknown}");
     match format {
         Format::Text => {
             for answer in answers {
-                let remark = answer.remark().map(|remark| format!(": {remark}")).unwrap_or_default();
+                let remark =
+                    answer.remark().map(|remark| format!(": {remark}")).unwrap_or_default();
                 let label = format!("{:<15}", answer.outcome);
-                output::labelled(style(answer.outcome), label, format!("{}{remark}", answer.ticket));
+                output::labelled(
+                    style(answer.outcome),
+                    label,
+                    format!("{}{remark}", answer.ticket),
+                );
             }
             output::note(&summary);
         }

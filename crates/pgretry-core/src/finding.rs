@@ -76,7 +76,9 @@ impl fmt::Display for WhyUnknown {
             }
             Self::StillRunning => "the transaction is still running; ask again",
             Self::Unreachable => "the witness gave no answer; ask again",
-            Self::Refused => "the server refused the login or the question; mend that and ask again",
+            Self::Refused => {
+                "the server refused the login or the question; mend that and ask again"
+            }
             Self::TooMany => "too many tickets were waiting; give this one to `pgretry resolve`",
             Self::Stopped => "the settler was shut down; give the ticket to `pgretry resolve`",
         })

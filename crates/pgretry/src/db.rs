@@ -57,7 +57,12 @@ impl<D: Driver, E> Db<D, E> {
     /// ```
     #[must_use]
     pub fn with_error<E2>(&self) -> Db<D, E2> {
-        Db { database: self.database.clone(), pools: self.pools.clone(), settler: self.settler.clone(), error: PhantomData }
+        Db {
+            database: self.database.clone(),
+            pools: self.pools.clone(),
+            settler: self.settler.clone(),
+            error: PhantomData,
+        }
     }
 
     /// Starts a call with options. [`Options`] has an example.

@@ -55,7 +55,8 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
         let mut survey = None;
         let (report, server, findings) = match report {
             Ok(report) => {
-                let server = Server::read(node, report.engine, &args.database.schema, patience).await;
+                let server =
+                    Server::read(node, report.engine, &args.database.schema, patience).await;
                 let mut findings = findings::of_node(&report, server.as_ref());
                 if report.writable && server.is_ok() {
                     let asked = proxy::ask(&settings, index, node).await;

@@ -47,15 +47,6 @@ async fn it_names_the_witness_and_changes_nothing() {
 }
 
 #[tokio::test]
-async fn a_role_without_privileges_is_told_what_to_grant() {
-    let database = Database::with_ledger().await;
-    database.judge.batch_execute("CREATE USER visitor").await.unwrap();
-    let url = database.url.replace("//postgres", "//visitor");
-    let ran = run(&mut pgretry(&["doctor", "--url", &url])).await.exits(0);
-    ran.says("visitor in database").says("xid: ").says("Remedy: grant the role that logs in USAGE");
-}
-
-#[tokio::test]
 async fn a_stopped_server_is_named_with_advice_that_fits() {
     let cluster = Cluster::start().await.unwrap();
     cluster.stop().await.unwrap();

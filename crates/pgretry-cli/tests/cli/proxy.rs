@@ -67,7 +67,8 @@ async fn it_hides_a_lost_commit_and_logs_what_it_cannot_protect_without_the_sql(
     let ran = ran.says("the witness answered").says("commits_inside").says("outcome is unknown");
     let summary = json!({
         "event": "summary", "sessions": 1, "transactions": 3, "hidden": 1, "conflicts": 0,
-        "lost_connections": 0, "commits_in_doubt": 1, "shown": 0, "unknown": 1,
+        "lost_connections": 0, "commits_in_doubt": 1, "shown": 0, "unknown": 1, "failed_logins": 0,
+        "tickets": { "committed": 0, "not_committed": 0, "unknown": 0 },
         "unprotected": { "commits_inside": 1 },
     });
     assert_eq!(ran.json(), summary);

@@ -62,11 +62,19 @@ impl Policy {
             checkout_timeout,
             step_timeout,
             commit_timeout,
+            resolution_timeout,
             key_wait,
             key_retention,
             ..
         } = self.settings;
-        Limits { checkout_timeout, step_timeout, commit_timeout, key_wait, key_retention }
+        Limits {
+            checkout_timeout,
+            step_timeout,
+            commit_timeout,
+            resolution_timeout,
+            key_wait,
+            key_retention,
+        }
     }
 
     pub(crate) fn conflicts(&self) -> Backoff {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pgretry_core::{
-    Answer, AtCommit, Call, Class, Crashes, Effect, Ending, Engine, Finding, Outcome, Phase, Setback, Step,
-    Stop, WhyUnknown, sqlstate,
+    Answer, AtCommit, Call, Class, Crashes, Effect, Ending, Engine, Finding, Outcome, Phase,
+    Setback, Step, Stop, WhyUnknown, sqlstate,
 };
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
@@ -48,11 +48,7 @@ pub(crate) async fn run(database: &Arc<Database>, spec: &Spec, work: &mut dyn Wo
 }
 
 /// Asks a ticket's witness until it answers or time runs out.
-pub(crate) async fn settle(
-    database: &Arc<Database>,
-    spec: Spec,
-    ticket: &Ticket,
-) -> Settlement {
+pub(crate) async fn settle(database: &Arc<Database>, spec: Spec, ticket: &Ticket) -> Settlement {
     let call = Call::settling(
         &database.cluster.policy,
         spec.plan(),

@@ -84,7 +84,8 @@ impl Lacks {
         engine: Engine,
         role: &str,
     ) -> Result<Option<Self>, Fault> {
-        let may = WRITING.iter().map(|w| format!("'{w}', has_table_privilege(r.oid, c.oid, '{w}')"));
+        let may =
+            WRITING.iter().map(|w| format!("'{w}', has_table_privilege(r.oid, c.oid, '{w}')"));
         let routines = match &routine_names(engine, tables)[..] {
             [] => "NULL".to_owned(),
             names => format!(

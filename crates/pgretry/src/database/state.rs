@@ -50,7 +50,14 @@ impl Database {
     ) -> Self {
         let known = sources.iter().map(|_| Default::default()).collect();
         let routes = Arc::new(Routes::new(cluster.clone(), sources));
-        Self { cluster, routes, tables, known, pruning: PruneSchedule::default(), witnesses: WitnessLog::default() }
+        Self {
+            cluster,
+            routes,
+            tables,
+            known,
+            pruning: PruneSchedule::default(),
+            witnesses: WitnessLog::default(),
+        }
     }
 
     /// What is known of the node. Only if nothing is does this wait.

@@ -71,7 +71,11 @@ pub(super) async fn admit(
 }
 
 /// A login can wait out an outage, and a client that has given up must not keep its seat so long.
-async fn unless_gone<T>(shared: &Shared, door: &mut Door, login: impl Future<Output = T>) -> Result<T, LastWords> {
+async fn unless_gone<T>(
+    shared: &Shared,
+    door: &mut Door,
+    login: impl Future<Output = T>,
+) -> Result<T, LastWords> {
     tokio::select! {
         ended = login => Ok(ended),
         () = door.stream.hung_up() => {

@@ -56,8 +56,14 @@ impl Shared {
         let Config { nodes, witness, engine, commit_scope, quorum_commit, .. } = config;
         commit_scope.as_deref().map(check_scope_name).transpose().map_err(ConfigError)?;
         let addresses = nodes.iter().map(|node| node.host.label()).enumerate().collect();
-        let choices =
-            Choices { witness, engine, commit_scope, quorum_commit, addresses, ..Choices::default() };
+        let choices = Choices {
+            witness,
+            engine,
+            commit_scope,
+            quorum_commit,
+            addresses,
+            ..Choices::default()
+        };
         let tickets = Arc::new(Tickets::default());
         let hearing = tickets.clone();
         let telemetry = Telemetry::new("proxy", Some(Box::new(move |event| hearing.hear(event))));

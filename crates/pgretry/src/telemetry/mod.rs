@@ -11,8 +11,8 @@ mod reporter;
 mod witness_log;
 
 pub use event::Event;
-pub(crate) use observed::Observed;
-pub(crate) use reporter::{Listener, Telemetry};
 pub(crate) use hidden_conflict::warn_of_hidden_conflict;
+pub(crate) use observed::Observed;
 pub(crate) use redact::{connect_error, may_hold_a_secret};
+pub(crate) use reporter::{Listener, Telemetry};
 pub(crate) use witness_log::{Look, WitnessLog};

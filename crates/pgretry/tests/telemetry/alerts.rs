@@ -35,6 +35,7 @@ async fn after_one_of_everything() -> Rig {
     }
     rig.relay.inject(Point::Commit, Fault::CutAfter);
     pay(call(&db)).await.unwrap();
+    drop(db);
     rig
 }
 
@@ -76,7 +77,7 @@ async fn every_exported_metric_has_a_help_text_and_is_in_the_manual() {
         scrape.lines().filter_map(|line| line.strip_prefix(prefix)?.split(' ').next()).collect()
     };
 
-    assert_eq!(after("# TYPE ").len(), 9);
+    assert_eq!(after("# TYPE ").len(), 11);
     assert_eq!(after("# TYPE "), after("# HELP "));
     let undocumented: Vec<_> = after("# TYPE ").difference(&metrics_in(&manual)).copied().collect();
     assert_eq!(undocumented, [""; 0]);

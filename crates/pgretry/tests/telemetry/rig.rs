@@ -27,7 +27,7 @@ pub(crate) struct Rig {
     /// Goes past the relay, as `judge` does.
     pub(crate) direct_url: String,
     pub(crate) judge: Client,
-    schema: String,
+    pub(crate) schema: String,
     heard: Arc<Mutex<Vec<String>>>,
 }
 
@@ -91,6 +91,9 @@ fn describe(event: Event<'_>) -> String {
             format!("unknown {name} {request_id:?} {:?}", ticket.map(ToString::to_string))
         }
         Event::Breaker { state, .. } => format!("breaker {}", state.as_str()),
+        Event::Settled { name, request_id, outcome, why_unknown, .. } => {
+            format!("settled {name} {request_id:?} {outcome} {why_unknown:?}")
+        }
         other => panic!("{other:?}"),
     }
 }
