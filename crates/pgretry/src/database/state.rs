@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::expired::delete_expired;
 use super::tables::Tables;
-use super::{Chosen, DatabaseInfo, PruneSchedule, choose_witness};
+use super::{Chosen, DatabaseInfo, LoggedReplays, PruneSchedule, choose_witness};
 use crate::cluster::{AdminConn, Certainty, Cluster, Route, Routes, SingleFlight};
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::plumbing::lock;
@@ -27,6 +27,7 @@ pub(crate) struct Database {
     /// For each node.
     known: Vec<(Mutex<Known>, SingleFlight<Reading>)>,
     pruning: PruneSchedule,
+    pub(crate) logged_replays: LoggedReplays,
     witnesses: WitnessLog,
 }
 
@@ -56,6 +57,7 @@ impl Database {
             tables,
             known,
             pruning: PruneSchedule::default(),
+            logged_replays: LoggedReplays::default(),
             witnesses: WitnessLog::default(),
         }
     }
