@@ -5,15 +5,17 @@
 //! SQL is read as bytes, in time linear and memory constant in its length. The bytes must be in an
 //! encoding that a server can have, such as UTF-8, in which a byte below 128 is always ASCII.
 
+mod generated;
 mod protocol;
 mod session;
 mod sql;
 
+pub use generated::refusal::KeyRefusal;
 pub use protocol::frame::{Frame, Framer, Malformed, Piece, Sender};
 pub use protocol::reply::{Severity, first_column, own_error, read_error, write_error};
 pub use protocol::request::text_request;
 pub use protocol::startup::{Opening, Startup};
-pub use session::host::{CommitPlan, Event, Host, Need, Options, Server, Terms};
+pub use session::host::{CommitPlan, Event, Host, Keep, Need, Options, Server, Terms};
 pub use session::reason::Reason;
 pub use session::state::Session;
 pub use sql::effects::{changes_schema, commits_inside, copies};

@@ -4,7 +4,7 @@ use anyhow::Context;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, value_parser};
 use pgretry::Witness;
-use pgretry::proxy::{Config, Node};
+use pgretry::proxy::{Config, Keep, Node};
 use pgretry_connect::{Host, Login, Settings, SocketOptions, Tls};
 
 use super::logs::LogArgs;
@@ -20,6 +20,14 @@ pub(crate) struct Flags {
     /// Never send a transaction again. Commits in doubt are still settled
     #[arg(long)]
     no_replay: bool,
+
+    /// Let a replayed INSERT draw new keys, so that a client that has seen the first ones gets 40001
+    #[arg(long)]
+    no_keep_keys: bool,
+
+    /// In a replay, also keep returned columns that default to the current time
+    #[arg(long, conflicts_with = "no_keep_keys")]
+    keep_times: bool,
 
     /// Save a round trip for each autocommit write, whose lost reply then gives 08007
     #[arg(long)]
@@ -63,6 +71,11 @@ impl Flags {
             quorum_commit: database.quorum_commit,
             replay: !self.no_replay,
             protect_autocommit: !self.unprotected_autocommit,
+            keep: match (self.no_keep_keys, self.keep_times) {
+                (true, _) => Keep::Nothing,
+                (false, false) => Keep::Keys,
+                (false, true) => Keep::KeysAndTimes,
+            },
             ..servers(settings)?
         })
     }

@@ -196,3 +196,24 @@ pub(crate) fn split_text(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let end = bytes.iter().position(|byte| *byte == 0)?;
     Some((&bytes[..end], &bytes[end + 1..]))
 }
+
+/// A value after its length, or `None` for NULL, and what follows it.
+pub(crate) fn split_value(bytes: &[u8]) -> Option<(Option<&[u8]>, &[u8])> {
+    let (length, rest) = bytes.split_first_chunk()?;
+    let length = usize::try_from(i32::from_be_bytes(*length)).ok();
+    let (value, rest) = rest.split_at_checked(length.unwrap_or(0))?;
+    Some((length.map(|_| value), rest))
+}
+
+pub(crate) type Values<'a> = Vec<Option<&'a [u8]>>;
+
+/// The values after their count, and what follows them.
+pub(crate) fn split_values(bytes: &[u8]) -> Option<(Values<'_>, &[u8])> {
+    let (count, mut rest) = bytes.split_first_chunk()?;
+    let next = |_| {
+        let (value, after) = split_value(rest)?;
+        rest = after;
+        Some(value)
+    };
+    Some(((0..u16::from_be_bytes(*count)).map(next).collect::<Option<_>>()?, rest))
+}

@@ -2,7 +2,7 @@
 
 use pgretry_core::ServerError;
 
-use super::frame::{Frame, split_text};
+use super::frame::{Frame, split_text, split_value, split_values};
 
 /// The transaction status of ReadyForQuery.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -88,9 +88,43 @@ pub fn read_error(frame: &Frame) -> ServerError {
 
 /// The first column of a DataRow, unless it is NULL.
 pub fn first_column(frame: &Frame) -> Option<String> {
-    let (length, rest) = frame.body().get(2..)?.split_first_chunk()?;
-    let text = rest.get(..usize::try_from(i32::from_be_bytes(*length)).ok()?)?;
+    let text = split_value(frame.body().get(2..)?)?.0?;
     Some(String::from_utf8_lossy(text).into_owned())
+}
+
+/// The columns of a whole DataRow.
+pub(crate) fn values(row: &Frame) -> Option<Vec<Option<&[u8]>>> {
+    split_values(row.body()).map(|(values, _)| values)
+}
+
+/// A column of a result.
+#[derive(Clone, Debug)]
+pub(crate) struct Column {
+    /// The table that it is from, or 0, and its number there.
+    pub(crate) table: u32,
+    pub(crate) number: i16,
+    pub(crate) type_oid: u32,
+    pub(crate) is_binary: bool,
+}
+
+/// Each column's name in a RowDescription, and the fields that follow it.
+pub(crate) fn fields(description: &Frame) -> impl Iterator<Item = (&[u8], &[u8; 18])> {
+    let mut rest = description.body().get(2..).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let (name, after) = split_text(rest)?;
+        let (fields, after) = after.split_first_chunk()?;
+        rest = after;
+        Some((name, fields))
+    })
+}
+
+pub(crate) fn columns(description: &Frame) -> impl Iterator<Item = Column> {
+    fields(description).map(|(_, &[a, b, c, d, e, f, g, h, i, j, .., format])| Column {
+        table: u32::from_be_bytes([a, b, c, d]),
+        number: i16::from_be_bytes([e, f]),
+        type_oid: u32::from_be_bytes([g, h, i, j]),
+        is_binary: format != 0,
+    })
 }
 
 /// The name and value in a ParameterStatus.

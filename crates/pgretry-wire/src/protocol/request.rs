@@ -1,6 +1,7 @@
 //! What a client sends after it has logged in.
 
-use super::frame::{Frame, Malformed, split_text};
+use super::frame::{Frame, Malformed, Values, split_text, split_values};
+use super::reply::Column;
 
 /// The server keeps this many bytes of a statement's or portal's name.
 const NAME_LENGTH: usize = 63;
@@ -97,18 +98,29 @@ pub(crate) fn has_only_text_parameters(parse: &Frame) -> bool {
 }
 
 /// The values in a Bind, if all of them are in sight.
-pub(crate) fn bound_values(bind: &Frame) -> Option<Vec<Option<&[u8]>>> {
+pub(crate) fn bound_values(bind: &Frame) -> Option<Values<'_>> {
+    split_bound_values(bind).map(|(values, _)| values)
+}
+
+fn split_bound_values(bind: &Frame) -> Option<(Values<'_>, &[u8])> {
     let (formats, rest) = split_text(split_text(bind.body())?.1)?.1.split_first_chunk()?;
-    let rest = rest.get(2 * usize::from(u16::from_be_bytes(*formats))..)?;
-    let (count, mut rest) = rest.split_first_chunk()?;
-    let next = |_| {
-        let (length, after) = rest.split_first_chunk()?;
-        let length = usize::try_from(i32::from_be_bytes(*length)).ok();
-        let (value, after) = after.split_at_checked(length.unwrap_or(0))?;
-        rest = after;
-        Some(length.map(|_| value))
-    };
-    (0..u16::from_be_bytes(*count)).map(next).collect()
+    split_values(rest.get(2 * usize::from(u16::from_be_bytes(*formats))..)?)
+}
+
+/// Marks the columns that a Bind asks to get in binary. One format stands for all.
+pub(crate) fn apply_result_formats(bind: &Frame, columns: &mut [Column]) -> Option<()> {
+    let formats = split_bound_values(bind)?.1.get(2..)?.as_chunks().0;
+    for (column, format) in columns.iter_mut().zip(formats.iter().cycle()) {
+        column.is_binary = *format != [0, 0];
+    }
+    Some(())
+}
+
+/// The same Bind for another statement.
+pub(crate) fn bound_to(bind: &Frame, statement: &[u8]) -> Frame {
+    let (portal, rest) = split_text(bind.body()).unwrap_or_default();
+    let (_, rest) = split_text(rest).unwrap_or_default();
+    Frame::new(b'B', &[portal, b"\0", statement, b"\0", rest])
 }
 
 /// The messages that run `sql` with these parameters, all as text, and get a ReadyForQuery.
@@ -130,7 +142,12 @@ pub(crate) fn query(sql: &[u8]) -> Frame {
 }
 
 pub(crate) fn parse(name: &[u8], sql: &[u8]) -> Frame {
-    Frame::new(b'P', &[name, b"\0", sql, b"\0", &[0; 2]])
+    typed_parse(name, sql, &[0; 2])
+}
+
+/// `types` is a count and that many OIDs, as in a ParameterDescription.
+pub(crate) fn typed_parse(name: &[u8], sql: &[u8], types: &[u8]) -> Frame {
+    Frame::new(b'P', &[name, b"\0", sql, b"\0", types])
 }
 
 /// Binds a statement without parameters to a portal of the same name.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use pgretry_core::{Breaker, Cause, Engine, Phase, ServerError};
 
 use super::reason::Reason;
+use crate::generated::refusal::KeyRefusal;
 use crate::protocol::frame::Frame;
 use crate::sql::traits::Traits;
 
@@ -36,14 +37,27 @@ pub struct Options {
     pub replay: bool,
     /// Whether an autocommit write gets a witness, for one more round trip.
     pub protect_autocommit: bool,
+    /// Which generated values a replay keeps.
+    pub keep: Keep,
     /// The most bytes of one transaction's requests that are recorded.
     pub log_limit: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { replay: true, protect_autocommit: true, log_limit: 4 << 20 }
+        Self { replay: true, protect_autocommit: true, keep: Keep::Keys, log_limit: 4 << 20 }
     }
+}
+
+/// Which of the values that an INSERT has returned are supplied again when it is replayed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    /// None.
+    Nothing,
+    /// Those from a sequence, an identity or a random UUID.
+    Keys,
+    /// Those, and the current time.
+    KeysAndTimes,
 }
 
 /// A connection that has logged in.
@@ -61,6 +75,16 @@ pub struct Server {
     pub recovery: Option<String>,
     /// The ParameterStatus messages of the login.
     pub parameters: Vec<Frame>,
+}
+
+impl Server {
+    /// Whether this is surely the server of an earlier connection, with no crash or restart between.
+    pub(super) fn has_run_since(&self, earlier: &Self) -> bool {
+        self.engine == Engine::Postgres
+            && self.started.is_some()
+            && (self.node, &self.started, &self.recovery)
+                == (earlier.node, &earlier.started, &earlier.recovery)
+    }
 }
 
 /// Something to do for the session, which waits for the answer.
@@ -139,6 +163,15 @@ pub enum Event<'a> {
     },
     /// Work goes on with less protection.
     Unprotected(Reason),
+    /// A replayed statement supplies the keys that its client was shown.
+    KeyKept,
+    /// A replay has differed at a statement that shows generated keys.
+    KeyNotKept {
+        /// Why.
+        refusal: KeyRefusal,
+        /// The name of its table, if that is known.
+        table: &'a str,
+    },
     /// A transaction is over, whatever came of it.
     Ended {
         /// Whether it did more than prepare, describe or close a statement.

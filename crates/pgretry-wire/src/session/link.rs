@@ -39,6 +39,8 @@ pub(super) enum Owner {
     Guard,
     Marker,
     Probe,
+    /// What a replay asks and prepares in order to keep generated keys.
+    Keeper,
     Setting,
     /// What prepares a statement again, outside the client's batches.
     Statement(Arc<Prepared>),
@@ -65,6 +67,16 @@ pub(super) struct Expected {
     pub(super) describes: Option<Arc<Prepared>>,
     /// It fails in the place of a request that was cancelled before the server had it.
     pub(super) is_cancellation: bool,
+    pub(super) keys: KeyHandling,
+}
+
+/// What generated keys mean for the replies to a Query or a portal.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct KeyHandling {
+    /// The number under which its rows are recorded.
+    pub(super) recorded_as: Option<usize>,
+    /// It stands between two DISCARD SEQUENCES of the proxy's own.
+    pub(super) skips_sequence: bool,
 }
 
 impl Expected {
@@ -79,6 +91,7 @@ impl Expected {
             completed: 0,
             describes: None,
             is_cancellation: false,
+            keys: KeyHandling::default(),
         }
     }
 

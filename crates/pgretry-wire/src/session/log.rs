@@ -18,6 +18,8 @@ pub(super) struct Log<'h> {
     recorded: Option<Vec<Frame>>,
     size: usize,
     reserved: usize,
+    /// What is reserved for replies that a replay needs.
+    for_replies: usize,
     taken: usize,
     is_starved: bool,
 }
@@ -32,6 +34,7 @@ impl<'h> Log<'h> {
             recorded: Some(Vec::new()),
             size: 0,
             reserved: 0,
+            for_replies: 0,
             taken: 0,
             is_starved: true,
         }
@@ -87,6 +90,14 @@ impl<'h> Log<'h> {
         fits
     }
 
+    /// They have a limit of their own, so that they never keep a request from being recorded.
+    pub(super) fn make_room_for_reply(&mut self, reply: &Frame) -> bool {
+        let size = reply.bytes().len() + OVERHEAD;
+        let fits = self.for_replies + size <= self.limit && self.host.reserve(size);
+        self.for_replies += if fits { size } else { 0 };
+        fits
+    }
+
     fn stop_recording(&mut self) {
         self.recorded = None;
         self.host.release(std::mem::take(&mut self.reserved));
@@ -119,6 +130,7 @@ impl<'h> Log<'h> {
     /// Starts a new transaction.
     pub(super) fn clear(&mut self) {
         self.stop_recording();
+        self.host.release(std::mem::take(&mut self.for_replies));
         (self.recorded, self.size, self.taken) = (Some(Vec::new()), 0, 0);
         self.next.shrink_to(self.next.len().max(16));
     }
@@ -126,6 +138,6 @@ impl<'h> Log<'h> {
 
 impl Drop for Log<'_> {
     fn drop(&mut self) {
-        self.stop_recording();
+        self.clear();
     }
 }

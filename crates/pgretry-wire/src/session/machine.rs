@@ -44,6 +44,8 @@ impl<'h> Session<'h> {
             outbox,
             link: Link::new(Standing::InStep),
             server,
+            server_changes: 0,
+            has_discarded_sequences: false,
             restorable: Restorable::default(),
             pins: Traits::empty(),
             transaction: Transaction::default(),

@@ -5,10 +5,12 @@
 //! code again, while the outbox compares instead of sending.
 //!
 //! `state` holds the data. `requests` and `commit` forward, `replies` reads the server, `recovery`
-//! acts on a failure, `verdict` answers in the server's place, and `machine` is the face that a driver sees.
+//! acts on a failure, `keeping` keeps generated keys in a replay, `verdict` answers in the server's
+//! place, and `machine` is the face that a driver sees.
 
 mod commit;
 pub(crate) mod host;
+mod keeping;
 mod link;
 mod log;
 mod machine;
@@ -21,6 +23,7 @@ mod requests;
 mod restorable;
 mod restore;
 mod settings;
+mod shown;
 mod stand;
 pub(crate) mod state;
 mod text;

@@ -76,6 +76,11 @@ impl Outbox {
         self.replay.is_some()
     }
 
+    /// How many bytes of this transaction's replies are given or held.
+    pub(super) fn length(&self) -> u64 {
+        self.given.length + self.held.len() as u64
+    }
+
     /// Takes a reply. What the client already has of it is compared, and the rest is held.
     pub(super) fn push(&mut self, mut bytes: &[u8]) -> Result<(), Differs> {
         while let Some((digest, next)) = &mut self.replay {
@@ -107,7 +112,10 @@ impl Outbox {
         if self.is_comparing() {
             // A message of which the client has only a part must be the same one.
             self.push(bytes)?;
-            return if self.held.is_empty() { Ok(false) } else { Err(Differs) };
+            let is_at_mark = self.replay.as_ref().is_none_or(|(digest, next)| {
+                self.marks.iter().take(*next).next_back().is_some_and(|at| at.0 == digest.length)
+            });
+            return if self.held.is_empty() && is_at_mark { Ok(false) } else { Err(Differs) };
         }
         self.give_ready(bytes);
         Ok(true)

@@ -3,7 +3,8 @@
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::{Arc, OnceLock};
 
-use crate::protocol::frame::{Frame, split_text};
+use crate::protocol::frame::Frame;
+use crate::protocol::reply::fields;
 use crate::protocol::request::cut_name;
 use crate::sql::intent::Intent;
 
@@ -68,13 +69,9 @@ fn digest(reply: &Frame) -> u64 {
         hasher.write(reply.bytes());
         return hasher.finish();
     }
-    let mut rest = reply.body().get(2..).unwrap_or_default();
-    while let Some((name, after)) = split_text(rest)
-        && let Some((fields, after)) = after.split_first_chunk::<18>()
-    {
+    for (name, fields) in fields(reply) {
         hasher.write(name);
         hasher.write(&fields[6..16]);
-        rest = after;
     }
     hasher.finish()
 }

@@ -249,22 +249,28 @@ impl Session<'_> {
 
     fn replay(&mut self, attempt: Attempt, now: Duration) {
         self.host.note(Event::Retrying { attempt: attempt.number });
+        self.restart_replay();
+        if let Some(recovery) = &mut self.recovery {
+            recovery.catch_up_by = attempt.lock_timeout.map(|limit| now.saturating_add(limit));
+        }
+        if self.link.standing == Standing::Lost {
+            self.ask(Doing::Connecting, Need::Connect { probe: attempt.probe });
+        }
+    }
+
+    pub(super) fn restart_replay(&mut self) {
         self.log.rewind();
         self.outbox.rewind();
+        self.transaction.keys.rewind(self.outbox.length());
         self.work = Work::default().followed_in(self.transaction.opening);
+        self.next.inquiry = None;
         self.restorable = self.transaction.start.clone();
         if let Ok(Some(Piece::Start(first))) = self.log.peek()
             && let Ok(Request::Query(_) | Request::Parse { name: [], .. }) = Request::read(&first)
         {
             self.restorable.unnamed = None;
         }
-        if let Some(recovery) = &mut self.recovery {
-            recovery.catch_up_by = attempt.lock_timeout.map(|limit| now.saturating_add(limit));
-        }
-        match self.link.standing {
-            Standing::Lost => self.ask(Doing::Connecting, Need::Connect { probe: attempt.probe }),
-            _ => self.start_doing(Doing::Restoring),
-        }
+        self.start_doing(Doing::Restoring);
     }
 
     /// Answers [`Need::Settle`]. `ticket` is what the client is given if the outcome stays unknown.
@@ -290,6 +296,7 @@ impl Session<'_> {
             && crashes.rule_out_another_run(server.node, server.recovery.as_deref());
         (recovery.doing, recovery.no_node) = (Doing::Restoring, None);
         server.parameters.iter().for_each(|status| self.outbox.set_parameter(status));
+        self.server_changes += u32::from(!server.has_run_since(&self.server));
         (self.link, self.server) = (Link::new(Standing::Clean), server);
         self.last_loss = Trouble::Lost;
         if was_killed {

@@ -4,6 +4,7 @@ use pgretry_core::sqlstate::{IN_FAILED_SQL_TRANSACTION, READ_ONLY_SQL_TRANSACTIO
 use pgretry_core::{AtCommit, Cause, ServerError, Verdict};
 
 use super::host::Event;
+use super::keeping::DISCARD_SEQUENCES;
 use super::link::{Owner, Standing};
 use super::reason::Reason;
 use super::restorable::Change;
@@ -110,7 +111,7 @@ impl Session<'_> {
         let owner = expected.owner().clone();
         let change =
             matches!(tag, b'1' | b'3' | b'C' | b's').then(|| expected.complete()).flatten();
-        let is_description = expected.tag == b'D';
+        let (is_description, keys) = (expected.tag == b'D', expected.keys);
         expected.describes.iter().for_each(|prepared| prepared.describe(frame));
         if tag == b'Z' {
             self.link.block = Block::read(frame).ok_or(Break::Server(Malformed::body(tag)))?;
@@ -133,6 +134,12 @@ impl Session<'_> {
         match (owner, tag) {
             (Owner::Client, b'Z') => self.ready(self.link.block)?,
             (Owner::Marker, b'Z') => return Err(unasked()),
+            (Owner::Client, b'C') if keys.skips_sequence && is_discard(frame) => {}
+            (Owner::Client, b'D') => {
+                keys.recorded_as.into_iter().for_each(|request| self.record_keys(request, frame));
+                self.give(frame)?;
+            }
+            (Owner::Keeper, _) => self.next.inquiry.iter_mut().for_each(|asked| asked.take(frame)),
             (Owner::Client, b'C') => self.command_complete(frame)?,
             (Owner::Client, _) => self.give(frame)?,
             (Owner::Probe, b'D') => self.transaction.probed = reply::first_column(frame),
@@ -229,7 +236,9 @@ impl Session<'_> {
             return self.reach_end(end);
         }
         let had_error = std::mem::take(&mut work.is_after_error);
-        if !self.outbox.push_ready(block.ready_for_query())? {
+        let is_new = self.outbox.push_ready(block.ready_for_query())?;
+        self.work.keeping.suspect = None;
+        if !is_new {
             return Ok(());
         }
         self.is_cancelled = false;
@@ -275,7 +284,12 @@ impl Session<'_> {
                 self.host.note(Event::WitnessRefused(&error));
                 self.fail(Trouble::WitnessRefused);
             }
+            Some(Owner::Keeper) if !is_retried && self.outbox.is_comparing() => {
+                self.keeping_failed()
+            }
             Some(Owner::Client | Owner::Revival(_)) => {
+                let instead = self.forgotten_draw(&error);
+                let frame = instead.as_ref().unwrap_or(frame);
                 return self.clients_error(frame, error, &verdict, is_retried);
             }
             Some(_) => self.fail(Trouble::server(error, frame)),
@@ -362,6 +376,10 @@ impl Session<'_> {
             self.close_as_lost(&why);
         }
     }
+}
+
+fn is_discard(complete: &Frame) -> bool {
+    complete.body().strip_suffix(b"\0") == Some(DISCARD_SEQUENCES)
 }
 
 fn fate(commits: bool) -> Fate {

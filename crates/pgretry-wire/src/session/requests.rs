@@ -6,7 +6,8 @@
 use std::sync::Arc;
 
 use super::host::Need;
-use super::link::{Expected, FAIL, OWN, Owner, Standing};
+use super::keeping::{DISCARD_SEQUENCES, Sending};
+use super::link::{Expected, FAIL, KeyHandling, OWN, Owner, Standing};
 use super::prepared::Prepared;
 use super::reason::Reason;
 use super::restorable::Change;
@@ -152,7 +153,7 @@ impl Session<'_> {
     fn dispatch(&mut self, frame: &Frame, request: Request<'_>) -> Result<Turn, Break> {
         let mut expected = Expected::new(frame, Owner::Client);
         let ends = |intent: &Intent| intent.control.ends_transaction();
-        let (mut parsed, mut bound) = (None, None);
+        let (mut parsed, mut bound, mut rewritten) = (None, None, None);
         let is_quiet = self.link.expected.is_empty();
         match request {
             Request::Query(_)
@@ -198,7 +199,17 @@ impl Session<'_> {
                     intent = known.map_or(intent, Arc::new);
                 }
                 let statement = self.statement(statement).cloned();
-                bound = Some((portal.to_vec(), Portal { intent, statement, has_run: false }));
+                let recorded_as = self.recorded_as(traits_of(&intent, &self.restorable));
+                let mut keys = KeyHandling { recorded_as, skips_sequence: false };
+                let with_keys = statement.as_ref().filter(|_| recorded_as.is_some());
+                match with_keys.map_or(Sending::AsItIs, |p| self.keep_in_bind(frame, p)) {
+                    Sending::AsItIs => {}
+                    Sending::AfterReplies => return Ok(Turn::AfterReplies),
+                    Sending::Instead { frame, skips_sequence } => {
+                        (rewritten, keys.skips_sequence) = (Some(frame), skips_sequence);
+                    }
+                }
+                bound = Some((portal.to_vec(), Portal { intent, statement, has_run: false, keys }));
             }
             Request::Describe(target @ Target::Portal(name)) => {
                 expected.foreseen = ends(&self.intent_of(target)).then_some(b"n\0\0\0\x04");
@@ -224,7 +235,11 @@ impl Session<'_> {
         }
         self.work.parsed.extend(parsed);
         self.work.portals.extend(bound);
-        self.pass(frame, expected);
+        self.pass(rewritten.as_ref().unwrap_or(frame), expected);
+        if rewritten.is_some() {
+            // The portal keeps what it needs.
+            self.link.send_for(Owner::Keeper, &request::close(Target::Statement(OWN)));
+        }
         self.follow_flushes();
         Ok(Turn::Taken)
     }
@@ -355,12 +370,22 @@ impl Session<'_> {
             (_, block) => block,
         };
         let mut expected = Expected::new(frame, Owner::Client);
-        let portal = self.work.portals.get_mut(portal);
-        if portal.is_some_and(|portal| !std::mem::replace(&mut portal.has_run, true)) {
-            expected.changes.extend(intent.edit.clone().map(|edit| (0, Change::Sql(edit))));
+        let mut skips_sequence = false;
+        if let Some(portal) = self.work.portals.get_mut(portal) {
+            expected.keys.recorded_as = portal.keys.recorded_as;
+            if !std::mem::replace(&mut portal.has_run, true) {
+                expected.changes.extend(intent.edit.clone().map(|edit| (0, Change::Sql(edit))));
+                skips_sequence = portal.keys.skips_sequence;
+            }
         }
         self.stand_in_for_deallocated(&expected);
+        if skips_sequence {
+            self.link.run_own(&Owner::Keeper, DISCARD_SEQUENCES);
+        }
         self.pass(frame, expected);
+        if skips_sequence {
+            self.link.run_own(&Owner::Keeper, DISCARD_SEQUENCES);
+        }
         Ok(Turn::Taken)
     }
 
@@ -432,6 +457,16 @@ impl Session<'_> {
         if !is_ready {
             return Ok(Turn::AfterReplies);
         }
+        let mut expected = Expected::new(frame, Owner::Client);
+        expected.keys.recorded_as = self.recorded_as(own.traits);
+        let rewritten = match self.keep_in_query(sql) {
+            Sending::AsItIs => None,
+            Sending::AfterReplies => return Ok(Turn::AfterReplies),
+            Sending::Instead { frame, skips_sequence } => {
+                expected.keys.skips_sequence = skips_sequence;
+                Some(frame)
+            }
+        };
         if self.transaction.is_read_in_doubt && own.touches_data() {
             if query.begins || query.controls || own.traits.contains(Traits::READ_WRITE) {
                 self.take_stand_at(Some(frame), Trouble::Lost);
@@ -442,7 +477,6 @@ impl Session<'_> {
         }
         self.adopt(sum);
         (self.work.block, self.restorable.unnamed) = (block, None);
-        let mut expected = Expected::new(frame, Owner::Client);
         expected.changes = std::mem::take(&mut query.changes);
         let missing: Vec<_> = query.executes.iter().filter_map(|name| self.missing(name)).collect();
         if missing.is_empty() {
@@ -470,7 +504,7 @@ impl Session<'_> {
         } else if block == Block::Idle {
             self.start_autocommit();
         }
-        self.pass(frame, expected);
+        self.pass(rewritten.as_ref().unwrap_or(frame), expected);
         Ok(Turn::Taken)
     }
 

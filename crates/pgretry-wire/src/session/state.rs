@@ -10,6 +10,7 @@ use super::log::Log;
 use super::outbox::{Differs, Outbox};
 use super::reason::Reason;
 use super::restorable::Restorable;
+use super::shown::{Inquiry, ShownKeys};
 use super::stand::{Stand, Trouble};
 use super::work::{Sum, Work};
 use crate::protocol::frame::{Frame, Malformed};
@@ -29,6 +30,10 @@ pub struct Session<'h> {
     pub(super) outbox: Outbox,
     pub(super) link: Link,
     pub(super) server: Server,
+    /// How often a new connection has led to a server that may have forgotten a draw from a sequence.
+    pub(super) server_changes: u32,
+    /// A replay has taken their values from `currval` and `lastval`, and the client is yet to learn so.
+    pub(super) has_discarded_sequences: bool,
     /// The session as the client knows it.
     pub(super) restorable: Restorable,
     /// What it has that a new connection cannot be given.
@@ -66,6 +71,7 @@ pub(super) struct Transaction {
     pub(super) is_read_only: bool,
     pub(super) probed: Option<String>,
     pub(super) crashes: Crashes,
+    pub(super) keys: ShownKeys,
     /// It seemed only to read, and its commit may have happened.
     pub(super) is_read_in_doubt: bool,
     /// The proxy's own error that has failed this block. It may have answered a request whose errors
@@ -118,6 +124,7 @@ pub(super) struct Next {
     /// The routines that the catalog has been asked about for it.
     pub(super) looked_up: Vec<String>,
     pub(super) awaits_catalog: bool,
+    pub(super) inquiry: Option<Inquiry>,
     pub(super) is_cancelled: bool,
 }
 

@@ -34,11 +34,7 @@ impl Reader<'_> {
         else {
             return visit(Intent::unreadable(), 0);
         };
-        let strings = match self.parameters.parameter("standard_conforming_strings") {
-            Some(b"off") => Strings::Escaped,
-            _ => Strings::Standard,
-        };
-        for statement in Statements::new(sql, strings) {
+        for statement in Statements::new(sql, strings(self.parameters)) {
             let intent = Intent::of(&statement, sql, &mut |name| self.routine(name));
             visit(intent, statement.first.start);
         }
@@ -51,6 +47,14 @@ impl Reader<'_> {
             }
             Traits::UNREAD_ROUTINE
         })
+    }
+}
+
+/// How the session reads a backslash.
+pub(super) fn strings(parameters: &Outbox) -> Strings {
+    match parameters.parameter("standard_conforming_strings") {
+        Some(b"off") => Strings::Escaped,
+        _ => Strings::Standard,
     }
 }
 

@@ -75,7 +75,8 @@ impl Session<'_> {
             Why::Killed => false,
             _ => self.transaction.is_read_in_doubt,
         };
-        let error = self.error_for(why, is_unknown, &recovery);
+        let detail = (why == Why::Differs).then(|| self.blame_keys()).flatten();
+        let error = self.error_for(why, is_unknown, &recovery, detail.as_deref());
         let (stand, told) = (recovery.stand, reply::read_error(&error));
         let verdict = self.policy.judge(stand.trouble.cause(), self.server.engine);
         if !stand.has_error && (is_unknown || verdict.class().is_retried()) {
@@ -98,8 +99,13 @@ impl Session<'_> {
         self.transaction.own_error = (is_own && block == Block::Failed).then_some(error);
     }
 
-    fn error_for(&self, why: Why, is_unknown: bool, recovery: &Recovery<'_>) -> Frame {
-        let error = |code, message: &str| reply::own_error(Severity::Error, code, message, None);
+    fn error_for(
+        &self,
+        why: Why,
+        is_unknown: bool,
+        recovery: &Recovery<'_>,
+        detail: Option<&str>,
+    ) -> Frame {
         let lacks_state = self.is_pinned() && self.link.standing == Standing::Lost;
         let stand = &recovery.stand;
         let is_retried = |trouble: &Trouble| {
@@ -130,7 +136,7 @@ impl Session<'_> {
                 };
                 let clause = why.clause();
                 let message = format!("{what}, and {clause}; the transaction did not commit");
-                error(SERIALIZATION_FAILURE, &message)
+                reply::own_error(Severity::Error, SERIALIZATION_FAILURE, &message, detail)
             }
         }
     }

@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::link::KeyHandling;
 use super::prepared::Prepared;
 use super::reason::Reason;
 use super::settings::Pending;
+use super::shown::Keeping;
 use crate::protocol::frame::Frame;
 use crate::protocol::reply::Block;
 use crate::sql::intent::{Control, Intent};
@@ -76,6 +78,7 @@ pub(super) struct Work {
     /// The client was sent a long message that no replay repeats.
     pub(super) tore_reply: bool,
     pub(super) settings: Pending,
+    pub(super) keeping: Keeping,
     /// The kinds of pin that it has let go of.
     pub(super) unpinned: Traits,
     pub(super) portals: HashMap<Vec<u8>, Portal>,
@@ -88,6 +91,7 @@ pub(super) struct Portal {
     pub(super) statement: Option<Arc<Prepared>>,
     /// A suspended portal does not run again when the rest of its rows are asked for.
     pub(super) has_run: bool,
+    pub(super) keys: KeyHandling,
 }
 
 impl Work {

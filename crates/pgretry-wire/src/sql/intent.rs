@@ -4,7 +4,7 @@ use super::calls::{Call, only_calls};
 use super::routines::{self, name_of};
 use super::setting::{Assignments, Setting, access};
 use super::statements::{Ending, Statement};
-use super::token::Token;
+use super::token::{Kind, Token};
 use super::traits::Traits;
 
 /// What a statement does to the transaction block.
@@ -203,11 +203,19 @@ fn ending(statement: &Statement<'_>) -> Option<Control> {
 
 /// FOR UPDATE and FOR SHARE count as writes, as they do in a read-only transaction.
 fn query(statement: &Statement<'_>) -> Traits {
-    const WRITES: &[&str] = &["INSERT", "UPDATE", "DELETE", "MERGE", "SHARE", "EXECUTE"];
-    match statement.tokens().any(|token| token.is_any(WRITES)) {
-        true => Traits::READS | Traits::WRITES,
-        false => Traits::READS,
+    const WRITES: &[&str] = &["UPDATE", "DELETE", "MERGE", "SHARE", "EXECUTE"];
+    let (mut traits, mut inserts) = (Traits::READS, false);
+    for word in statement.tokens().filter(|token| token.kind == Kind::Word) {
+        inserts |= word.is("INSERT");
+        if inserts || word.is_any(WRITES) {
+            traits |= Traits::WRITES;
+        }
+        let is_drawn = word.is("nextval") && statement.first.is("SELECT");
+        if is_drawn || (inserts && word.is("RETURNING")) {
+            traits |= Traits::SHOWS_KEYS;
+        }
     }
+    traits
 }
 
 fn copy(statement: &Statement<'_>) -> Traits {

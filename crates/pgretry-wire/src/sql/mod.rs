@@ -3,8 +3,10 @@
 mod bytes;
 pub(crate) mod calls;
 pub(crate) mod effects;
+pub(crate) mod insert;
 pub(crate) mod intent;
 pub(crate) mod lexer;
+pub(crate) mod nextval;
 mod number;
 mod quoted;
 pub(crate) mod routines;

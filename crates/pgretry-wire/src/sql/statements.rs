@@ -40,6 +40,11 @@ impl<'a> Statements<'a> {
         Self(Lexer::new(sql, strings))
     }
 
+    /// The statement, if there is exactly one.
+    pub(crate) fn only(mut self) -> Option<Statement<'a>> {
+        self.next().filter(|_| self.next().is_none())
+    }
+
     /// Changes how the statements still to come are read, for when each is sent by itself.
     pub fn set_strings(&mut self, strings: Strings) {
         self.0.set_strings(strings);

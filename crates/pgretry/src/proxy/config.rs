@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use pgretry_connect::{ChannelBinding, Host, Identity, SocketOptions, Tls};
 use pgretry_core::{Engine, Policy};
+use pgretry_wire::Keep;
 
 use super::users::Users;
 use crate::settings::Witness;
@@ -48,6 +49,8 @@ pub struct Config {
     pub replay: bool,
     /// Whether an autocommit write gets a witness.
     pub protect_autocommit: bool,
+    /// Which generated values a replay keeps.
+    pub keep: Keep,
 }
 
 /// One server.
@@ -95,6 +98,7 @@ impl Config {
             quorum_commit: false,
             replay: true,
             protect_autocommit: true,
+            keep: Keep::Keys,
         }
     }
 }

@@ -12,6 +12,7 @@ mod credential;
 mod dial;
 mod door;
 mod evidence;
+mod key_report;
 mod listener;
 mod observer;
 mod pump;
@@ -28,6 +29,7 @@ mod users;
 
 pub use config::{Access, Config, Node};
 pub use listener::{Monitor, Proxy};
+pub use pgretry_wire::Keep;
 pub use survey::{Survey, survey};
 pub use tally::Tally;
 pub use users::Users;

@@ -118,6 +118,8 @@ impl Host for Observer {
                 notes.unprotected.get_or_insert(reason);
                 cluster.telemetry.unprotected(reason);
             }
+            Event::KeyKept => self.shared.keys.kept(),
+            Event::KeyNotKept { refusal, table } => self.shared.keys.not_kept(refusal, table),
             Event::Ended { ran_sql, is_pinned } => {
                 notes.trouble = None;
                 let reason = notes.unprotected.take();

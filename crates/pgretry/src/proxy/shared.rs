@@ -11,6 +11,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::config::{Access, Config, Node, is_loopback};
 use super::credential::{Credential, Passwords, Proof};
+use super::key_report::KeyReport;
 use super::tally::Counts;
 use super::tenant::Tenant;
 use super::upstream::{Endpoint, Logins};
@@ -34,6 +35,7 @@ pub(super) struct Shared {
     pub(super) spec: Spec,
     pub(super) log_room: AtomicUsize,
     pub(super) counts: Counts,
+    pub(super) keys: KeyReport,
     pub(super) access: Mutex<Access>,
     pub(super) listens_on_loopback: bool,
     pub(super) login_timeout: Duration,
@@ -62,15 +64,16 @@ impl Shared {
             options: config.socket,
             channel_binding: config.channel_binding,
         };
-        let (replay, protect_autocommit) = (config.replay, config.protect_autocommit);
+        let Config { replay, protect_autocommit, keep, transaction_memory: log_limit, .. } = config;
         Ok(Self {
             tables: Tables::new(&config.schema)?,
             cluster: Cluster::new(nodes.len(), config.policy, choices, telemetry).into(),
             endpoints: nodes.into_iter().enumerate().map(endpoint).collect(),
-            options: Options { replay, protect_autocommit, log_limit: config.transaction_memory },
+            options: Options { replay, protect_autocommit, keep, log_limit },
             spec: Spec::own("proxy"),
             log_room: config.replay_memory.into(),
             counts: Counts::new(config.max_clients),
+            keys: KeyReport::new(),
             access: config.access.into(),
             listens_on_loopback: is_loopback(listen),
             login_timeout: config.login_timeout,

@@ -13,6 +13,8 @@ pub(crate) struct Client {
     key: Vec<u8>,
     /// The last error's fields, separated by spaces.
     pub(crate) error: String,
+    /// Of the first 100 rows since it was emptied.
+    pub(crate) first_columns: Vec<String>,
 }
 
 pub(crate) fn packet(code: u32, rest: &[u8]) -> Vec<u8> {
@@ -65,7 +67,12 @@ impl Client {
     pub(crate) async fn dial(address: SocketAddr) -> Self {
         let stream = TcpStream::connect(address).await.unwrap();
         stream.set_nodelay(true).unwrap();
-        Self { stream: BufReader::new(stream), key: Vec::new(), error: String::new() }
+        Self {
+            stream: BufReader::new(stream),
+            key: Vec::new(),
+            error: String::new(),
+            first_columns: Vec::new(),
+        }
     }
 
     pub(crate) async fn start(address: SocketAddr, parameters: &str) -> Self {
@@ -104,7 +111,13 @@ impl Client {
             text(fields.find_map(|field| field.strip_prefix(&[name])).unwrap_or_default())
         };
         let rest = match tag {
-            b'D' => text(&body[6..]),
+            b'D' if body.len() == 2 => String::new(),
+            b'D' => {
+                let length = u32::from_be_bytes(*body[2..].first_chunk().unwrap()) as usize;
+                let first = body[6..].get(..length).filter(|_| self.first_columns.len() < 100);
+                self.first_columns.extend(first.map(text));
+                text(&body[6..])
+            }
             b'C' | b'Z' | b'S' | b'd' => text(&body),
             b'A' => text(&body[4..]),
             b'v' => text(&body[8..]),

@@ -4,6 +4,7 @@ mod client;
 mod clusters;
 mod differential;
 mod exchanges;
+mod generated_keys;
 mod logins;
 mod pgbench;
 mod rig;

@@ -1,0 +1,131 @@
+//! What the catalog says of the table that a statement writes to.
+//!
+//! The replay asks inside its own transaction, once it holds the table's lock, so the answer is for
+//! its own role and cannot be outdated by an ALTER TABLE.
+
+use super::generator::Generator;
+use crate::protocol::frame::Frame;
+use crate::protocol::reply;
+use crate::sql::insert::MOST_COLUMNS;
+
+/// Catalogs that hold expressions. In stored ones, `currval` and `lastval` stand as numbers.
+const EXPRESSIONS: [&str; 6] =
+    ["pg_proc", "pg_attrdef", "pg_rewrite", "pg_policy", "pg_constraint", "pg_trigger"];
+const RECALLS: &str = "currval|lastval|:funcid (1575|2559) ";
+/// What has a lower OID came with the server.
+const FIRST_USER_OID: u32 = 16_384;
+
+/// One row for each column, or one alone if there is no such table.
+pub(crate) fn table_sql(oid: u32) -> String {
+    let recalls = EXPRESSIONS.map(|catalog| {
+        format!(
+            "EXISTS (SELECT FROM pg_catalog.{catalog} e \
+             WHERE e.oid >= {FIRST_USER_OID} AND e::text ~* '{RECALLS}')"
+        )
+    });
+    format!(
+        "SELECT {recalls}, t.relname, t.relkind IN ('r', 'p') AND NOT t.relhasrules, \
+         a.attnum, a.attname, a.attidentity, pg_catalog.pg_get_expr(d.adbin, d.adrelid), \
+         pg_catalog.has_column_privilege(t.oid, a.attnum, 'INSERT'), \
+         EXISTS (SELECT FROM pg_catalog.pg_index WHERE indrelid = t.oid AND indnkeyatts = 1 \
+             AND indkey[0] = a.attnum AND indisunique AND indisvalid AND indimmediate \
+             AND indpred IS NULL), \
+         s.seqincrement > 0, \
+         CASE WHEN pg_catalog.has_sequence_privilege(s.seqrelid, 'SELECT, USAGE') \
+             THEN coalesce(pg_catalog.pg_sequence_last_value(s.seqrelid)::text, '') END, \
+         EXISTS (SELECT FROM pg_catalog.pg_depend o \
+             JOIN pg_catalog.pg_attrdef od ON od.oid = o.objid \
+             JOIN pg_catalog.pg_class ot ON ot.oid = od.adrelid \
+             WHERE o.refclassid = {class} AND o.refobjid = s.seqrelid AND o.classid = {default} \
+             AND ot.oid <> t.oid AND NOT (ot.relispartition AND t.relkind = 'p')) \
+         FROM (VALUES (1)) AS one LEFT JOIN pg_catalog.pg_class t ON t.oid = '{oid}' \
+         LEFT JOIN pg_catalog.pg_attribute a \
+             ON a.attrelid = t.oid AND a.attnum > 0 AND NOT a.attisdropped \
+         LEFT JOIN pg_catalog.pg_attrdef d ON d.adrelid = t.oid AND d.adnum = a.attnum \
+         LEFT JOIN LATERAL (SELECT * FROM pg_catalog.pg_sequence WHERE seqrelid IN ( \
+             SELECT refobjid FROM pg_catalog.pg_depend WHERE classid = {default} AND objid = d.oid \
+             UNION ALL SELECT objid FROM pg_catalog.pg_depend WHERE refclassid = {class} \
+             AND refobjid = t.oid AND refobjsubid = a.attnum AND deptype = 'i') LIMIT 1) s ON true \
+         ORDER BY a.attnum",
+        recalls = recalls.join(" OR "),
+        class = "'pg_catalog.pg_class'::pg_catalog.regclass",
+        default = "'pg_catalog.pg_attrdef'::pg_catalog.regclass",
+    )
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Table {
+    /// In the client's encoding, as the columns' names are.
+    pub(crate) name: Vec<u8>,
+    /// An INSERT stores its rows here, and does nothing else by a rule.
+    pub(super) is_plain: bool,
+    /// Nothing in the whole database mentions `currval` or `lastval`.
+    pub(super) recalls_nothing: bool,
+    pub(super) columns: Vec<TableColumn>,
+}
+
+#[derive(Debug)]
+pub(super) struct TableColumn {
+    pub(super) number: i16,
+    pub(super) name: Vec<u8>,
+    pub(super) generator: Option<Generator>,
+    /// It is GENERATED ALWAYS AS IDENTITY.
+    pub(super) refuses_values: bool,
+    pub(super) may_insert: bool,
+    pub(super) is_unique: bool,
+    pub(super) sequence: Option<Sequence>,
+}
+
+#[derive(Debug)]
+pub(super) struct Sequence {
+    pub(super) ascends: bool,
+    pub(super) position: Position,
+    /// Another table draws from it too, where this table's index stops no duplicate.
+    pub(super) is_shared: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Position {
+    /// An identity column works without any privilege on its sequence.
+    Hidden,
+    Unused,
+    At(i64),
+}
+
+impl Table {
+    /// Takes a row of [`table_sql`].
+    pub(crate) fn add(&mut self, row: &Frame) -> Option<()> {
+        let fields: [Option<&[u8]>; 12] = reply::values(row)?.try_into().ok()?;
+        let [recalls, table, is_plain, number, name, identity, default, rest @ ..] = fields;
+        let [may_insert, is_unique, ascends, last_value, is_shared] = rest;
+        let is_true = |field| field == Some(&b"t"[..]);
+        self.recalls_nothing = recalls == Some(b"f");
+        (self.name, self.is_plain) = (table?.to_vec(), is_true(is_plain));
+        let position = match last_value.map(parsed) {
+            None => Position::Hidden,
+            Some(None) => Position::Unused,
+            Some(Some(value)) => Position::At(value),
+        };
+        let column = TableColumn {
+            number: parsed(number?)?,
+            name: name?.to_vec(),
+            generator: match identity? {
+                b"" => default.and_then(Generator::of),
+                _ => Some(Generator::Sequence),
+            },
+            refuses_values: identity? == b"a",
+            may_insert: is_true(may_insert),
+            is_unique: is_true(is_unique),
+            sequence: ascends.map(|_| Sequence {
+                ascends: is_true(ascends),
+                position,
+                is_shared: is_true(is_shared),
+            }),
+        };
+        (self.columns.len() < MOST_COLUMNS).then(|| self.columns.push(column))
+    }
+}
+
+fn parsed<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
+    str::from_utf8(text).ok()?.parse().ok()
+}

@@ -1,0 +1,117 @@
+//! Why a replay does not keep the keys that a statement has shown its client.
+
+/// Why a generated key was not kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum KeyRefusal {
+    /// The statement is not one of the plain forms.
+    Shape,
+    /// It writes to a view, a foreign table or a table with rules.
+    NotATable,
+    /// None of the columns that it returns is filled by a default that can be kept.
+    NotGenerated,
+    /// It returns a column that defaults to the current time, and those are not kept.
+    Time,
+    /// The role may not name the column in an INSERT.
+    NoPrivilege,
+    /// Nothing would stop a second row with the same key.
+    NoUniqueIndex,
+    /// The sequence may give the value to another session.
+    SequenceBehind,
+    /// The server has crashed, restarted or changed, and the sequence cannot be checked.
+    ServerChanged,
+    /// Something in the database may ask for the value that the session last drew.
+    Currval,
+    /// The values are not what the column's default gives, or not one for each row.
+    OddValue,
+    /// The returned rows were too large to record.
+    TooLarge,
+    /// The catalog could not be read, or is another engine's.
+    Catalog,
+    /// The key was supplied, and the server's answer was still another.
+    Rejected,
+}
+
+impl KeyRefusal {
+    /// The name used in logs and metrics.
+    pub fn as_str(self) -> &'static str {
+        self.words().0
+    }
+
+    /// What happened, as a clause.
+    pub fn cause(self) -> &'static str {
+        self.words().1
+    }
+
+    /// What would help, as a clause.
+    pub fn remedy(self) -> &'static str {
+        self.words().2
+    }
+
+    fn words(self) -> (&'static str, &'static str, &'static str) {
+        const RETRY: &str = "retry the transaction in the application";
+        match self {
+            Self::Shape => (
+                "shape",
+                "the request is not one plain INSERT .. VALUES .. RETURNING or SELECT nextval(..)",
+                "send it by itself, without WITH or ON CONFLICT",
+            ),
+            Self::NotATable => (
+                "not_a_table",
+                "it writes to a view, a foreign table or a table with rules",
+                "insert into the table itself",
+            ),
+            Self::NotGenerated => (
+                "not_generated",
+                "no returned column is left to a default that is a sequence, an identity or a UUID",
+                "make that the column's default, and return the column as it is",
+            ),
+            Self::Time => (
+                "time",
+                "a returned column defaults to the current time",
+                "leave it out of RETURNING, or start the proxy with --keep-times",
+            ),
+            Self::NoPrivilege => (
+                "no_privilege",
+                "the role may not give the column a value",
+                "grant it INSERT on that column",
+            ),
+            Self::NoUniqueIndex => (
+                "no_unique_index",
+                "the column has no unique index of its own",
+                "add one that is neither partial nor deferrable",
+            ),
+            Self::SequenceBehind => {
+                ("sequence_behind", "the sequence may give the value out again", RETRY)
+            }
+            Self::ServerChanged => (
+                "server_changed",
+                "the server has crashed or changed, and another session may have drawn the value",
+                "give the column a sequence of its own, on which the role has USAGE",
+            ),
+            Self::Currval => (
+                "currval",
+                "a routine, default, view, policy or constraint in the database calls currval or \
+                 lastval",
+                "have it take the value from RETURNING or NEW",
+            ),
+            Self::OddValue => (
+                "odd_value",
+                "the returned values are not what the default gives, one for each row",
+                "look for a trigger that changes the key or skips rows",
+            ),
+            Self::TooLarge => {
+                ("too_large", "the returned rows were too large to record", "return only the key")
+            }
+            Self::Catalog => (
+                "catalog",
+                "the catalog could not be read, or this engine's keys are not kept",
+                RETRY,
+            ),
+            Self::Rejected => (
+                "rejected",
+                "the key was supplied, but the results still differed",
+                "look for a trigger, or a returned column that changes by itself",
+            ),
+        }
+    }
+}

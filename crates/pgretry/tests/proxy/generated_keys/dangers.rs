@@ -1,0 +1,181 @@
+//! Where a kept key could give a duplicate, a wrong reference or an injection.
+
+use pgretry::Witness;
+use pgretry::proxy::{Config, Keep, Proxy};
+use pgretry_lab::{Cluster, Relay, Replication};
+
+use super::support::{KEPT, Shown, check, in_each_protocol, trigger};
+use crate::client::Client;
+use crate::rig::{Judge, Rig, config, start};
+
+const ORDERS: &str = "CREATE TABLE o (id serial PRIMARY KEY); CREATE TABLE line (o int)";
+const INSERT: &str = "INSERT INTO o DEFAULT VALUES RETURNING id";
+
+const TABLES: &str = "
+    CREATE TABLE waiting (id serial PRIMARY KEY, by text);
+    CREATE TABLE taken (id serial PRIMARY KEY, by text);
+    CREATE TABLE unindexed (id serial, by text);
+    CREATE TABLE hidden (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, by text);
+    CREATE TABLE sharing (id serial PRIMARY KEY, by text);
+    CREATE TABLE also_sharing (id int DEFAULT nextval('sharing_id_seq'), by text);
+    CREATE SEQUENCE drawn;
+    CREATE TABLE remembered (id serial PRIMARY KEY, by text);
+    CREATE ROLE clerk; GRANT ALL ON hidden TO clerk;
+    INSERT INTO remembered (by) VALUES ('earlier')";
+
+/// Open transactions that have each been shown the value 1, which the server is about to forget, and
+/// the reason for which each must then be refused. The last has a value that is remembered.
+async fn draw(proxy: &Proxy) -> Vec<(Shown, &'static str)> {
+    let insert = |table| format!("Q INSERT INTO {table} (by) VALUES ('first') RETURNING id");
+    let mut open = Vec::new();
+    for (requests, outcome) in [
+        (insert("waiting"), "sequence_behind"),
+        (insert("taken"), "rejected"),
+        (insert("unindexed"), "no_unique_index"),
+        (format!("Q SET LOCAL ROLE clerk / {}", insert("hidden")), "server_changed"),
+        (insert("sharing"), "server_changed"),
+        ("Q SELECT nextval('drawn')".to_owned(), "server_changed"),
+        (insert("remembered"), KEPT),
+    ] {
+        let client = Client::log_in(proxy.address(), "postgres", "postgres").await;
+        open.push((Shown::after(client, &requests).await, outcome));
+    }
+    open
+}
+
+async fn assert_no_value_is_used_twice(judge: &Judge, mut open: Vec<(Shown, &str)>) {
+    for table in ["taken", "unindexed", "hidden", "also_sharing"] {
+        judge.run(&format!("INSERT INTO {table} (by) VALUES ('second')")).await;
+    }
+    assert_eq!(judge.text("SELECT nextval('drawn')").await, "1");
+    // Left alone, this one would draw its first value again, and be right to go on.
+    judge.run("ALTER SEQUENCE waiting_id_seq MINVALUE 0 RESTART 0").await;
+    for (shown, outcome) in &mut open {
+        assert_eq!(shown.commit().await, *outcome, "{}", shown.client.error);
+    }
+    judge.run("INSERT INTO waiting (by) VALUES ('second')").await;
+    for table in
+        ["waiting", "taken", "unindexed", "hidden", "(TABLE sharing UNION ALL TABLE also_sharing)"]
+    {
+        let rows = judge.text(&format!("SELECT string_agg(r::text, '') FROM {table} r")).await;
+        assert_eq!(rows, "(1,second)", "{table}");
+    }
+    assert_eq!(judge.text("SELECT id FROM remembered WHERE by = 'first'").await, "2");
+}
+
+#[tokio::test]
+async fn after_a_crash_another_session_may_be_given_the_same_value() {
+    // Nothing else may write out the log, in which the draws wait.
+    let quiet = [
+        ("wal_level", "minimal"),
+        ("max_wal_senders", "0"),
+        ("autovacuum", "off"),
+        ("wal_writer_delay", "10s"),
+    ];
+    let builder = quiet.into_iter().fold(Cluster::builder(), |b, (name, to)| b.setting(name, to));
+    let cluster = builder.start().await.unwrap();
+    Judge::prepare(&cluster.url()).await.run(TABLES).await;
+    let proxy = start(config([cluster.addr()])).await;
+    let open = draw(&proxy).await;
+    // The postmaster lives on, so its start time does not show this crash.
+    cluster.crash_backend().await.unwrap();
+    assert_no_value_is_used_twice(&Judge::at(&cluster.url()).await, open).await;
+}
+
+#[tokio::test]
+async fn after_a_failover_another_session_may_be_given_the_same_value() {
+    let primary = Cluster::start().await.unwrap();
+    Judge::prepare(&primary.url()).await.run(TABLES).await;
+    let standby = primary.standby(Replication::Asynchronous).await.unwrap();
+    let second = Relay::start(&standby.url()).await.unwrap();
+    second.set_down(true);
+    standby.promote().await.unwrap();
+    let nodes = config([primary.addr(), second.addr()]);
+    let proxy = start(Config { witness: Witness::Ledger, ..nodes }).await;
+    let open = draw(&proxy).await;
+    primary.crash().await.unwrap();
+    second.set_down(false);
+    assert_no_value_is_used_twice(&Judge::at(&standby.url()).await, open).await;
+}
+
+#[tokio::test]
+async fn an_index_that_would_let_a_duplicate_in_does_not_count() {
+    let tables = [
+        "",
+        "CREATE INDEX ON o (id)",
+        "CREATE UNIQUE INDEX ON o (id, v)",
+        "CREATE UNIQUE INDEX ON o (v) INCLUDE (id)",
+        "CREATE UNIQUE INDEX ON o (id) WHERE v > 0",
+        "ALTER TABLE o ADD UNIQUE (id) DEFERRABLE INITIALLY DEFERRED",
+    ]
+    .map(|index| format!("CREATE TABLE o (id serial, v int); {index}"));
+    let cases: Vec<_> = tables.iter().map(|sql| (&sql[..], INSERT, "no_unique_index")).collect();
+    check(&Rig::new().await, &cases).await;
+}
+
+#[tokio::test]
+async fn nothing_is_kept_where_the_database_recalls_a_draw() {
+    let schemas = [
+        trigger("line", "NEW.o := LASTVAL()"),
+        "ALTER TABLE line ALTER o SET DEFAULT currval('o_id_seq')".to_owned(),
+        "CREATE VIEW latest AS SELECT lastval()".to_owned(),
+        "CREATE FUNCTION latest() RETURNS bigint RETURN currval('o_id_seq')".to_owned(),
+    ]
+    .map(|recall| format!("{ORDERS}; {recall}"));
+    let cases: Vec<_> = schemas.iter().map(|sql| (&sql[..], INSERT, "currval")).collect();
+    check(&Rig::new().await, &cases).await;
+}
+
+/// The connection stays, and with it the value that another order was given.
+#[tokio::test]
+async fn a_trigger_that_hides_its_currval_is_not_given_an_older_value() {
+    let rig = Rig::new().await;
+    let body = "EXECUTE 'INSERT INTO line SELECT curr' || 'val(''o_id_seq'')'";
+    rig.judge.run(&format!("{ORDERS}; {}", trigger("o", body))).await;
+    for insert in in_each_protocol(INSERT) {
+        let mut shown = Shown::after(rig.client().await, &format!("{insert} / {insert}")).await;
+        let error = pgretry_lab::ServerError::new("40001", "no");
+        let conflict =
+            rig.relay.inject(pgretry_lab::Point::Commit, pgretry_lab::Fault::Error(error));
+        assert_eq!(shown.client.ask("Q COMMIT").await, "E 40001 | Z I");
+        assert_eq!((conflict.fired(), rig.judge.count("line").await), (1, 0));
+    }
+}
+
+#[tokio::test]
+async fn the_clients_currval_is_right_or_gets_40001() {
+    let rig = Rig::new().await;
+    // The first attempt draws from `o_id_seq` last, and a replay only from the other.
+    let table = "CREATE TABLE o (other int GENERATED ALWAYS AS IDENTITY (START 900), \
+                 id serial PRIMARY KEY)";
+    rig.judge.run(table).await;
+    for insert in in_each_protocol(INSERT) {
+        for recall in ["Q SELECT lastval()", "Q SELECT currval('o_id_seq')"] {
+            for between in ["Q SELECT", "Q COMMIT"] {
+                let mut client = Shown::after(rig.client().await, &insert).await.client;
+                rig.cut().await;
+                assert!(!client.ask(between).await.contains("E 40001"));
+                assert!(client.ask(recall).await.contains("E 40001"), "{recall}: {}", client.error);
+                client.ask("Q ROLLBACK").await;
+                // The application's own retry works.
+                let again = Shown::after(client, &format!("{insert} / {recall}")).await;
+                assert_eq!(again.keys[0], again.keys[1]);
+            }
+        }
+    }
+    assert_eq!(rig.judge.count("o").await, 4);
+}
+
+#[tokio::test]
+async fn a_value_that_looks_like_sql_is_never_sent() {
+    let rig = Rig::with(|config| Config { keep: Keep::KeysAndTimes, ..config }).await;
+    rig.relay.record();
+    let attack = "NEW.id := NEW.id || $$'::text); CREATE TABLE injected (); --$$";
+    let schemas = ["gen_random_uuid()", "nextval('s')", "clock_timestamp()"].map(|default| {
+        let table = format!("CREATE SEQUENCE s; CREATE TABLE o (id text UNIQUE DEFAULT {default})");
+        format!("{table}; {}", trigger("o", attack))
+    });
+    let cases: Vec<_> = schemas.iter().map(|sql| (&sql[..], INSERT, "odd_value")).collect();
+    check(&rig, &cases).await;
+    assert!(!rig.relay.statements().iter().any(|sql| sql.contains("injected")));
+}

@@ -1,0 +1,6 @@
+//! A replay supplies the keys that its client was shown, or else the client gets 40001.
+
+mod dangers;
+mod property;
+mod shapes;
+mod support;
