@@ -7,6 +7,7 @@ use pgretry_core::{Effect, Plan};
 
 use super::choices::check_scope_name;
 use super::isolation::Isolation;
+use super::locals::Locals;
 use crate::error::Fault;
 
 /// [`Options`](crate::Options) describes each.
@@ -17,6 +18,7 @@ pub(crate) struct Settings {
     pub(crate) sql: Option<String>,
     pub(crate) isolation: Option<Isolation>,
     pub(crate) read_only: bool,
+    pub(crate) locals: Locals,
     pub(crate) idempotent: bool,
     pub(crate) attempt_timeout: Option<Duration>,
     pub(crate) deadline: Option<Duration>,
@@ -24,6 +26,7 @@ pub(crate) struct Settings {
     pub(crate) commit_scope: Option<String>,
     pub(crate) key_scope: Option<String>,
     pub(crate) fingerprint: Option<String>,
+    pub(crate) key_retention: Option<Duration>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -92,11 +95,13 @@ impl Spec {
         let for_work = [
             ("isolation", settings.isolation.is_some()),
             ("read_only", settings.read_only),
+            ("set_local or role", !settings.locals.is_empty()),
             ("attempt_timeout", settings.attempt_timeout.is_some()),
             ("take_turns", settings.take_turns),
             ("commit_scope", settings.commit_scope.is_some()),
             ("key_scope", settings.key_scope.is_some()),
             ("fingerprint", settings.fingerprint.is_some()),
+            ("key_retention", settings.key_retention.is_some()),
         ];
         let idempotent = settings.idempotent && (runs_no_work || self.verb == Verb::Keyed);
         let for_work = for_work.into_iter().filter(move |(_, set)| *set && runs_no_work);
@@ -113,11 +118,13 @@ impl Spec {
             ("read_only", settings.read_only && matches!(self.verb, Verb::Statement | Verb::Keyed)),
             ("key_scope", settings.key_scope.is_some() && self.verb != Verb::Keyed),
             ("fingerprint", settings.fingerprint.is_some() && self.verb != Verb::Keyed),
+            ("key_retention", settings.key_retention.is_some() && self.verb != Verb::Keyed),
         ];
         if let Some((option, _)) = unfit.iter().find(|(_, unfit)| *unfit) {
             let verb = self.verb.as_str();
             return Err(Fault::setup(format!("the option `{option}` does not apply to `{verb}`")));
         }
+        settings.locals.check().map_err(Fault::setup)?;
         if settings.take_turns && settings.name.is_none() {
             return Err(Fault::setup("the option `take_turns` needs a `name`"));
         }
