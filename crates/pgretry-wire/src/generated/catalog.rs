@@ -26,7 +26,7 @@ pub(crate) fn table_sql(oid: u32) -> String {
     format!(
         "SELECT {recalls}, t.relname, t.relkind IN ('r', 'p') AND NOT t.relhasrules, \
          a.attnum, a.attname, a.attidentity, pg_catalog.pg_get_expr(d.adbin, d.adrelid), \
-         pg_catalog.has_column_privilege(t.oid, a.attnum, 'INSERT'), \
+         a.attnotnull, pg_catalog.has_column_privilege(t.oid, a.attnum, 'INSERT'), \
          EXISTS (SELECT FROM pg_catalog.pg_index WHERE indrelid = t.oid AND indnkeyatts = 1 \
              AND indkey[0] = a.attnum AND indisunique AND indisvalid AND indimmediate \
              AND indpred IS NULL), \
@@ -71,6 +71,7 @@ pub(super) struct TableColumn {
     pub(super) generator: Option<Generator>,
     /// It is GENERATED ALWAYS AS IDENTITY.
     pub(super) refuses_values: bool,
+    pub(super) refuses_null: bool,
     pub(super) may_insert: bool,
     pub(super) is_unique: bool,
     pub(super) sequence: Option<Sequence>,
@@ -95,9 +96,9 @@ pub(super) enum Position {
 impl Table {
     /// Takes a row of [`table_sql`].
     pub(crate) fn add(&mut self, row: &Frame) -> Option<()> {
-        let fields: [Option<&[u8]>; 12] = reply::values(row)?.try_into().ok()?;
+        let fields: [Option<&[u8]>; 13] = reply::values(row)?.try_into().ok()?;
         let [recalls, table, is_plain, number, name, identity, default, rest @ ..] = fields;
-        let [may_insert, is_unique, ascends, last_value, is_shared] = rest;
+        let [refuses_null, may_insert, is_unique, ascends, last_value, is_shared] = rest;
         let is_true = |field| field == Some(&b"t"[..]);
         self.recalls_nothing = recalls == Some(b"f");
         (self.name, self.is_plain) = (table?.to_vec(), is_true(is_plain));
@@ -114,6 +115,7 @@ impl Table {
                 _ => Some(Generator::Sequence),
             },
             refuses_values: identity? == b"a",
+            refuses_null: is_true(refuses_null),
             may_insert: is_true(may_insert),
             is_unique: is_true(is_unique),
             sequence: ascends.map(|_| Sequence {

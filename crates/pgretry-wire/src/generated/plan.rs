@@ -78,7 +78,8 @@ fn rewrite_insert(insert: &Insert, text: &[u8], facts: &Facts<'_>) -> Result<Rew
         else {
             continue;
         };
-        let rows = insert.rows_with_default(&column.name, &names);
+        let has_default = |row: &usize| insert.has_default(*row, &column.name, &names);
+        let rows: Vec<_> = (0..facts.rows.len()).filter(has_default).collect();
         if rows.is_empty() {
             continue;
         }
@@ -87,7 +88,11 @@ fn rewrite_insert(insert: &Insert, text: &[u8], facts: &Facts<'_>) -> Result<Rew
             continue;
         }
         require(column.may_insert, KeyRefusal::NoPrivilege)?;
-        require(facts.rows.len() == insert.row_count(), KeyRefusal::OddValue)?;
+        match insert.row_count() {
+            Some(count) => require(count == facts.rows.len(), KeyRefusal::OddValue)?,
+            // A row that the client has not seen would get NULL, which must fail.
+            None => require(column.refuses_null, KeyRefusal::Shape)?,
+        }
         let constants = rows.into_iter().map(|row| constant(facts, (row, at), generator));
         let constants: Vec<_> = constants.collect::<Option<_>>().ok_or(KeyRefusal::OddValue)?;
         if generator == Generator::Sequence {

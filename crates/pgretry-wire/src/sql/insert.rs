@@ -31,6 +31,8 @@ enum Source {
         items_end: usize,
         names_end: usize,
     },
+    /// Django's `SELECT * FROM UNNEST(..)`, with the end of its arrays.
+    Arrays(usize),
 }
 
 /// What stands between two parentheses.
@@ -97,9 +99,8 @@ impl<'a, I: Iterator<Item = Token<'a>>> Parser<I> {
     }
 
     /// Items that are a name with casts, so that each row of VALUES gives one row. Returns their end.
-    fn select_list(&mut self) -> Option<usize> {
-        let mut previous = self.word("SELECT")?;
-        let mut is_in_type = false;
+    fn select_list(&mut self, select: Token<'a>) -> Option<usize> {
+        let (mut previous, mut is_in_type) = (select, false);
         while self.word("FROM").is_none() {
             let token = self.0.next()?;
             let fits = match token.kind {
@@ -116,9 +117,33 @@ impl<'a, I: Iterator<Item = Token<'a>>> Parser<I> {
         Some(previous.end())
     }
 
+    /// The arrays must be as long in a replay, so they hold no query and no call. Returns their end.
+    fn arrays(&mut self) -> Option<usize> {
+        self.word("FROM")?;
+        self.word("UNNEST")?;
+        let (mut previous, mut is_type, mut depth) = (self.word("(")?, false, 0_usize);
+        loop {
+            let token = self.0.next()?;
+            let is_call = token.is("(") && name_of(&previous).is_some() && !is_type;
+            (!is_call && !token.is_any(&["SELECT", "TABLE", "VALUES"])).then_some(())?;
+            match token.text {
+                b")" if depth == 0 => return Some(token.start),
+                b")" => depth -= 1,
+                b"(" => depth += 1,
+                _ => {}
+            }
+            is_type = previous.is("::") || token.is("varying");
+            previous = token;
+        }
+    }
+
     /// The rows must come out in the order in which they stand.
     fn selected(&mut self) -> Option<(Source, Vec<List<Option<Range<usize>>>>)> {
-        let items_end = self.select_list()?;
+        let select = self.word("SELECT")?;
+        if self.word("*").is_some() {
+            return Some((Source::Arrays(self.arrays()?), Vec::new()));
+        }
+        let items_end = self.select_list(select)?;
         self.word("(")?;
         let number = |token: Token<'_>| str::from_utf8(token.text).ok()?.parse::<usize>().ok();
         let rows = self.rows(|first, is_alone| Some(number(first).filter(|_| is_alone)))?;
@@ -175,17 +200,15 @@ impl Insert {
         Some(Self { columns, head_end, has_overriding, source, rows })
     }
 
-    pub(crate) fn row_count(&self) -> usize {
-        self.rows.len().max(1)
+    /// `None` if the text does not tell.
+    pub(crate) fn row_count(&self) -> Option<usize> {
+        (!matches!(self.source, Source::Arrays(_))).then(|| self.rows.len().max(1))
     }
 
-    /// The rows that leave this column to its default. `table` has its columns in their order.
-    pub(crate) fn rows_with_default(&self, name: &[u8], table: &[&[u8]]) -> Vec<usize> {
-        let place = self.place_of(name, table);
-        let has_default = |row: &usize| {
-            place.is_none_or(|at| self.rows.get(*row).is_some_and(|row| row.default(at).is_some()))
-        };
-        (0..self.row_count()).filter(has_default).collect()
+    /// Whether this row leaves the column to its default. `table` has its columns in their order.
+    pub(crate) fn has_default(&self, row: usize, name: &[u8], table: &[&[u8]]) -> bool {
+        self.place_of(name, table)
+            .is_none_or(|at| self.rows.get(row).is_some_and(|row| row.default(at).is_some()))
     }
 
     /// Which of each row's items is for this column.
@@ -249,10 +272,16 @@ impl Insert {
             for (row, constant) in self.rows.iter().zip(&column.constants) {
                 edits.insert(row.end, format!(", {constant}"));
             }
-            if let Source::Selected { items_end, names_end } = self.source {
-                for at in [items_end, names_end] {
-                    edits.insert(at, format!(", pgretry_kept_{number} "));
+            match self.source {
+                Source::Selected { items_end, names_end } => {
+                    for at in [items_end, names_end] {
+                        edits.insert(at, format!(", pgretry_kept_{number} "));
+                    }
                 }
+                Source::Arrays(end) => {
+                    edits.insert(end, format!(", ARRAY[{}]", column.constants.join(", ")));
+                }
+                Source::DefaultValues(_) | Source::Values => {}
             }
         }
     }

@@ -4,7 +4,7 @@ use pgretry::Witness;
 use pgretry::proxy::{Config, Keep, Proxy};
 use pgretry_lab::{Cluster, Relay, Replication};
 
-use super::support::{KEPT, Shown, check, in_each_protocol, trigger};
+use super::support::{KEPT, Shown, check, in_each_protocol, replayed, trigger};
 use crate::client::Client;
 use crate::rig::{Judge, Rig, config, start};
 
@@ -178,4 +178,16 @@ async fn a_value_that_looks_like_sql_is_never_sent() {
     let cases: Vec<_> = schemas.iter().map(|sql| (&sql[..], INSERT, "odd_value")).collect();
     check(&rig, &cases).await;
     assert!(!rig.relay.statements().iter().any(|sql| sql.contains("injected")));
+}
+
+#[tokio::test]
+async fn a_row_that_the_client_has_not_seen_is_not_left_without_a_key() {
+    let rig = Rig::new().await;
+    let insert =
+        "P INSERT INTO o (v) SELECT * FROM UNNEST('{1,2}'::int[]) RETURNING id | B | E 1 | S";
+    for (constraint, wanted) in [("", "shape"), ("NOT NULL", "rejected")] {
+        let columns = format!("id uuid DEFAULT gen_random_uuid() {constraint}, v int");
+        rig.judge.run(&format!("DROP TABLE IF EXISTS o; CREATE TABLE o ({columns})")).await;
+        assert_eq!(replayed(&rig, insert, "SELECT v FROM o").await, wanted);
+    }
 }

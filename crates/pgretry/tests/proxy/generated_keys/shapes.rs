@@ -39,6 +39,12 @@ async fn each_plain_form_is_kept_and_any_other_says_why_not() {
         ("INSERT INTO o VALUES (DEFAULT, 'a'), (77, 'b'), (default, 'c') RETURNING id", KEPT),
         ("insert into public.o as x(v,id)values('),(',DEFAULT)returning x.id; -- why", KEPT),
         (by_sqlalchemy, KEPT),
+        (
+            "INSERT INTO o (v) SELECT * FROM UNNEST(('{a,b}'::text[])::varchar(9)[]) RETURNING id",
+            KEPT,
+        ),
+        ("INSERT INTO o (v) SELECT * FROM UNNEST(ARRAY(SELECT 'a')) RETURNING id", "shape"),
+        ("INSERT INTO o (v) SELECT * FROM UNNEST(array_fill(1, '{2}')) RETURNING id", "shape"),
         ("INSERT INTO o VALUES (5) RETURNING id", KEPT),
         ("INSERT INTO o (v) VALUES ('a') ON CONFLICT DO NOTHING RETURNING id", "shape"),
         ("WITH x AS (INSERT INTO o DEFAULT VALUES RETURNING id) TABLE x", "shape"),
