@@ -7,6 +7,7 @@ mod key;
 mod key_record;
 mod key_routines;
 mod key_text;
+mod later;
 pub(crate) mod ledger;
 pub(crate) mod xid;
 
@@ -14,3 +15,4 @@ pub(crate) use attempt::{AttemptWitness, Claimed};
 pub(crate) use doubt::Doubt;
 pub(crate) use key::Claim;
 pub use key_record::KeyRecord;
+pub(crate) use later::{hand_over, settle_later};

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use imports::{Module, Uses};
 
 /// Each may use only those before it.
-const LAYERS: [&str; 17] = [
+const LAYERS: &[&str] = &[
     "plumbing",
     "ticket",
     "error",
@@ -23,6 +23,7 @@ const LAYERS: [&str; 17] = [
     "options",
     "db",
     "key_lookup",
+    "settling",
     "builder",
     "drivers",
     "proxy",
