@@ -101,18 +101,14 @@ impl Command {
 
 fn main() -> ExitCode {
     let cli = arguments::parse::<Cli>(&std::env::args_os().collect::<Vec<_>>());
-    // Each thread costs address space, and only these commands have work for several.
-    let mut builder = runtime::Builder::new_current_thread();
-    if matches!(
-        cli,
-        Ok(Cli {
-            command: Command::Drill(_) | Command::Proxy(_) | Command::Run(_) | Command::Relay(_),
-            ..
-        })
-    ) {
-        builder = runtime::Builder::new_multi_thread();
+    // Each thread costs address space, and only the proxy has work for every core.
+    let mut builder = runtime::Builder::new_multi_thread();
+    match cli.as_ref().map(|cli| &cli.command) {
+        Ok(Command::Proxy(_) | Command::Run(_)) => {}
+        Ok(Command::Drill(_) | Command::Relay(_)) => _ = builder.worker_threads(2),
+        _ => builder = runtime::Builder::new_current_thread(),
     }
-    let runtime = match builder.worker_threads(2).enable_all().build() {
+    let runtime = match builder.enable_all().build() {
         Ok(runtime) => runtime,
         Err(error) => {
             drop(clap::Error::from(error).print());

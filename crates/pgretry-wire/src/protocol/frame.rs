@@ -7,8 +7,11 @@ use bytes::{BufMut, Bytes, BytesMut};
 /// The type byte and the length.
 const HEADER: usize = 5;
 
-/// A buffer that has grown past this is given back once it is empty.
+/// The measure for how much is held back, or let pile up, before the other side must catch up.
 pub(crate) const SMALL_BUFFER: usize = 64 << 10;
+
+/// A session that waits for its client keeps no empty buffer of this size, since thousands may wait.
+const KEPT_WHILE_IDLE: usize = 2 << 10;
 
 /// PostgreSQL's own limits on a message's length.
 const LONGEST: usize = (1 << 30) - 1;
@@ -84,6 +87,11 @@ impl Frame {
         Self { bytes: bytes.freeze(), missing: 0 }
     }
 
+    /// A whole message, as it travels.
+    pub(super) fn constant(bytes: &'static [u8]) -> Self {
+        Self { bytes: Bytes::from_static(bytes), missing: 0 }
+    }
+
     /// The type byte.
     pub fn tag(&self) -> u8 {
         self.bytes[0]
@@ -125,19 +133,17 @@ pub struct Framer {
     sender: Sender,
     buffer: BytesMut,
     missing: usize,
-    has_grown: bool,
 }
 
 impl Framer {
     /// Starts at a message's first byte.
     pub fn new(sender: Sender) -> Self {
-        Self { sender, buffer: BytesMut::new(), missing: 0, has_grown: false }
+        Self { sender, buffer: BytesMut::new(), missing: 0 }
     }
 
     /// Adds bytes that have arrived.
     pub fn feed(&mut self, bytes: &[u8]) {
         self.buffer.extend_from_slice(bytes);
-        self.has_grown |= self.buffer.len() > SMALL_BUFFER;
     }
 
     /// The bytes that have not been taken.
@@ -183,11 +189,18 @@ impl Framer {
     }
 
     fn split(&mut self, length: usize) -> Bytes {
-        let bytes = self.buffer.split_to(length).freeze();
-        if self.buffer.is_empty() && std::mem::take(&mut self.has_grown) {
-            self.buffer = BytesMut::new();
-        }
-        bytes
+        self.buffer.split_to(length).freeze()
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        shrink_if_empty(&mut self.buffer);
+    }
+}
+
+pub(crate) fn shrink_if_empty(buffer: &mut BytesMut) {
+    // Reclaiming succeeds only if the allocation has grown to this size.
+    if buffer.is_empty() && buffer.try_reclaim(KEPT_WHILE_IDLE) {
+        *buffer = BytesMut::new();
     }
 }
 

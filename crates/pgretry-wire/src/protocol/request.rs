@@ -171,11 +171,11 @@ pub(crate) fn close(target: Target<'_>) -> Frame {
 }
 
 pub(crate) fn sync() -> Frame {
-    Frame::new(b'S', &[])
+    Frame::constant(b"S\0\0\0\x04")
 }
 
 pub(crate) fn flush() -> Frame {
-    Frame::new(b'H', &[])
+    Frame::constant(b"H\0\0\0\x04")
 }
 
 pub(crate) fn copy_fail() -> Frame {

@@ -39,8 +39,7 @@ impl Session<'_> {
             self.send_end(&[], self.uncovered(Reason::Autocommit));
         } else {
             let (read_only, refusals) = (self.is_read_only(), self.transaction.refusals);
-            let user = self.outbox.parameter("session_authorization");
-            let is_another_user = user != self.parameter_at_login("session_authorization");
+            let is_another_user = self.outbox.parameters.meaning.is_another_user;
             self.need =
                 Some(Need::Witness(Terms { read_only, is_another_user, in_block, refusals }));
         }

@@ -8,7 +8,6 @@ use super::link::{OWN, Owner, Standing};
 use super::prepared::Prepared;
 use super::shown::{Inquiry, Shown};
 use super::state::Session;
-use super::text::strings;
 use crate::generated::catalog::{Table, table_sql};
 use crate::generated::plan::{Facts, Rewrite, Shape};
 use crate::generated::refusal::KeyRefusal;
@@ -172,7 +171,8 @@ impl Session<'_> {
             is_same_server: shown.server_changes == self.server_changes,
             keeps_times: self.options.keep == Keep::KeysAndTimes,
         };
-        let shape = Shape::read(sql, strings(&self.outbox)).ok_or(KeyRefusal::Shape)?;
+        let shape =
+            Shape::read(sql, self.outbox.parameters.meaning.strings).ok_or(KeyRefusal::Shape)?;
         shape.rewrite(&facts).map(Decision::Made)
     }
 
@@ -182,7 +182,10 @@ impl Session<'_> {
         let close = request::close(Target::Statement(OWN));
         let steps = match statement {
             Some(name) => vec![request::describe_statement(name)],
-            None if Statements::new(sql, strings(&self.outbox)).only().is_some() => {
+            None if Statements::new(sql, self.outbox.parameters.meaning.strings)
+                .only()
+                .is_some() =>
+            {
                 vec![
                     close.clone(),
                     request::parse(OWN, sql),

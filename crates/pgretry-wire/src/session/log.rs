@@ -8,6 +8,9 @@ use crate::protocol::frame::{Frame, Framer, Malformed, Piece, SMALL_BUFFER, Send
 /// What recording a request costs beyond its bytes.
 const OVERHEAD: usize = 64;
 
+/// Room for this many requests is kept from one transaction to the next.
+const USUAL_LENGTH: usize = 32;
+
 pub(super) struct Log<'h> {
     host: &'h dyn Host,
     limit: usize,
@@ -55,8 +58,10 @@ impl<'h> Log<'h> {
 
     pub(super) fn peek(&mut self) -> Result<Option<Piece>, Malformed> {
         if self.next.is_empty() {
-            self.next.extend(self.framer.take()?);
-            self.is_starved = self.next.is_empty();
+            let piece = self.framer.take()?;
+            self.is_starved = piece.is_none();
+            let Some(piece) = piece else { return Ok(None) };
+            self.next.push_back(piece);
         }
         Ok(self.next.front().cloned())
     }
@@ -129,10 +134,17 @@ impl<'h> Log<'h> {
 
     /// Starts a new transaction.
     pub(super) fn clear(&mut self) {
-        self.stop_recording();
-        self.host.release(std::mem::take(&mut self.for_replies));
-        (self.recorded, self.size, self.taken) = (Some(Vec::new()), 0, 0);
-        self.next.shrink_to(self.next.len().max(16));
+        let mut recorded = self.recorded.take().unwrap_or_default();
+        recorded.clear();
+        recorded.shrink_to(USUAL_LENGTH);
+        self.host
+            .release(std::mem::take(&mut self.reserved) + std::mem::take(&mut self.for_replies));
+        (self.recorded, self.size, self.taken) = (Some(recorded), 0, 0);
+        self.next.shrink_to(self.next.len().max(USUAL_LENGTH));
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.framer.shrink();
     }
 }
 

@@ -16,7 +16,7 @@ use super::stand::Trouble;
 use super::state::{Break, Doing, Next, Recovery, Route, Session, Transaction};
 use super::verdict::Why;
 use super::work::Work;
-use crate::protocol::frame::{Frame, SMALL_BUFFER};
+use crate::protocol::frame::{Frame, SMALL_BUFFER, shrink_if_empty};
 use crate::protocol::reply::{self, Block, Severity};
 use crate::sql::traits::Traits;
 
@@ -26,12 +26,12 @@ impl<'h> Session<'h> {
     pub fn new(
         (host, policy): (&'h dyn Host, &'h Policy),
         options: Options,
-        server: Server,
+        mut server: Server,
         backend_key: &[u8],
         secret: u128,
     ) -> Self {
         let mut outbox = Outbox::new(secret);
-        server.parameters.iter().for_each(|status| outbox.set_parameter(status));
+        outbox.parameters.log_in(std::mem::take(&mut server.parameters), server.accepts_writes);
         let key = Frame::new(b'K', &[backend_key]);
         outbox.give_ready(&[key.bytes(), Block::Idle.ready_for_query()].concat());
         outbox.clear();
@@ -48,7 +48,7 @@ impl<'h> Session<'h> {
             has_discarded_sequences: false,
             restorable: Restorable::default(),
             pins: Traits::empty(),
-            transaction: Transaction::default(),
+            transaction: Transaction::new(Restorable::default(), Block::Idle),
             work: Work::default(),
             recovery: None,
             last_loss: Trouble::Lost,
@@ -122,22 +122,26 @@ impl<'h> Session<'h> {
     /// Does all that can be done now, and says what is needed to go on.
     pub fn advance(&mut self) -> Option<Need> {
         while !self.is_over && self.need.is_none() {
-            let now = self.host.now();
-            if self.server_is_due().is_some_and(|due| now >= due) {
-                self.lose(Trouble::TimedOut);
-            } else if self.replay_is_due().is_some_and(|at| now >= at) {
-                self.wants_interrupt = !self.link.expected.is_empty();
-                self.give_up(Why::Stopped);
-            }
+            self.check_time_limits();
             self.mend_link();
             self.notice_progress();
             if self.is_pinned() && !self.has_server() && self.recovery.is_none() {
                 self.close(Some(&self.pinned_error()));
-            } else if !self.recover(now) && !self.attempt(Self::forward) {
+            } else if !self.recover() && !self.attempt(Self::forward) {
                 break;
             }
         }
         self.need.take()
+    }
+
+    fn check_time_limits(&mut self) {
+        let has_come = |time: Option<Duration>| time.is_some_and(|time| self.host.now() >= time);
+        if has_come(self.server_is_due()) {
+            self.lose(Trouble::TimedOut);
+        } else if has_come(self.replay_is_due()) {
+            self.wants_interrupt = !self.link.expected.is_empty();
+            self.give_up(Why::Stopped);
+        }
     }
 
     fn attempt(&mut self, step: fn(&mut Self) -> Result<bool, Break>) -> bool {
@@ -255,18 +259,26 @@ impl<'h> Session<'h> {
     /// Reports that this much of [`for_client`](Self::for_client) has been written.
     pub fn wrote_to_client(&mut self, length: usize) {
         consume(&mut self.outbox.ready, length);
+        if self.link.expected.is_empty() && self.outbox.ready.is_empty() {
+            self.give_memory_back();
+        }
     }
 
     /// Reports that this much of [`for_server`](Self::for_server) has been written.
     pub fn wrote_to_server(&mut self, length: usize) {
         consume(&mut self.link.output, length);
     }
+
+    /// The client has all its answers, and may stay silent for long.
+    fn give_memory_back(&mut self) {
+        shrink_if_empty(&mut self.outbox.ready);
+        shrink_if_empty(&mut self.link.output);
+        self.link.input.shrink();
+        self.link.expected.shrink_to(16);
+        self.log.shrink();
+    }
 }
 
 fn consume(buffer: &mut BytesMut, length: usize) {
     buffer.advance(length.min(buffer.len()));
-    // Reclaiming succeeds only if the allocation has grown to this size.
-    if buffer.is_empty() && buffer.try_reclaim(2 * SMALL_BUFFER) {
-        *buffer = BytesMut::new();
-    }
 }

@@ -8,6 +8,7 @@
 //! acts on a failure, `keeping` keeps generated keys in a replay, `verdict` answers in the server's
 //! place, and `machine` is the face that a driver sees.
 
+mod by_name;
 mod commit;
 pub(crate) mod host;
 mod keeping;
@@ -15,6 +16,7 @@ mod link;
 mod log;
 mod machine;
 mod outbox;
+mod parameters;
 mod prepared;
 pub(crate) mod reason;
 mod recovery;

@@ -5,8 +5,8 @@ use std::hash::Hasher;
 use bytes::BytesMut;
 use siphasher::sip128::{Hasher128, SipHasher13};
 
-use crate::protocol::frame::{Frame, SMALL_BUFFER};
-use crate::protocol::reply;
+use super::parameters::Parameters;
+use crate::protocol::frame::{SMALL_BUFFER, shrink_if_empty};
 
 /// Replies are held back up to this many bytes.
 const MOST_HELD: usize = SMALL_BUFFER;
@@ -49,8 +49,7 @@ pub(super) struct Outbox {
     notices_met: usize,
     /// The client has the start of a message and not its end.
     pub(super) is_inside_message: bool,
-    /// Each parameter's latest status, and the one that the client has.
-    parameters: Vec<(Frame, Option<Frame>)>,
+    pub(super) parameters: Parameters,
 }
 
 impl Outbox {
@@ -67,7 +66,7 @@ impl Outbox {
             notices_given: 0,
             notices_met: 0,
             is_inside_message: false,
-            parameters: Vec::new(),
+            parameters: Parameters::default(),
         }
     }
 
@@ -123,12 +122,7 @@ impl Outbox {
 
     pub(super) fn give_ready(&mut self, bytes: &[u8]) {
         self.release();
-        for (latest, given) in &mut self.parameters {
-            if given.as_ref() != Some(latest) {
-                self.ready.extend_from_slice(latest.bytes());
-                *given = Some(latest.clone());
-            }
-        }
+        self.parameters.write_news(&mut self.ready);
         self.held.extend_from_slice(bytes);
         self.release();
         if self.digests {
@@ -137,6 +131,9 @@ impl Outbox {
     }
 
     pub(super) fn release(&mut self) {
+        if self.held.is_empty() {
+            return;
+        }
         if self.digests {
             self.given.add(&self.held);
         }
@@ -177,21 +174,10 @@ impl Outbox {
     /// Starts a new transaction.
     pub(super) fn clear(&mut self) {
         self.release();
-        (self.given, self.marks, self.replay) = (self.empty.clone(), Vec::new(), None);
+        shrink_if_empty(&mut self.held);
+        self.marks.clear();
+        self.marks.shrink_to(16);
+        (self.given, self.replay) = (self.empty.clone(), None);
         (self.notices_given, self.notices_met, self.digests) = (0, 0, true);
-    }
-
-    /// Takes a ParameterStatus. The client hears of a change before its next ReadyForQuery.
-    pub(super) fn set_parameter(&mut self, status: &Frame) {
-        let name = |frame| reply::parameter(frame).map(|(name, _)| name);
-        match self.parameters.iter().position(|(other, _)| name(other) == name(status)) {
-            Some(at) => self.parameters[at].0 = status.detached(),
-            None => self.parameters.push((status.detached(), None)),
-        }
-    }
-
-    pub(super) fn parameter(&self, wanted: &str) -> Option<&[u8]> {
-        let mut all = self.parameters.iter().filter_map(|(latest, _)| reply::parameter(latest));
-        all.find(|(name, _)| *name == wanted.as_bytes()).map(|(_, value)| value)
     }
 }

@@ -205,8 +205,9 @@ impl Session<'_> {
     }
 
     /// Takes the recovery's next step. Returns whether there was one.
-    pub(super) fn recover(&mut self, now: Duration) -> bool {
+    pub(super) fn recover(&mut self) -> bool {
         let Some(recovery) = &self.recovery else { return false };
+        let now = self.host.now();
         match recovery.doing {
             Doing::Deciding => {}
             Doing::SleepingUntil(until) if now >= until => {}
@@ -262,7 +263,7 @@ impl Session<'_> {
         self.log.rewind();
         self.outbox.rewind();
         self.transaction.keys.rewind(self.outbox.length());
-        self.work = Work::default().followed_in(self.transaction.opening);
+        self.work = Work::at(self.transaction.opening);
         self.next.inquiry = None;
         self.restorable = self.transaction.start.clone();
         if let Ok(Some(Piece::Start(first))) = self.log.peek()
@@ -284,7 +285,7 @@ impl Session<'_> {
     }
 
     /// Answers [`Need::Connect`].
-    pub fn connected(&mut self, server: Server) {
+    pub fn connected(&mut self, mut server: Server) {
         let was_killed = self.recovery.as_ref().is_some_and(|recovery| {
             self.was_killed(&recovery.stand.trouble, server.node, server.started.as_deref())
         });
@@ -295,7 +296,9 @@ impl Session<'_> {
         let crashes_server = crashes.are_possible()
             && crashes.rule_out_another_run(server.node, server.recovery.as_deref());
         (recovery.doing, recovery.no_node) = (Doing::Restoring, None);
-        server.parameters.iter().for_each(|status| self.outbox.set_parameter(status));
+        self.outbox
+            .parameters
+            .log_in(std::mem::take(&mut server.parameters), server.accepts_writes);
         self.server_changes += u32::from(!server.has_run_since(&self.server));
         (self.link, self.server) = (Link::new(Standing::Clean), server);
         self.last_loss = Trouble::Lost;

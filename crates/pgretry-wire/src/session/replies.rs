@@ -3,6 +3,7 @@
 use pgretry_core::sqlstate::{IN_FAILED_SQL_TRANSACTION, READ_ONLY_SQL_TRANSACTION};
 use pgretry_core::{AtCommit, Cause, ServerError, Verdict};
 
+use super::by_name::ByName;
 use super::host::Event;
 use super::keeping::DISCARD_SEQUENCES;
 use super::link::{Owner, Standing};
@@ -54,7 +55,7 @@ impl Session<'_> {
             b'E' => self.error(frame),
             b'N' => self.notice(frame),
             b'S' if frame.is_whole() => {
-                self.outbox.set_parameter(frame);
+                self.outbox.parameters.set(frame);
                 Ok(())
             }
             b'S' | b'A' => {
@@ -228,7 +229,7 @@ impl Session<'_> {
         let work = &mut self.work;
         let was_in_block = work.block != Block::Idle;
         (work.block, work.shown_block) = (block, block);
-        work.parsed.clear();
+        work.parsed = ByName::default();
         if let Some(end) = work.end.take_if(|end| end.stage == Stage::Body) {
             if block == Block::Idle {
                 self.expose(Reason::CommitsInside);

@@ -189,7 +189,7 @@ impl Session<'_> {
                     frame.is_whole() && self.restorable.has_room(name, frame.bytes().len());
                 let prepared = Prepared::new(name, is_kept.then(|| frame.detached()), intent);
                 expected.changes.push_back((0, Change::Parse(prepared.clone())));
-                parsed = Some((name.to_vec(), prepared));
+                parsed = Some((name, prepared));
             }
             Request::Bind { portal, statement } => {
                 let mut intent = self.intent_of(Target::Statement(statement));
@@ -209,7 +209,7 @@ impl Session<'_> {
                         (rewritten, keys.skips_sequence) = (Some(frame), skips_sequence);
                     }
                 }
-                bound = Some((portal.to_vec(), Portal { intent, statement, has_run: false, keys }));
+                bound = Some((portal, Portal { intent, statement, has_run: false, keys }));
             }
             Request::Describe(target @ Target::Portal(name)) => {
                 expected.foreseen = ends(&self.intent_of(target)).then_some(b"n\0\0\0\x04");
@@ -224,7 +224,7 @@ impl Session<'_> {
                     Target::Statement(name) => {
                         expected.changes.push_back((0, Change::Close(name.into())));
                     }
-                    Target::Portal(name) => drop(self.work.portals.remove(name)),
+                    Target::Portal(name) => self.work.portals.remove(name),
                 }
             }
             _ => {}
@@ -233,8 +233,8 @@ impl Session<'_> {
         if self.link.standing == Standing::Lost && expected.foreseen.is_none() {
             return Ok(Turn::AfterReplies);
         }
-        self.work.parsed.extend(parsed);
-        self.work.portals.extend(bound);
+        parsed.into_iter().for_each(|(name, prepared)| self.work.parsed.insert(name, prepared));
+        bound.into_iter().for_each(|(name, portal)| self.work.portals.insert(name, portal));
         self.pass(rewritten.as_ref().unwrap_or(frame), expected);
         if rewritten.is_some() {
             // The portal keeps what it needs.
@@ -306,7 +306,8 @@ impl Session<'_> {
     fn read(&mut self, sql: Option<&[u8]>, visit: impl FnMut(Intent, usize)) -> bool {
         let asked = self.next.looked_up.len();
         let unknown = self.next.looked_up.clone();
-        let mut reader = Reader { host: self.host, parameters: &self.outbox, unknown };
+        let mut reader =
+            Reader { host: self.host, parameters: self.outbox.parameters.meaning, unknown };
         reader.read(sql, visit);
         let unknown = reader.unknown.split_off(asked);
         if !unknown.is_empty() && self.link.standing != Standing::Lost {

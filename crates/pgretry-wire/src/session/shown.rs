@@ -1,6 +1,6 @@
 //! The rows with generated keys that a transaction's client has been shown.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use crate::generated::catalog::Table;
 use crate::generated::refusal::KeyRefusal;
@@ -37,7 +37,7 @@ impl ShownKeys {
 /// What one replay has learnt.
 #[derive(Default)]
 pub(super) struct Keeping {
-    pub(super) tables: HashMap<u32, Table>,
+    pub(super) tables: BTreeMap<u32, Table>,
     /// What to blame if the replies up to the next ReadyForQuery differ, and on which table.
     pub(super) suspect: Option<(KeyRefusal, Vec<u8>)>,
 }

@@ -14,7 +14,7 @@ use super::shown::{Inquiry, ShownKeys};
 use super::stand::{Stand, Trouble};
 use super::work::{Sum, Work};
 use crate::protocol::frame::{Frame, Malformed};
-use crate::protocol::reply::{self, Block};
+use crate::protocol::reply::Block;
 use crate::sql::traits::Traits;
 
 /// One client's session, from its login on. It does no I/O.
@@ -61,7 +61,6 @@ pub struct Session<'h> {
 }
 
 /// What the attempts at one transaction share.
-#[derive(Default)]
 pub(super) struct Transaction {
     /// The session and the status before its first request.
     pub(super) start: Restorable,
@@ -77,6 +76,22 @@ pub(super) struct Transaction {
     /// The proxy's own error that has failed this block. It may have answered a request whose errors
     /// the driver ignores, as PDO does DEALLOCATE's, so it is repeated until the block ends.
     pub(super) own_error: Option<Frame>,
+}
+
+impl Transaction {
+    pub(super) fn new(start: Restorable, opening: Block) -> Self {
+        Self {
+            start,
+            opening,
+            refusals: 0,
+            is_read_only: false,
+            probed: None,
+            crashes: Crashes::default(),
+            keys: ShownKeys::default(),
+            is_read_in_doubt: false,
+            own_error: None,
+        }
+    }
 }
 
 /// From a failure until the client has its next answer.
@@ -178,12 +193,15 @@ pub(super) fn with_breaker<R>(
     result
 }
 
+fn unstarted_call(policy: &Policy, now: Duration, seed: u64) -> Call<'_> {
+    Call::new(policy, Plan::new(Effect::AtMostOnce), now, seed)
+}
+
 impl<'h> Session<'h> {
     /// A call whose first attempt is what the server has been sent.
     pub(super) fn new_call(&mut self) -> Call<'h> {
         self.seed = self.seed.wrapping_add(1);
-        let plan = Plan::new(Effect::AtMostOnce);
-        let mut call = Call::new(self.policy, plan, self.host.now(), self.seed);
+        let mut call = unstarted_call(self.policy, self.host.now(), self.seed);
         with_breaker(self.host, |now, breaker| call.start_unasked(now, breaker));
         call
     }
@@ -192,18 +210,8 @@ impl<'h> Session<'h> {
         self.time_limit = Some(self.host.now().saturating_add(limit));
     }
 
-    pub(super) fn parameter_at_login(&self, wanted: &str) -> Option<&[u8]> {
-        let mut all = self.server.parameters.iter().filter_map(reply::parameter);
-        all.find(|(name, _)| *name == wanted.as_bytes()).map(|(_, value)| value)
-    }
-
-    /// PgBouncer gives each client the parameters of its own first login, even after a promotion.
-    pub(super) fn reads_by_default(&self) -> bool {
-        let was_on = |name| self.parameter_at_login(name) == Some(b"on");
-        ["default_transaction_read_only", "in_hot_standby"].into_iter().any(|name| {
-            self.outbox.parameter(name) == Some(b"on")
-                && !(self.server.accepts_writes && was_on(name))
-        })
+    fn reads_by_default(&self) -> bool {
+        self.outbox.parameters.meaning.reads_by_default
     }
 
     pub(super) fn is_read_only(&self) -> bool {
@@ -272,8 +280,11 @@ impl<'h> Session<'h> {
     /// Ends a transaction that the server has seen through, and tells the breaker so.
     pub(super) fn complete_transaction(&mut self, block: Block, fate: Fate) {
         if self.recovery.is_none() {
-            let mut call = self.new_call();
-            with_breaker(self.host, |now, breaker| call.committed(now, breaker));
+            with_breaker(self.host, |now, breaker| {
+                let mut call = unstarted_call(self.policy, now, self.seed);
+                call.start_unasked(now, breaker);
+                call.committed(now, breaker);
+            });
         }
         self.recovered();
         if let Some(reason) = self.why_no_replay().filter(|_| self.work.exposed.is_none()) {
@@ -289,12 +300,10 @@ impl<'h> Session<'h> {
         self.host.note(Event::Ended { ran_sql, is_pinned: self.is_pinned() });
         // After an error of the proxy's own, the server's block is a new and empty one.
         let is_same_block = block == Block::Open || self.link.standing == Standing::InStep;
-        let empty = Work::default();
-        let next = if is_same_block { &self.work } else { &empty }.followed_in(block);
+        let next = if is_same_block { self.work.followed_in(block) } else { Work::at(block) };
         let ended = std::mem::replace(&mut self.work, next);
         self.keep_effects(ended, fate);
-        let start = self.restorable.clone();
-        self.transaction = Transaction { start, opening: block, ..Transaction::default() };
+        self.transaction = Transaction::new(self.restorable.clone(), block);
         self.log.clear();
         self.outbox.clear();
         self.is_cancelled = false;

@@ -3,24 +3,19 @@
 use std::collections::VecDeque;
 
 use super::host::Host;
-use super::outbox::Outbox;
+use super::parameters::Meaning;
 use super::restorable::{Change, Restorable};
 use crate::protocol::reply::Block;
 use crate::sql::intent::{Control, Intent};
-use crate::sql::lexer::Strings;
 use crate::sql::statements::Statements;
 use crate::sql::traits::Traits;
-
-/// In these, a byte inside a character can look like a backslash.
-const UNSAFE_ENCODINGS: [&[u8]; 7] =
-    [b"SJIS", b"SHIFT_JIS_2004", b"BIG5", b"GBK", b"UHC", b"GB18030", b"JOHAB"];
 
 /// The most routines of one request that the catalog is asked about.
 const MOST_LOOKED_UP: usize = 256;
 
 pub(super) struct Reader<'a> {
     pub(super) host: &'a dyn Host,
-    pub(super) parameters: &'a Outbox,
+    pub(super) parameters: Meaning,
     /// The routines that the catalog has been asked about, and then the others that the host did
     /// not know.
     pub(super) unknown: Vec<String>,
@@ -29,12 +24,11 @@ pub(super) struct Reader<'a> {
 impl Reader<'_> {
     /// Calls `visit` with each statement's intent and offset.
     pub(super) fn read(&mut self, sql: Option<&[u8]>, mut visit: impl FnMut(Intent, usize)) {
-        let encoding = self.parameters.parameter("client_encoding").unwrap_or_default();
-        let Some(sql) = sql.filter(|sql| sql.is_ascii() || !UNSAFE_ENCODINGS.contains(&encoding))
+        let Some(sql) = sql.filter(|sql| !self.parameters.has_unsafe_encoding || sql.is_ascii())
         else {
             return visit(Intent::unreadable(), 0);
         };
-        for statement in Statements::new(sql, strings(self.parameters)) {
+        for statement in Statements::new(sql, self.parameters.strings) {
             let intent = Intent::of(&statement, sql, &mut |name| self.routine(name));
             visit(intent, statement.first.start);
         }
@@ -47,14 +41,6 @@ impl Reader<'_> {
             }
             Traits::UNREAD_ROUTINE
         })
-    }
-}
-
-/// How the session reads a backslash.
-pub(super) fn strings(parameters: &Outbox) -> Strings {
-    match parameters.parameter("standard_conforming_strings") {
-        Some(b"off") => Strings::Escaped,
-        _ => Strings::Standard,
     }
 }
 

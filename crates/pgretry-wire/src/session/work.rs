@@ -1,8 +1,8 @@
 //! What is known of the open transaction.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::by_name::ByName;
 use super::link::KeyHandling;
 use super::prepared::Prepared;
 use super::reason::Reason;
@@ -81,9 +81,9 @@ pub(super) struct Work {
     pub(super) keeping: Keeping,
     /// The kinds of pin that it has let go of.
     pub(super) unpinned: Traits,
-    pub(super) portals: HashMap<Vec<u8>, Portal>,
+    pub(super) portals: ByName<Portal>,
     /// The statements that were parsed since the last Sync, whose replies may be outstanding.
-    pub(super) parsed: HashMap<Vec<u8>, Arc<Prepared>>,
+    pub(super) parsed: ByName<Arc<Prepared>>,
 }
 
 pub(super) struct Portal {
@@ -95,10 +95,14 @@ pub(super) struct Portal {
 }
 
 impl Work {
+    pub(super) fn at(block: Block) -> Self {
+        Self { block, shown_block: block, ..Self::default() }
+    }
+
     /// A block that is still open may hold any of this work, and is as read-only as it was.
     pub(super) fn followed_in(&self, block: Block) -> Self {
         let sum = if block == Block::Idle { Sum::default() } else { self.sum };
-        Self { block, shown_block: block, sum, ..Self::default() }
+        Self { sum, ..Self::at(block) }
     }
 }
 

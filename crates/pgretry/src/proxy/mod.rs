@@ -4,6 +4,7 @@
 //! with the library's own nodes, tables and witnesses.
 
 mod admission;
+mod alarm;
 mod answers;
 mod client;
 mod config;

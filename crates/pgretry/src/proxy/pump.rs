@@ -1,15 +1,18 @@
 //! Moving one session's bytes, and meeting its needs.
 
-use std::future::pending;
+use std::future::poll_fn;
 use std::io;
+use std::task::{Context, Poll};
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use pgretry_core::Answer;
-use pgretry_wire::{CommitPlan, Host, Need, Session};
+use pgretry_wire::{CommitPlan, Need, Session};
 use tokio::sync::{mpsc, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
+use super::alarm::Alarm;
 use super::connector::{Connected, Connector, describe};
 use super::evidence::{self, Evidence};
 use super::observer::Observer;
@@ -19,8 +22,6 @@ use super::upstream::Upstream;
 use crate::error::Fault;
 use crate::plumbing::lock;
 
-const READ_SIZE: usize = 32 << 10;
-
 /// The answer to a need.
 enum Met {
     Routines,
@@ -29,6 +30,22 @@ enum Met {
     NodeChecked(bool),
     PostmasterStarted(Option<String>),
     Connected(Box<Result<Connected, Fault>>),
+}
+
+/// Why the bytes have stopped moving.
+enum Halt {
+    Over,
+    Cancelled(Cancel),
+    /// The session wants its own request cancelled.
+    Interrupt,
+}
+
+/// What a session may wait for, besides its sockets.
+#[derive(Default)]
+struct Waits<'a> {
+    meeting: Option<BoxFuture<'a, Met>>,
+    alarm: Alarm,
+    is_stopping: bool,
 }
 
 pub(super) struct Pump<'a> {
@@ -47,61 +64,101 @@ impl<'a> Pump<'a> {
         cancels: &mut mpsc::Receiver<Cancel>,
         stopping: &mut watch::Receiver<bool>,
     ) -> io::Result<()> {
-        let (mut from_client, mut from_server) = (vec![0; READ_SIZE], vec![0; READ_SIZE]);
-        let mut meeting: Option<BoxFuture<'a, Met>> = None;
+        let mut waits = Waits::default();
+        // The set polls it only once it has been woken, which spares a lock that all sessions share.
+        let mut stop = FuturesUnordered::from_iter([stopping.wait_for(|is| *is).map(drop)]);
+        loop {
+            let moving = poll_fn(|cx| {
+                if let Poll::Ready(Some(cancel)) = cancels.poll_recv(cx) {
+                    return Poll::Ready(Ok(Halt::Cancelled(cancel)));
+                }
+                waits.is_stopping |= stop.poll_next_unpin(cx).is_ready();
+                self.poll_session(cx, client, &mut waits)
+            });
+            match moving.await? {
+                Halt::Over => return Ok(()),
+                Halt::Cancelled(cancel) => Box::pin(self.cancel(cancel)).await,
+                Halt::Interrupt => Box::pin(self.interrupt()).await,
+            }
+        }
+    }
+
+    fn poll_session(
+        &mut self,
+        cx: &mut Context<'_>,
+        client: &Stream,
+        waits: &mut Waits<'a>,
+    ) -> Poll<io::Result<Halt>> {
         loop {
             // The session waits for one need at a time, so a new one replaces the last.
             while let Some(need) = self.session.advance() {
-                let mut future = self.meet(need);
-                meeting = match (&mut future).now_or_never() {
-                    Some(met) => {
-                        self.answer(met);
-                        None
-                    }
-                    None => Some(future),
-                };
+                waits.meeting = Some(self.meet(need));
+                self.hear(cx, &mut waits.meeting);
             }
             if self.session.take_interrupt() {
-                self.interrupt().await;
+                return Poll::Ready(Ok(Halt::Interrupt));
             }
-            let session = &mut self.session;
+            let session = &self.session;
             self.upstream.take_if(|_| !session.has_server());
-            if session.is_over() || (session.is_idle() && *stopping.borrow()) {
-                return Ok(());
+            if session.is_over() || (waits.is_stopping && session.is_idle()) {
+                return Poll::Ready(Ok(Halt::Over));
             }
-            let server = self.upstream.as_ref().map(|upstream| &upstream.stream);
-            let (for_client, for_server) = (session.for_client(), session.for_server());
-            let pause = session.deadline().map(|at| at.saturating_sub(self.observer.now()));
-            let reader = server.filter(|_| session.wants_server_bytes());
-            let reads_client = session.wants_client_bytes();
-            tokio::select! {
-                biased;
-                Some(cancel) = cancels.recv() => self.cancel(cancel).await,
-                met = or_never(meeting.as_mut()) => {
-                    meeting = None;
-                    self.answer(met);
-                }
-                written = client.write(for_client) => {
-                    session.wrote_to_client(written?);
-                }
-                written = or_never(server.map(|to| to.write(for_server))) => {
-                    // What the server said before it closed is still to be read.
-                    session.wrote_to_server(written.unwrap_or(usize::MAX));
-                }
-                read = client.read(&mut from_client), if reads_client => match read? {
-                    0 => session.client_closed(),
-                    length => session.client_sent(&from_client[..length]),
-                },
-                read = or_never(reader.map(|from| from.read(&mut from_server))) => {
-                    match read {
-                        Ok(0) | Err(_) => session.server_closed(),
-                        Ok(length) => session.server_sent(&from_server[..length]),
-                    }
-                }
-                () = or_never(pause.map(sleep)) => {}
-                Ok(()) = stopping.changed() => {}
+            let has_moved = self.hear(cx, &mut waits.meeting)
+                || self.move_bytes(cx, client)?
+                || self
+                    .session
+                    .deadline()
+                    .is_some_and(|at| waits.alarm.rings(cx, at, self.observer));
+            if !has_moved {
+                return Poll::Pending;
             }
         }
+    }
+
+    /// Returns whether the need has been met.
+    fn hear(&mut self, cx: &mut Context<'_>, meeting: &mut Option<BoxFuture<'a, Met>>) -> bool {
+        let Some(Poll::Ready(met)) = meeting.as_mut().map(|future| future.poll_unpin(cx)) else {
+            return false;
+        };
+        *meeting = None;
+        self.answer(met);
+        true
+    }
+
+    /// Makes the first write or read that can be made, and returns whether there was one.
+    fn move_bytes(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
+        let session = &mut self.session;
+        let server = self.upstream.as_ref().map(|upstream| &upstream.stream);
+        if let Poll::Ready(written) = client.poll_write(cx, session.for_client())? {
+            session.wrote_to_client(written);
+            return Ok(true);
+        }
+        if let Some(Poll::Ready(written)) = server.map(|to| to.poll_write(cx, session.for_server()))
+        {
+            // What the server said before it closed is still to be read.
+            session.wrote_to_server(written.unwrap_or(usize::MAX));
+            return Ok(true);
+        }
+        if session.wants_client_bytes() {
+            let take = |bytes: &[u8]| match bytes {
+                [] => session.client_closed(),
+                _ => session.client_sent(bytes),
+            };
+            if client.poll_lend(cx, take)?.is_ready() {
+                return Ok(true);
+            }
+        }
+        let Some(server) = server.filter(|_| session.wants_server_bytes()) else {
+            return Ok(false);
+        };
+        let read = server.poll_lend(cx, |bytes| match bytes {
+            [] => session.server_closed(),
+            _ => session.server_sent(bytes),
+        });
+        if let Poll::Ready(Err(_)) = read {
+            session.server_closed();
+        }
+        Ok(read.is_ready())
     }
 
     async fn cancel(&mut self, _acknowledged_on_drop: Cancel) {
@@ -167,12 +224,5 @@ impl<'a> Pump<'a> {
                 Err(fault) => session.not_connected(fault.cause(), describe(&fault)),
             },
         }
-    }
-}
-
-async fn or_never<F: Future>(future: Option<F>) -> F::Output {
-    match future {
-        Some(future) => future.await,
-        None => pending().await,
     }
 }

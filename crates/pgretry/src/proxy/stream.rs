@@ -1,15 +1,19 @@
 //! A connection of either side, with or without TLS.
 
+use std::cell::RefCell;
 use std::future::{pending, poll_fn};
 use std::io;
 use std::pin::Pin;
 use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, empty, join, split};
 use tokio::task::coop::unconstrained;
 
 use crate::plumbing::lock;
+
+const READ_SIZE: usize = 32 << 10;
 
 pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
@@ -32,12 +36,33 @@ impl Stream {
     }
 
     /// A peer that hangs up without ending its TLS session has closed like any other.
-    pub(super) async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+    pub(super) fn poll_read(
+        &self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
         let mut buffer = ReadBuf::new(buffer);
-        match poll_fn(|cx| lock(&self.0).as_mut().poll_read(cx, &mut buffer)).await {
+        lock(&self.0).as_mut().poll_read(cx, &mut buffer).map(|read| match read {
             Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
             _ => Ok(buffer.filled().len()),
-        }
+        })
+    }
+
+    pub(super) async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        poll_fn(|cx| self.poll_read(cx, buffer)).await
+    }
+
+    /// Lends what has come, which is nothing if the peer has closed. The buffer is the thread's, so
+    /// that a connection that waits holds none.
+    pub(super) fn poll_lend(
+        &self,
+        cx: &mut Context<'_>,
+        take: impl FnOnce(&[u8]),
+    ) -> Poll<io::Result<()>> {
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_SIZE]));
+        BUFFER.with_borrow_mut(|buffer| {
+            self.poll_read(cx, buffer).map_ok(|length| take(&buffer[..length]))
+        })
     }
 
     /// Returns once the peer has hung up. If it sends more first, that is kept, and this never returns.
@@ -50,14 +75,19 @@ impl Stream {
         }
     }
 
-    /// Writes some of `bytes`. Given none, it sends what TLS still holds, and never returns.
-    pub(super) async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+    /// Writes some of `bytes`. Given none, it sends what TLS still holds, and is never ready.
+    pub(super) fn poll_write(&self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let mut io = lock(&self.0);
         if bytes.is_empty() {
             // A read finds the same failure.
-            drop(self.flush().await);
-            return pending().await;
+            drop(io.as_mut().poll_flush(cx));
+            return Poll::Pending;
         }
-        poll_fn(|cx| lock(&self.0).as_mut().poll_write(cx, bytes)).await
+        io.as_mut().poll_write(cx, bytes)
+    }
+
+    async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        poll_fn(|cx| self.poll_write(cx, bytes)).await
     }
 
     pub(super) fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use metrics::{counter, describe_counter, describe_gauge, gauge};
+use metrics::{Counter, counter, describe_counter, describe_gauge, gauge};
 use pgretry_wire::Reason;
 
 use crate::plumbing::lock;
@@ -46,8 +46,9 @@ pub(super) enum Trouble {
     CommitInDoubt,
 }
 
-#[derive(Default)]
 pub(super) struct Counts {
+    /// Kept, since nearly every transaction counts here.
+    fully_protected: Counter,
     pub(super) tally: Mutex<Tally>,
     pub(super) unprotected: Mutex<Vec<(Reason, u64)>>,
 }
@@ -69,7 +70,8 @@ impl Counts {
         for result in ["accepted", "failed", "too_many"] {
             counter!(LOGINS, "result" => result).increment(0);
         }
-        Self::default()
+        let fully_protected = counter!(TRANSACTIONS, "protection" => "full");
+        Self { fully_protected, tally: Mutex::default(), unprotected: Mutex::default() }
     }
 
     pub(super) fn measure(clients: usize, replay_bytes: usize) {
@@ -90,7 +92,7 @@ impl Counts {
     pub(super) fn transaction(&self, unprotected: Option<Reason>) {
         lock(&self.tally).transactions += 1;
         let Some(reason) = unprotected else {
-            return counter!(TRANSACTIONS, "protection" => "full").increment(1);
+            return self.fully_protected.increment(1);
         };
         counter!(TRANSACTIONS, "protection" => reason.as_str()).increment(1);
         let mut reasons = lock(&self.unprotected);

@@ -1,5 +1,6 @@
 //! A connection to a server: logging in, and running pgretry's own SQL on it.
 
+use std::future::poll_fn;
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -149,15 +150,20 @@ impl Upstream {
 
     /// The next message. Of a long one it gives only the start.
     async fn next(&mut self) -> Result<Frame, Fault> {
-        let mut buffer = vec![0; 8 << 10];
         loop {
             match self.framer.take().map_err(|why| Fault::new(FaultKind::Lost).because(why))? {
                 Some(Piece::Start(frame)) => return Ok(frame),
                 Some(Piece::More(_)) => {}
-                None => match self.stream.read(&mut buffer).await.map_err(lost)? {
-                    0 => return Err(lost(io::ErrorKind::UnexpectedEof.into())),
-                    length => self.framer.feed(&buffer[..length]),
-                },
+                None => {
+                    let (had, Self { stream, framer, .. }) =
+                        (self.framer.unread().len(), &mut *self);
+                    poll_fn(|cx| stream.poll_lend(cx, |bytes| framer.feed(bytes)))
+                        .await
+                        .map_err(lost)?;
+                    if framer.unread().len() == had {
+                        return Err(lost(io::ErrorKind::UnexpectedEof.into()));
+                    }
+                }
             }
         }
     }
