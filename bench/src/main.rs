@@ -17,9 +17,11 @@ mod table;
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::ctrl_c;
+use tokio::signal::unix::{SignalKind, signal};
 
 use self::chart::Section;
 use self::table::Table;
@@ -105,11 +107,22 @@ async fn main() -> Result<()> {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
 
+    // A signal drops the run, which ends the programs that it started.
+    let mut terminated = signal(SignalKind::terminate())?;
+    tokio::select! {
+        biased;
+        _ = ctrl_c() => bail!("interrupted"),
+        _ = terminated.recv() => bail!("terminated"),
+        ended = run_parts(&args) => ended,
+    }
+}
+
+async fn run_parts(args: &Args) -> Result<()> {
     let mut failed = Vec::new();
     for part in &args.parts {
         let started = Instant::now();
         // The other parts are worth having even so.
-        let tables = part.run(&args).await.unwrap_or_else(|error| {
+        let tables = part.run(args).await.unwrap_or_else(|error| {
             eprintln!("{part:?} failed: {error:#}");
             failed.push(part);
             Vec::new()

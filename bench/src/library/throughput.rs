@@ -17,8 +17,8 @@ pub async fn run(fsync: bool, length: Length, filter: &Filter) -> Result<Vec<Tab
     let mut table = Table::new(TABLE, "Driver ×callers");
     for link in filter.links() {
         let (place, url, schedule) = match link {
-            Link::Loopback => ("Loopback", stage.server.url(), length.or(45, 40)),
-            Link::Distant => ("1 ms away", stage.relay.url(), length.or(15, 160)),
+            Link::Loopback => ("Loopback", stage.server.url(), length.or(61, 40)),
+            Link::Distant => ("1 ms away", stage.relay.url(), length.or(19, 160)),
         };
         for driver in filter.drivers() {
             for load in filter.loads() {

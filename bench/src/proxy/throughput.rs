@@ -93,7 +93,7 @@ impl Bench<'_> {
         let again = Route { kind: Kind::Again, ..routes[base] };
         let mut routes = routes.to_vec();
         routes.extend(self.filter.goes_through(Kind::Again).then_some(again));
-        let schedule = self.length.or(17, 300);
+        let schedule = self.length.or(21, 300);
         let lap = async |route: &Route| {
             let running = self.load(script, CLIENTS).start(route.port).await?;
             let sides = [Some(running.processes()), route.proxy, Some(self.server.processes)];
