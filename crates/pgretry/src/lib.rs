@@ -66,12 +66,14 @@ mod db;
 mod drivers;
 mod error;
 mod inspect;
+mod key_lookup;
 mod options;
 mod plumbing;
 #[cfg(feature = "proxy")]
 #[doc(hidden)]
 pub mod proxy;
 mod settings;
+mod settling;
 mod sql;
 mod telemetry;
 mod ticket;
@@ -79,19 +81,20 @@ mod witness;
 
 pub use builder::Builder;
 pub use call::{ConnFn, Driver, Keyed, Tx, TxFn};
-pub use database::install_sql;
+pub use database::{grant_sql, install_sql};
 pub use db::Db;
-pub use error::{AsError, ConfigError, Error, Failure, FailureKind};
+pub use error::{AsError, ConfigError, Error, Failure, FailureKind, Settlement};
 pub use inspect::NodeReport;
 pub use options::Options;
 #[doc(inline)]
 pub use pgretry_core::{
     AtCommit, BreakerState, Cause, Class, CustomRule, Engine, Limits, Outcome, Policy,
-    PolicyBuilder, PolicyError, Rule, ServerError, Verdict,
+    PolicyBuilder, PolicyError, Rule, ServerError, Verdict, WhyUnknown,
 };
 pub use settings::{Isolation, Witness};
 pub use telemetry::Event;
 pub use ticket::{ParseTicketError, Ticket};
+pub use witness::KeyRecord;
 
 /// Has the tests compile the manual's examples.
 #[cfg(doctest)]

@@ -4,11 +4,15 @@ mod attempt;
 pub(crate) mod camo;
 mod doubt;
 mod key;
+mod key_record;
 mod key_routines;
 mod key_text;
+mod later;
 pub(crate) mod ledger;
 pub(crate) mod xid;
 
 pub(crate) use attempt::{AttemptWitness, Claimed};
 pub(crate) use doubt::Doubt;
 pub(crate) use key::Claim;
+pub use key_record::KeyRecord;
+pub(crate) use later::{hand_over, settle_later};
