@@ -14,6 +14,7 @@ pub const IN_FAILED_SQL_TRANSACTION: &str = "25P02";
 pub const INVALID_SQL_STATEMENT_NAME: &str = "26000";
 pub const INVALID_AUTHORIZATION: &str = "28000";
 pub const INVALID_PASSWORD: &str = "28P01";
+pub const NO_SUCH_SAVEPOINT: &str = "3B001";
 pub const INVALID_SCHEMA_NAME: &str = "3F000";
 pub const SERIALIZATION_FAILURE: &str = "40001";
 pub const DEADLOCK_DETECTED: &str = "40P01";

@@ -1,6 +1,7 @@
 //! What one attempt works with, and the steps that all verbs share.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pgretry_core::{Crashes, Effect, Engine, Phase, sqlstate};
@@ -77,6 +78,9 @@ impl<'a> Attempt<'a> {
         let route = self.find_route().await?;
         let info = self.database.info(route.node).await?;
         self.note_engine(&info);
+        if self.spec.settings.locals.role.is_some() || self.cluster.choices.locals.role.is_some() {
+            self.database.has_tenants.store(true, Relaxed);
+        }
         Ok((route, info))
     }
 

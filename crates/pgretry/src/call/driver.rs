@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 
 use crate::error::Fault;
-use crate::sql::{Begin, Session, Source, Sql, Step};
+use crate::sql::{Begin, Prelude, Session, Source, Sql, Step};
 
 pub(crate) type Reach<D> =
     for<'a, 'c> fn(&'a mut <D as Driver>::Open<'c>) -> &'a mut <D as Driver>::Connection;
@@ -76,7 +76,7 @@ pub trait Driver: Source + Clone {
     /// Sends `prelude` and COMMIT as one message, or COMMIT alone. After a server's error, the
     /// transaction is rolled back before the connection's next statement.
     #[doc(hidden)]
-    fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()>;
+    fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()>;
     /// May fail with 25P01, if the transaction had already ended.
     #[doc(hidden)]
     fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()>;

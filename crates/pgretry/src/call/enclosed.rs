@@ -9,7 +9,7 @@ use super::{ConnJob, Driver, Ended, Reach, Run, Tx, TxJob, refuse, transaction};
 use crate::database::Database;
 use crate::error::{Fault, FaultKind};
 use crate::settings::Spec;
-use crate::sql::{Begin, Session, Source, Sql, Step, Usage};
+use crate::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
 
 pub(super) async fn in_transaction<D: Driver>(
     database: &Arc<Database>,
@@ -88,10 +88,9 @@ impl<D: Driver> Driver for ByText<D> {
         open.sql()
     }
 
-    fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
+    fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
         Box::pin(async move {
-            let sql = prelude.map_or("COMMIT".into(), |prelude| prelude + "; COMMIT");
-            let result = open.sql().batch(&sql).await;
+            let result = Prelude::commit(prelude, open.sql()).await;
             if result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
                 // If this fails too, so does the ping that follows.
                 let _ = open.sql().batch("ROLLBACK").await;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use pgretry_core::{Outcome, sqlstate};
+use pgretry_core::{Outcome, Phase, sqlstate};
 
 use super::{Attempt, Driver, Ended, Replay, TxJob, Work, attempt_transaction, run};
 use crate::cluster::{AdminConn, Route};
@@ -49,16 +49,26 @@ impl<D: Driver, J: TxJob<D> + Replay> Work for KeyedWork<'_, D, J> {
         Box::pin(async move {
             let (route, info) = attempt.find_route_and_info().await?;
             let scope = attempt.spec.settings.commit_scope.as_deref();
-            let witness = AttemptWitness::key(
-                attempt.database,
-                &info,
-                &self.claim,
-                scope,
-                D::BEGINS_IN_ONE_MESSAGE,
-            )?;
-            match attempt_transaction(&mut attempt, (route, &info), self.pools, self.job, &witness)
-                .await
-            {
+            let (database, on) = (attempt.database, (route, &*info));
+            let ended = loop {
+                let witness = AttemptWitness::key(
+                    database,
+                    &info,
+                    &self.claim,
+                    scope,
+                    D::BEGINS_IN_ONE_MESSAGE,
+                )?;
+                match attempt_transaction(&mut attempt, on, self.pools, self.job, &witness).await {
+                    // The work has not started, so this spends no attempt.
+                    Err(fault)
+                        if !attempt.progress.held_key && witness.claim_needs_role(&fault) =>
+                    {
+                        attempt.progress.phase = Phase::Connect;
+                    }
+                    ended => break ended,
+                }
+            };
+            match ended {
                 Ok(Claimed::Yes) => Ok(()),
                 Ok(Claimed::No(conflict)) => {
                     self.replay(&mut attempt, route, &info, conflict).await

@@ -13,7 +13,7 @@ use crate::cluster::{CLIENT_CHECK, NodeInfo, Route, State, Stopping};
 use crate::database::{Database, DatabaseInfo, named_scope};
 use crate::error::{Fault, FaultKind, within};
 use crate::settings::Spec;
-use crate::sql::{Begin, Session, Step, add_locals, blame_locals};
+use crate::sql::{Begin, Prelude, Session, Step, add_locals, blame_locals};
 use crate::witness::{AttemptWitness, Claimed};
 
 /// The server's timeouts follow ours by this much, so that ours decide how the attempt ends.
@@ -205,7 +205,7 @@ async fn work<D: Driver>(
     tx: &mut Tx<'_, D>,
     job: &mut dyn TxJob<D>,
     witness: &AttemptWitness<'_>,
-) -> Result<Option<String>, Halt> {
+) -> Result<Option<Prelude>, Halt> {
     match witness.claim(D::sql(&mut tx.open)).await.map_err(Halt::Own)? {
         Some(Claimed::No(conflict)) => return Err(Halt::Unclaimed(conflict)),
         claimed => attempt.progress.held_key = claimed.is_some(),

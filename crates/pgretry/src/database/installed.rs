@@ -40,7 +40,7 @@ pub(crate) struct Installed {
     pub(crate) role: Option<String>,
     /// The ledger's procedure exists, and the role may call it.
     pub(crate) can_mark: bool,
-    /// The routines for keys and tickets exist, and the role may call them.
+    /// The routines of `routines.sql` exist, and the role may call them.
     pub(crate) has_routines: bool,
     /// Someone holds or awaits a lock that a marker would wait for.
     ledger_locked: AtomicBool,
@@ -50,7 +50,7 @@ pub(crate) struct Installed {
     /// All three tables exist, whoever may use them.
     pub(super) complete: bool,
     /// The connection that read this was in another role than `role`.
-    must_switch: bool,
+    pub(crate) must_switch: bool,
 }
 
 impl Tables {

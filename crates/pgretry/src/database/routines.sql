@@ -1,3 +1,21 @@
+-- pgretry's own. It does what mark_commit does, but pg_stat_statements counts all its calls as one.
+CREATE OR REPLACE FUNCTION "pgretry".mark_token(
+    expiry bigint, attempt uuid, meant_for uuid, ledger oid, wait boolean
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT wait THEN
+        LOCK "pgretry".commit_ledger IN ROW EXCLUSIVE MODE NOWAIT;
+        LOCK "pgretry".installation IN ACCESS SHARE MODE NOWAIT;
+    END IF;
+    INSERT INTO "pgretry".commit_ledger SELECT expiry, attempt, true FROM "pgretry".installation
+    WHERE id = meant_for AND '"pgretry".commit_ledger'::regclass = ledger;
+    -- The expiry is checked after the insert, which may have waited while its fence was pruned.
+    IF NOT FOUND OR pg_catalog.date_part('epoch', pg_catalog.clock_timestamp()) >= expiry THEN
+        RAISE USING ERRCODE = '22P02',
+            MESSAGE = CASE WHEN FOUND THEN 'pgretry_token_expired' ELSE 'pgretry_ledger_replaced' END;
+    END IF;
+END $$;
+
 -- pgretry's own. Texts come as UTF-8 bytes, which no setting of the session can reinterpret.
 CREATE OR REPLACE FUNCTION "pgretry".take_key(
     key_bytes bytea, scope_bytes bytea, request text, caller uuid, seconds bigint,

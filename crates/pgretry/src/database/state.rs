@@ -1,6 +1,7 @@
 //! One database as one role sees it. Its upkeep runs beside the calls, which wait only for the
 //! first reading of a node.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -28,6 +29,9 @@ pub(crate) struct Database {
     known: Vec<(Mutex<Known>, SingleFlight<Reading>)>,
     pruning: PruneSchedule,
     pub(crate) logged_replays: LoggedReplays,
+    /// A call has been in a role that may not use the tables. Until one has, no call pays for
+    /// stepping out of its role.
+    pub(crate) has_tenants: Arc<AtomicBool>,
     witnesses: WitnessLog,
 }
 
@@ -58,6 +62,7 @@ impl Database {
             known,
             pruning: PruneSchedule::default(),
             logged_replays: LoggedReplays::default(),
+            has_tenants: Arc::default(),
             witnesses: WitnessLog::default(),
         }
     }

@@ -2,7 +2,7 @@
 
 use pgretry_core::sqlstate;
 
-use super::routines::{FILL_KEY, TAKE_KEY};
+use super::routines::{FILL_KEY, MARK_TOKEN, TAKE_KEY};
 use crate::error::{ConfigError, Fault};
 
 /// The format of the tables that this release reads and writes.
@@ -27,7 +27,8 @@ pub(crate) struct Tables {
     pub(crate) keys: String,
     /// The procedure that inserts a token, on PostgreSQL.
     pub(crate) mark_commit: String,
-    /// The functions that claim a key and store its result, on PostgreSQL.
+    /// The functions that insert a token, claim a key and store its result, on PostgreSQL.
+    pub(crate) mark_token: String,
     pub(crate) take_key: String,
     pub(crate) fill_key: String,
 }
@@ -60,6 +61,7 @@ impl Tables {
             ledger: name(LEDGER),
             keys: name(KEYS),
             mark_commit: name(MARK_COMMIT),
+            mark_token: name(MARK_TOKEN),
             take_key: name(TAKE_KEY),
             fill_key: name(FILL_KEY),
         }
@@ -75,7 +77,7 @@ impl Tables {
 
     /// Whether the error names something that a marker uses.
     pub(crate) fn is_about_ledger(&self, fault: &Fault) -> bool {
-        self.is_named_in(fault, &[LEDGER, MARK_COMMIT])
+        self.is_named_in(fault, &[LEDGER, MARK_COMMIT, MARK_TOKEN])
     }
 
     /// Whether the error names something that a key's routines use.

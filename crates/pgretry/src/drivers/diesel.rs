@@ -18,7 +18,7 @@ use super::diesel_query::TextQuery;
 use super::labels::kind_by_label;
 use crate::call::{Driver, Reach};
 use crate::error::{Fault, FaultKind};
-use crate::sql::{Begin, Session, Source, Sql, Step, Usage};
+use crate::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
 
 type Manager = AsyncDieselConnectionManager<AsyncPgConnection>;
 type Bb8Connection = bb8::PooledConnection<'static, AsyncPgConnection>;
@@ -60,7 +60,7 @@ macro_rules! driver {
                 &mut **open
             }
 
-            fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
+            fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
                 Box::pin(commit(open, prelude))
             }
 
@@ -89,8 +89,8 @@ async fn begin(conn: &mut AsyncPgConnection, how: Begin) -> Result<&mut AsyncPgC
     Ok(conn)
 }
 
-async fn commit(conn: &mut AsyncPgConnection, prelude: Option<String>) -> Result<(), Fault> {
-    let result = end(conn, &prelude.map_or("COMMIT".into(), |prelude| prelude + "; COMMIT")).await;
+async fn commit(conn: &mut AsyncPgConnection, prelude: Option<Prelude>) -> Result<(), Fault> {
+    let result = Prelude::commit(prelude, conn).await.and_then(|()| conn.rolled_back());
     roll_back_after_error(conn, result).await
 }
 

@@ -13,7 +13,7 @@ use sqlx::PgPool;
 use super::sqlx_pool;
 use crate::call::Driver;
 use crate::error::{Fault, FaultKind};
-use crate::sql::{Begin, GUARD, Session, Source, Sql, Step, Usage};
+use crate::sql::{Begin, GUARD, Prelude, Session, Source, Sql, Step, Usage};
 
 #[derive(Debug)]
 pub struct Checkout {
@@ -72,9 +72,9 @@ impl Driver for DatabaseConnection {
     }
 
     // SeaORM's own `commit` only releases a savepoint, if the closure has kept one open.
-    fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
+    fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
         Box::pin(async move {
-            open.batch(&prelude.map_or("COMMIT".into(), |prelude| prelude + "; COMMIT")).await?;
+            Prelude::commit(prelude, &mut open).await?;
             // For sqlx's ROLLBACK on drop, about which the server would warn. It goes alone, since
             // an error from it could not be told from COMMIT's.
             let _ = open.batch("BEGIN").await;

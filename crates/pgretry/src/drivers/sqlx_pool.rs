@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use pgretry_core::ServerError;
 use sqlx::error::DatabaseError;
@@ -95,6 +96,13 @@ impl Sql for PgConnection {
         })
     }
 
+    // sqlx does not see this COMMIT. It only counts a transaction as ended when it sends COMMIT or
+    // ROLLBACK itself, which it does along with its ping on release. The empty transaction keeps
+    // the server from warning about that.
+    fn commit_after(&mut self, prelude: String) -> Step<'_, ()> {
+        Box::pin(async move { commit_then(self, &prelude, "BEGIN").await })
+    }
+
     fn binds_in_one_round_trip(&self) -> bool {
         false
     }
@@ -155,4 +163,43 @@ pub(super) fn server_fault(error: &dyn DatabaseError) -> Option<Fault> {
     let fatal = matches!(error.severity(), PgSeverity::Fatal | PgSeverity::Panic);
     let server = ServerError::new(error.code(), error.message()).with_context(error.r#where());
     Some(Fault::server(server.with_detail(error.detail()).with_fatal(fatal)))
+}
+
+/// Sends one message. An error that follows COMMIT's own reply proves nothing, whatever its code.
+async fn commit_then(conn: &mut PgConnection, prelude: &str, then: &str) -> Result<(), Fault> {
+    // The prelude is pgretry's own, and has no semicolon inside a statement.
+    let mut until_committed = prelude.split(';').count() + 1;
+    let mut replies = conn.execute_many(AssertSqlSafe(format!("{prelude}; COMMIT; {then}")));
+    loop {
+        match replies.try_next().await.map_err(fault) {
+            Ok(Some(_)) => until_committed = until_committed.saturating_sub(1),
+            Ok(None) => return Ok(()),
+            Err(fault) if until_committed == 0 => {
+                return Err(Fault { server: None, ..fault.seen_as(FaultKind::Lost) });
+            }
+            Err(fault) => return Err(fault),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_an_error_before_the_reply_to_commit_is_believed() {
+        let cluster = pgretry_lab::Cluster::start().await.unwrap();
+        let judge = cluster.connect().await.unwrap();
+        let table = "CREATE TABLE paid (id int UNIQUE DEFERRABLE INITIALLY DEFERRED)";
+        judge.batch_execute(table).await.unwrap();
+        let prelude = "INSERT INTO paid VALUES (1); SAVEPOINT guard";
+        // First the statement after COMMIT fails, then COMMIT itself.
+        for expected in [(FaultKind::Lost, None), (FaultKind::Server, Some("23505"))] {
+            let mut conn = PgConnection::connect(&cluster.url()).await.unwrap();
+            conn.batch("BEGIN").await.unwrap();
+            let fault = commit_then(&mut conn, prelude, "SELECT 1 / 0").await.unwrap_err();
+            assert_eq!((fault.kind, fault.sqlstate()), expected);
+            assert_eq!(judge.query("TABLE paid", &[]).await.unwrap().len(), 1);
+        }
+    }
 }

@@ -15,7 +15,7 @@ use crate::call::Driver;
 use crate::error::Fault;
 use crate::plumbing::lock;
 use crate::settings::Isolation;
-use crate::sql::{Begin, RELEASED_GUARD, Session, Sql, Step, host_and_port};
+use crate::sql::{Begin, Prelude, RELEASED_GUARD, Session, Sql, Step, host_and_port};
 
 impl Driver for Pool {
     type Error = Error;
@@ -70,12 +70,12 @@ impl Driver for Pool {
         open
     }
 
-    fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
+    fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
         Box::pin(async move {
-            let Some(prelude) = prelude else {
+            if prelude.is_none() {
                 return open.commit().await.map_err(fault);
-            };
-            open.batch_execute(&(prelude + "; COMMIT")).await.map_err(fault)?;
+            }
+            Prelude::commit(prelude, &mut open).await?;
             forget_committed(open);
             Ok(())
         })

@@ -62,6 +62,11 @@ pub trait Sql: Send {
     /// pooler.
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>>;
 
+    /// Sends `prelude` and COMMIT as one message.
+    fn commit_after(&mut self, prelude: String) -> Step<'_, ()> {
+        Box::pin(async move { self.batch(&(prelude + "; COMMIT")).await })
+    }
+
     /// Whether [`text`](Self::text) takes no longer with parameters than without.
     fn binds_in_one_round_trip(&self) -> bool {
         true

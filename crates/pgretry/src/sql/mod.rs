@@ -6,10 +6,12 @@ mod begin;
 mod connection;
 mod guard;
 mod locals;
+mod prelude;
 mod text;
 
 pub(crate) use begin::Begin;
 pub(crate) use connection::{Session, Source, Sql, Step, Usage};
 pub(crate) use guard::{GUARD, Guard, RELEASED_GUARD, TRANSACTION_ENDED};
 pub(crate) use locals::{add_locals, blame_locals};
+pub(crate) use prelude::Prelude;
 pub(crate) use text::{host_and_port, json, literal};

@@ -1,13 +1,15 @@
 //! What a witness does inside one attempt's transaction.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use pgretry_core::{Effect, sqlstate};
+use pgretry_core::{Effect, Engine, sqlstate};
 
 use super::doubt::Doubt;
 use super::key::Claim;
 use super::key_routines::{KeyRoutines, LARGEST_INLINE_RESULT};
+use super::ledger::Marker;
 use super::{camo, ledger, xid};
 use crate::cluster::Route;
 use crate::database::{
@@ -15,7 +17,7 @@ use crate::database::{
     leave_role_sql,
 };
 use crate::error::{Fault, within};
-use crate::sql::{Begin, Sql, Step};
+use crate::sql::{Begin, Prelude, Sql, Step};
 use crate::ticket::{Subject, Ticket};
 
 /// The witness of one attempt.
@@ -23,6 +25,8 @@ pub(crate) struct AttemptWitness<'a> {
     database: &'a Database,
     info: &'a DatabaseInfo,
     evidence: Evidence<'a>,
+    /// Its rows are first tried in whatever role the session is in.
+    trusts_role: bool,
 }
 
 /// What will show whether the attempt committed.
@@ -46,13 +50,20 @@ pub(crate) enum Claimed {
 
 /// How to commit.
 pub(crate) struct CommitPlan {
-    /// What to send in COMMIT's message; `None` if the guard has already run. No statement of it
-    /// holds a semicolon.
-    pub(crate) prelude: Option<String>,
+    /// What to send in COMMIT's message; `None` if the guard has already run.
+    pub(crate) prelude: Option<Prelude>,
     pub(crate) doubt: Option<Doubt>,
 }
 
 impl<'a> AttemptWitness<'a> {
+    fn new(database: &'a Database, info: &'a DatabaseInfo, evidence: Evidence<'a>) -> Self {
+        let trusts_role = info.node.engine == Engine::Postgres
+            && !matches!(evidence, Evidence::Key(_))
+            && !info.installed.must_switch
+            && !database.has_tenants.load(Relaxed);
+        Self { database, info, evidence, trusts_role }
+    }
+
     /// For work without a key.
     pub(crate) async fn choose(
         database: &'a Arc<Database>,
@@ -75,7 +86,7 @@ impl<'a> AttemptWitness<'a> {
             Chosen::Ledger(_) => database.prune_if_due(info),
             Chosen::Xid | Chosen::Nobody => {}
         }
-        Ok(Self { database, info, evidence: Evidence::Chosen(chosen) })
+        Ok(Self::new(database, info, Evidence::Chosen(chosen)))
     }
 
     pub(crate) fn key(
@@ -99,7 +110,7 @@ impl<'a> AttemptWitness<'a> {
             },
             false => Evidence::Key(claim),
         };
-        Ok(Self { database, info, evidence })
+        Ok(Self::new(database, info, evidence))
     }
 
     /// The commit scope to set, beyond what the caller named.
@@ -110,8 +121,43 @@ impl<'a> AttemptWitness<'a> {
         }
     }
 
+    /// The role to step into, for a key's claim.
     fn role(&self) -> Option<&str> {
-        self.info.installed.role.as_deref()
+        self.info.installed.role.as_deref().filter(|_| !self.trusts_role)
+    }
+
+    /// Whether a claim that has failed in this way is worth making again from the tables' role,
+    /// which all later attempts then step into.
+    pub(crate) fn claim_needs_role(&self, fault: &Fault) -> bool {
+        let could_help = self.trusts_role && self.info.installed.role.is_some();
+        let needs = could_help && fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE);
+        self.database.has_tenants.fetch_or(needs, Relaxed);
+        needs
+    }
+
+    /// The guard, and then the witness's row. `write` is told whether to restore the caller's role.
+    ///
+    /// The guard goes first: a row that is refused has the work run again, which is only safe if
+    /// the closure has not ended the transaction.
+    fn prelude(&self, probe: impl FnOnce() -> String, write: impl Fn(bool) -> String) -> Prelude {
+        let guarded = |sql: String| Prelude::new(self.info.node.guard().sql(true) + "; " + &sql);
+        let Some(role) = &self.info.installed.role else {
+            return guarded(write(false));
+        };
+        let step_in = match self.info.node.engine {
+            Engine::Postgres => leave_role_sql(role),
+            _ => assume_role_sql(role),
+        };
+        let in_role = step_in + "; " + &write(true);
+        match self.trusts_role {
+            true => Prelude::probing(
+                &probe(),
+                &write(false),
+                &in_role,
+                self.database.has_tenants.clone(),
+            ),
+            false => guarded(in_role),
+        }
     }
 
     /// Adds to BEGIN's message, last. An earlier closure may have left the session in a tenant's
@@ -172,13 +218,15 @@ impl<'a> AttemptWitness<'a> {
         result: &str,
     ) -> Result<CommitPlan, Fault> {
         let (Database { tables, cluster, .. }, info) = (self.database, self.info);
-        let guard = || Some(info.node.guard().sql(false));
+        let guard = || Some(Prelude::new(info.node.guard().sql(false)));
         let ticket = |subject| Some(Doubt::Ticket(Ticket(subject)));
         let (prelude, doubt) = match self.evidence {
             Evidence::Chosen(Chosen::Nobody) => (guard(), None),
             Evidence::Chosen(Chosen::Ledger(installation)) => {
-                let (token, marker) = ledger::mark(installation, tables, &cluster.choices, info);
-                (Some(ledger::with_guard(marker, &info.node)), ticket(Subject::Ledger(token)))
+                let marker = Marker::new(installation, tables, &cluster.choices, info);
+                let prelude =
+                    self.prelude(|| marker.probe_sql(), |restore| marker.inline_sql(restore));
+                (Some(prelude), ticket(Subject::Ledger(marker.token)))
             }
             Evidence::Chosen(Chosen::Xid) => {
                 let id = xid::identify(sql, &info.node, cluster.limits.commit_timeout).await?;
@@ -188,10 +236,12 @@ impl<'a> AttemptWitness<'a> {
                 (None, ticket(Subject::Camo(camo::identify(sql, scope, may_degrade).await?)))
             }
             Evidence::Routines { routines, .. } if result.len() <= LARGEST_INLINE_RESULT => {
-                let mut store = Vec::from_iter(self.role().map(leave_role_sql));
-                store.push(routines.store_sql(result, self.role().is_some()));
+                let prelude = self.prelude(
+                    || routines.probe_sql(),
+                    |restore| routines.store_sql(result, restore),
+                );
                 let doubt = routines.claim.doubt(routines.installation);
-                (Some(ledger::with_guard(store, &info.node)), Some(Doubt::Key(Box::new(doubt))))
+                (Some(prelude), Some(Doubt::Key(Box::new(doubt))))
             }
             Evidence::Key(claim)
             | Evidence::Routines { routines: KeyRoutines { claim, .. }, .. } => {

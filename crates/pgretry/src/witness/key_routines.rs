@@ -65,6 +65,11 @@ impl KeyRoutines<'_> {
         format!("SELECT {fill_key}({row}, {}, {restore_role})", bytes(json))
     }
 
+    /// Fails, without writing, in a role that may not write keys.
+    pub(super) fn probe_sql(&self) -> String {
+        format!("LOCK {} IN ROW EXCLUSIVE MODE", self.tables.keys)
+    }
+
     /// BEGIN's message also holds the application's settings, whose errors are left as they are.
     pub(super) fn read_claim_error(&self, fault: Fault) -> Fault {
         match fault.sqlstate() {

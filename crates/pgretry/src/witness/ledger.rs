@@ -1,59 +1,107 @@
 //! The ledger: a token that commits with the work, and a fence that takes its place.
 
+use std::fmt::Display;
+
 use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate, witness};
 use uuid::Uuid;
 
 use crate::cluster::{AdminConn, NodeInfo};
 use crate::database::{
     CALLERS_ROLE, DatabaseInfo, Installation, Installed, LEDGER_REPLACED, TOKEN_EXPIRED, Tables,
-    assume_role_sql, check_quorum, is_missing, restore_role_sql,
+    check_quorum, is_missing, restore_role_sql,
 };
 use crate::error::{Fault, FaultKind};
 use crate::settings::{Choices, Witness};
 use crate::sql::Sql;
 use crate::ticket::Token;
 
-/// A new token, and the statements that insert it. The expiry is checked after the insert, which may
-/// have waited while its fence was pruned. A ledger that was made anew has lost its fences too.
+/// A new token, and the statements that insert it, from whatever role the session is in.
+#[cfg(feature = "proxy")]
 pub(crate) fn mark(
     installation: &Installation,
     tables: &Tables,
     choices: &Choices,
     info: &DatabaseInfo,
 ) -> (Token, Vec<String>) {
-    let &Installation { id: installation, token_seconds, ledger_oid, .. } = installation;
-    let (id, expires) = (Uuid::new_v4(), info.server_time().saturating_add(token_seconds));
-    let role = info.installed.role.as_deref();
-    // Only `auto` can do without the ledger.
-    let wait = choices.witness != Witness::Auto || info.node.engine != Engine::Postgres;
-    let mut statements = Vec::from_iter(role.map(assume_role_sql));
-    if info.installed.can_mark {
-        // It does the same, and the server plans it only once.
-        statements.push(format!(
-            "CALL {}({expires}, '{id}', '{installation}', {ledger_oid}, {wait}, {})",
-            tables.mark_commit,
-            role.map_or("NULL", |_| CALLERS_ROLE)
-        ));
-    } else {
-        statements.extend((!wait).then(|| tables.lock_now_sql()));
-        statements.push(format!(
-            "INSERT INTO {ledger} VALUES ({expires}, '{id}', true) RETURNING (CASE \
-             WHEN '{ledger}'::regclass::oid::bigint <> {ledger_oid} OR NOT EXISTS \
-             (SELECT 1 FROM {} WHERE id = '{installation}') THEN '{LEDGER_REPLACED}' \
-             WHEN date_part('epoch', clock_timestamp()) < {expires} \
-             THEN '0' ELSE '{TOKEN_EXPIRED}' END)::int",
-            tables.installation,
-            ledger = tables.ledger,
-        ));
-        statements.extend(role.map(|_| format!("SELECT {}", restore_role_sql())));
-    }
-    (Token { installation, expires, id }, statements)
+    let (marker, role) =
+        (Marker::new(installation, tables, choices, info), info.installed.role.as_deref());
+    let mut statements = Vec::from_iter(role.map(crate::database::assume_role_sql));
+    statements.push(marker.inline_sql(role.is_some()));
+    (marker.token, statements)
 }
 
-/// The guard goes first: a marker that is refused has the work run again, which is only safe if
-/// the closure has not ended the transaction.
-pub(super) fn with_guard(statements: Vec<String>, node: &NodeInfo) -> String {
-    format!("{}; {}", node.guard().sql(true), statements.join("; "))
+/// One attempt's row in the ledger.
+pub(crate) struct Marker<'a> {
+    pub(crate) token: Token,
+    tables: &'a Tables,
+    installed: &'a Installed,
+    ledger_oid: u64,
+    /// Whether to wait for a lock on a whole table. Only `auto` can do without the ledger.
+    wait: bool,
+}
+
+impl<'a> Marker<'a> {
+    pub(crate) fn new(
+        installation: &Installation,
+        tables: &'a Tables,
+        choices: &Choices,
+        info: &'a DatabaseInfo,
+    ) -> Self {
+        let &Installation { id: installation, token_seconds, ledger_oid, .. } = installation;
+        let (id, expires) = (Uuid::new_v4(), info.server_time().saturating_add(token_seconds));
+        let wait = choices.witness != Witness::Auto || info.node.engine != Engine::Postgres;
+        let (token, installed) = (Token { installation, expires, id }, &info.installed);
+        Self { token, tables, installed, ledger_oid, wait }
+    }
+
+    /// Inserts the token whose expiry and id are these expressions, which may be parameters. It is
+    /// one statement if a routine is installed. `restore_role` ends a role that was assumed for it.
+    ///
+    /// The expiry is checked after the insert, which may have waited while its fence was pruned. A
+    /// ledger that was made anew has lost its fences too.
+    pub(crate) fn sql(
+        &self,
+        expires: impl Display,
+        id: impl Display,
+        restore_role: bool,
+    ) -> String {
+        let Self { token: Token { installation, .. }, tables, ledger_oid, wait, .. } = self;
+        let restore = |joint| {
+            if restore_role { format!("{joint} {}", restore_role_sql()) } else { String::new() }
+        };
+        if self.installed.has_routines {
+            let (mark, restore) = (&tables.mark_token, restore(","));
+            format!(
+                "SELECT {mark}({expires}, {id}, '{installation}', '{ledger_oid}', {wait}){restore}"
+            )
+        } else if self.installed.can_mark {
+            let (mark, role) =
+                (&tables.mark_commit, if restore_role { CALLERS_ROLE } else { "NULL" });
+            format!("CALL {mark}({expires}, {id}, '{installation}', {ledger_oid}, {wait}, {role})")
+        } else {
+            format!(
+                "{}INSERT INTO {ledger} VALUES ({expires}, {id}, true) RETURNING (CASE \
+                 WHEN '{ledger}'::regclass::oid::bigint <> {ledger_oid} OR NOT EXISTS \
+                 (SELECT 1 FROM {} WHERE id = '{installation}') THEN '{LEDGER_REPLACED}' \
+                 WHEN date_part('epoch', clock_timestamp()) < {expires} \
+                 THEN '0' ELSE '{TOKEN_EXPIRED}' END)::int{}",
+                if *wait { String::new() } else { tables.lock_now_sql() + "; " },
+                tables.installation,
+                restore("; SELECT"),
+                ledger = tables.ledger,
+            )
+        }
+    }
+
+    pub(super) fn inline_sql(&self, restore_role: bool) -> String {
+        self.sql(self.token.expires, format_args!("'{}'", self.token.id), restore_role)
+    }
+
+    /// Fails, without writing, in a role that may not write the ledger.
+    pub(super) fn probe_sql(&self) -> String {
+        let nowait = if self.wait { "" } else { " NOWAIT" };
+        format!("LOCK {} IN ROW EXCLUSIVE MODE{nowait}", self.tables.ledger)
+    }
 }
 
 /// Takes the token's place, so that a late COMMIT fails. It writes even if the row is there,

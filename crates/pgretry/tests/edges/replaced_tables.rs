@@ -13,19 +13,19 @@ async fn replace(rig: &Rig, table: &str) {
 
 async fn a_late_commit_is_refused_although_its_fence_has_gone<D: Pool>() {
     let levels = [Isolation::ReadCommitted, Isolation::RepeatableRead];
-    let cases = levels.into_iter().flat_map(|level| [(level, true), (level, false)]);
-    for_each(cases, async |rig, (level, with_procedure)| {
+    let cases = levels.into_iter().flat_map(|level| WITHOUT_ROUTINES.map(|drop| (level, drop)));
+    for_each(cases, async |rig, (level, drop)| {
         rig.install().await;
-        if !with_procedure {
-            rig.sql("DROP PROCEDURE IF EXISTS mark_commit, record_commit").await;
-        }
+        rig.sql(drop).await;
         let db = rig.cold::<D>(2);
+        // The server has planned the marker by the time that the late one arrives.
+        transact(db.with(), "SELECT 1").await.is(End::Ok, 1);
         let late = rig.relay.inject(Point::Commit, Fault::DeliverLate);
         transact(db.with().isolation(level), PAY).await.is(End::Ok, 2);
 
         replace(&rig, "commit_ledger").await;
         late.release().await;
-        assert_eq!(rig.payments().await, 1, "{level:?}, with a procedure: {with_procedure}");
+        assert_eq!(rig.payments().await, 1, "{level:?}, {drop}");
         assert_eq!(late.late_errors(), ["22P02"]);
     })
     .await;

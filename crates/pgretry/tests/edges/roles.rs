@@ -2,11 +2,11 @@
 
 use ::sqlx::postgres::PgPoolOptions;
 use ::sqlx::{AssertSqlSafe, Executor};
-use pgretry::{Builder, Db, Witness};
+use pgretry::{Builder, Db, FailureKind, Witness};
 use pgretry_lab::{Fault, Point};
 
 use crate::common::*;
-use crate::support::{End, PAY, Pool, Rig, Sqlx, Verb, run, transact};
+use crate::support::{End, PAY, Pool, Rig, Sqlx, Verb, brisk, run, transact};
 
 /// A login that may use pgretry's tables, and a tenant that may only pay.
 struct Tenancy {
@@ -79,12 +79,12 @@ async fn assert_role<D: Pool>(db: &Db<D>, role: &str) {
 }
 
 async fn the_closure_may_set_a_role<D: Pool>() {
-    let cases = ["SET LOCAL ROLE", "SET ROLE"].into_iter().flat_map(|s| [(s, true), (s, false)]);
-    for_each(cases, async |rig, (set, with_procedure)| {
+    let cases = ["SET LOCAL ROLE", "SET ROLE"]
+        .into_iter()
+        .flat_map(|s| WITHOUT_ROUTINES.map(|drop| (s, drop)));
+    for_each(cases, async |rig, (set, drop)| {
         let roles = Tenancy::new(&rig).await;
-        if !with_procedure {
-            rig.sql(&format!("DROP PROCEDURE IF EXISTS {}.mark_commit", roles.own)).await;
-        }
+        rig.sql(&drop.replace("mark_", &format!("{}.mark_", roles.own))).await;
         let db = roles.db::<D>(&rig);
         let sql = format!("{set} {}; {PAY}", roles.tenant);
         roles.pay_in_every_way(&rig, &db, &sql, &roles.tenant).await;
@@ -94,6 +94,55 @@ async fn the_closure_may_set_a_role<D: Pool>() {
             run(db.with(), verb, &sql).await.is(End::Ok, 1);
             assert_role(&db, if set == "SET ROLE" { &roles.tenant } else { &roles.login }).await;
         }
+    })
+    .await;
+}
+
+/// Until a `Db` has met a tenant, it writes its rows in whatever role the session is in.
+async fn the_first_tenant_costs_no_attempt_and_the_next_is_expected<D: Pool>() {
+    let cases = [Verb::Transaction, Verb::Keyed].map(|verb| [(verb, true), (verb, false)]);
+    for_each(cases.into_iter().flatten(), async |rig, (verb, is_left_in_role)| {
+        let roles = Tenancy::new(&rig).await;
+        let once = brisk().transient_attempts(1).conflict_attempts(1).build().unwrap();
+        let db = roles.builder(&rig, D::open(&roles.url, 1)).policy(once).build().unwrap();
+        let set = format!("SET ROLE {}", roles.tenant);
+        let sent = |text| rig.relay.statements().iter().any(|sql| sql.contains(text));
+        rig.relay.record();
+        run(db.with(), verb, PAY).await.is(End::Ok, 1);
+        assert!(!sent("SET LOCAL role"));
+        if is_left_in_role {
+            run(db.with(), Verb::Read, &set).await.is(End::Ok, 1);
+        }
+
+        run(db.with(), verb, &format!("{set}; {PAY}")).await.is(End::Ok, 1);
+        rig.relay.record();
+        run(db.with(), verb, PAY).await.is(End::Ok, 1);
+        assert_eq!((sent("pgretry_probe"), rig.payments().await), (false, 3));
+    })
+    .await;
+}
+
+async fn a_denial_that_is_not_the_probes_commits_nothing_twice<D: Pool>() {
+    for_each([Verb::Transaction, Verb::Keyed], async |rig, verb| {
+        let roles = Tenancy::new(&rig).await;
+        let Tenancy { tenant, own, .. } = &roles;
+        // This passes the probe, and does not let the tenant write.
+        rig.sql(&format!(
+            "GRANT USAGE ON SCHEMA {own} TO {tenant};
+             GRANT DELETE ON {own}.commit_ledger, {own}.idempotency_keys TO {tenant}"
+        ))
+        .await;
+        let sql = format!("SET LOCAL ROLE {tenant}; {PAY}");
+        run(roles.db::<D>(&rig).with(), verb, &sql).await.is(End::Ok, 2);
+
+        rig.sql("DROP FUNCTION at_commit CASCADE").await;
+        rig.at_commit("RAISE insufficient_privilege").await;
+        let denied = run(roles.db::<D>(&rig).with(), verb, PAY).await;
+        assert_eq!(
+            denied.is(End::not_committed(FailureKind::Rejected), 1).failure().sqlstate(),
+            Some("42501")
+        );
+        assert_eq!(rig.payments().await, 1);
     })
     .await;
 }
@@ -166,6 +215,13 @@ async fn that_role_cannot_forge_read_or_delete_a_marker_or_a_key<D: Pool>() {
         ),
         format!("CALL {own}.record_commit({token})"),
         format!("CALL {own}.mark_commit({token}, gen_random_uuid(), 0, true, NULL)"),
+        format!("SELECT {own}.mark_token({token}, gen_random_uuid(), 0, true)"),
+        format!(
+            "SELECT {own}.take_key('k', '', NULL, gen_random_uuid(), 1, '1', NULL, false, false)"
+        ),
+        format!("SELECT {own}.fill_key('k', '', NULL, gen_random_uuid(), 1, '1', false)"),
+        format!("SELECT {own}.claim_key('k')"),
+        format!("SELECT {own}.look_up_key('k')"),
     ] {
         for verb in [Verb::Transaction, Verb::Keyed] {
             let ran = run(db.with(), verb, &sql).await;
@@ -179,6 +235,8 @@ async fn that_role_cannot_forge_read_or_delete_a_marker_or_a_key<D: Pool>() {
 
 on_each_driver!(
     the_closure_may_set_a_role,
+    the_first_tenant_costs_no_attempt_and_the_next_is_expected,
+    a_denial_that_is_not_the_probes_commits_nothing_twice,
     every_session_may_start_in_a_role,
     that_role_cannot_forge_read_or_delete_a_marker_or_a_key,
 );

@@ -21,20 +21,20 @@ async fn rig_of_the_first_release() -> Rig {
     rig
 }
 
-/// Pays through a lost reply, and tells whether the new procedure made the marker.
-async fn uses_the_procedure<D: Pool>(rig: &Rig, db: &Db<D>) -> bool {
+/// Pays through a lost reply, and tells whether the new function made the marker.
+async fn uses_the_function<D: Pool>(rig: &Rig, db: &Db<D>) -> bool {
     let before = rig.payments().await;
     rig.relay.record();
     let lost = rig.relay.inject(Point::Commit, Fault::CutAfter);
     transact(db.with(), PAY).await.is(End::Ok, 1);
     assert_eq!((lost.fired(), rig.payments().await), (1, before + 1));
-    rig.relay.statements().iter().any(|sql| sql.contains(".mark_commit("))
+    rig.relay.statements().iter().any(|sql| sql.contains(".mark_token("))
 }
 
 async fn install_upgrades_in_place_without_waiting_for_a_running_commit<D: Pool>() {
     let rig = rig_of_the_first_release().await;
     let db = rig.builder::<D>(1).witness(Witness::Ledger).build().unwrap();
-    assert!(!uses_the_procedure(&rig, &db).await);
+    assert!(!uses_the_function(&rig, &db).await);
     let contents = "SELECT hashtext(concat((SELECT array_agg(i) FROM installation i), \
                     (SELECT array_agg(k) FROM idempotency_keys k), \
                     (SELECT array_agg(l ORDER BY token) FROM commit_ledger l)))::bigint";
@@ -47,7 +47,7 @@ async fn install_upgrades_in_place_without_waiting_for_a_running_commit<D: Pool>
     assert_eq!(rig.number(contents).await, before);
     old_process.batch_execute(&format!("COMMIT; {OLD_MARKER}")).await.unwrap();
 
-    assert!(uses_the_procedure(&rig, &db).await);
+    assert!(uses_the_function(&rig, &db).await);
     let committed = FIRST_TICKETS.split(' ').next().unwrap().parse().unwrap();
     assert_eq!(db.resolve(&committed).await.unwrap(), Outcome::Committed);
 }
@@ -56,7 +56,7 @@ async fn a_role_that_does_not_own_the_tables_does_without_the_upgrade<D: Pool>()
     let rig = rig_of_the_first_release().await;
     let db = rig.on(D::open(&rig.login().await, 1)).witness(Witness::Ledger).build().unwrap();
     db.install().await.unwrap();
-    assert!(!uses_the_procedure(&rig, &db).await);
+    assert!(!uses_the_function(&rig, &db).await);
 }
 
 on_each_driver!(

@@ -14,11 +14,13 @@ struct Clocked {
 }
 
 impl Clocked {
-    /// One that commits through the ledger's procedure, and one that must do without.
-    async fn both() -> [Self; 2] {
-        let (with, without) = (Self::new().await, Self::new().await);
-        without.rig.sql("DROP PROCEDURE mark_commit").await;
-        [with, without]
+    /// One that commits through the ledger's function, one through its procedure, and one that
+    /// must do without.
+    async fn all() -> [Self; 3] {
+        let all = [Self::new().await, Self::new().await, Self::new().await];
+        all[1].rig.sql("DROP FUNCTION mark_token").await;
+        all[2].rig.sql("DROP ROUTINE mark_token, mark_commit").await;
+        all
     }
 
     async fn new() -> Self {
@@ -30,7 +32,8 @@ impl Clocked {
             "CREATE TABLE clock AS SELECT 0::bigint AS ahead;
              CREATE FUNCTION clock_timestamp() {time};
              CREATE FUNCTION now() {time};
-             DO $$ BEGIN EXECUTE replace(pg_get_functiondef('mark_commit'::regproc),
+             DO $$ BEGIN EXECUTE replace(pg_get_functiondef('mark_commit'::regproc) || ';'
+                 || pg_get_functiondef('mark_token'::regproc),
                  'pg_catalog.clock_timestamp', 'clock_timestamp'); END $$"
         ))
         .await;
@@ -70,7 +73,7 @@ async fn a_pruned_commit_is_unknown_however_often_it_is_resolved() {
 
 #[tokio::test]
 async fn a_commit_that_comes_after_its_fence_was_pruned_is_refused() {
-    for clocked in Clocked::both().await {
+    for clocked in Clocked::all().await {
         let (rig, db) = (&clocked.rig, clocked.db(brisk()).await);
         let (ticket, late) =
             rig.ticket_from(&clocked.db(Rig::hasty()).await, Fault::DeliverLate).await;
@@ -86,7 +89,7 @@ async fn a_commit_that_comes_after_its_fence_was_pruned_is_refused() {
 
 #[tokio::test]
 async fn a_commit_that_waited_while_its_fence_was_pruned_is_refused() {
-    for clocked in Clocked::both().await {
+    for clocked in Clocked::all().await {
         let (rig, db) = (&clocked.rig, clocked.db(brisk()).await);
         let (ticket, late) =
             rig.ticket_from(&clocked.db(Rig::hasty()).await, Fault::DeliverLate).await;
@@ -120,7 +123,7 @@ async fn a_token_lasts_ten_minutes_of_the_servers_clock() {
 
 #[tokio::test]
 async fn the_clock_is_measured_again_when_a_token_is_refused() {
-    for clocked in Clocked::both().await {
+    for clocked in Clocked::all().await {
         let db = clocked.db(brisk()).await;
         transact(db.with(), "SELECT 1").await.is(End::Ok, 1);
         clocked.set_ahead(DAY).await;
@@ -194,7 +197,7 @@ async fn the_closures_search_path_does_not_hide_the_ledger() {
 
 #[tokio::test]
 async fn a_ledger_that_has_gone_is_done_without_unless_it_was_asked_for() {
-    for Clocked { rig } in Clocked::both().await {
+    for Clocked { rig } in Clocked::all().await {
         let db = rig.builder::<Sqlx>(1).build().unwrap();
         let insisting = rig.builder::<Sqlx>(1).witness(Witness::Ledger).build().unwrap();
         for db in [&db, &insisting] {

@@ -182,3 +182,15 @@ async fn only_diesels_statement_adds_sql_to_autocommit<D: Pool>() {
     }
     assert_eq!(sent, [PAY, "TABLE payment"]);
 }
+
+#[tokio::test]
+async fn a_commit_takes_one_transaction_id() {
+    let rig = Rig::new().await;
+    let db = rig.db::<Sqlx>().await;
+    for (verb, table) in [(Verb::Transaction, "commit_ledger"), (Verb::Keyed, "idempotency_keys")] {
+        run(db.with(), verb, PAY).await.is(End::Ok, 1);
+        let shared =
+            format!("SELECT count(*) FROM {table} own JOIN payment ON own.xmin = payment.xmin");
+        assert_eq!(rig.number(&shared).await, 1);
+    }
+}

@@ -225,13 +225,15 @@ async fn the_ledger_works_with_its_procedure_and_without() {
     let settles = async |through_procedure| {
         rig.relay.record();
         assert_eq!(meet(&rig, &db, Point::Commit, Fault::CutAfter).await, (Ok(1), 1));
-        let called = rig.relay.statements().iter().any(|sql| sql.contains("CALL "));
+        let called = rig.relay.statements().iter().any(|sql| sql.contains(".mark_"));
         assert_eq!(called, through_procedure);
     };
 
-    for change in ["REVOKE ALL ON PROCEDURE mark_commit FROM PUBLIC", "DROP PROCEDURE mark_commit"]
-    {
-        run(&rig.judge, "GRANT ALL ON PROCEDURE mark_commit TO PUBLIC").await;
+    for change in [
+        "REVOKE ALL ON ROUTINE mark_token, mark_commit FROM PUBLIC",
+        "DROP ROUTINE mark_token, mark_commit",
+    ] {
+        run(&rig.judge, "GRANT ALL ON ROUTINE mark_token, mark_commit TO PUBLIC").await;
         // This has the node looked at afresh.
         db.install().await.unwrap();
         settles(true).await;
