@@ -40,8 +40,9 @@ impl Session<'_> {
         } else {
             let (read_only, refusals) = (self.is_read_only(), self.transaction.refusals);
             let is_another_user = self.outbox.parameters.meaning.is_another_user;
-            self.need =
-                Some(Need::Witness(Terms { read_only, is_another_user, in_block, refusals }));
+            let may_be_in_role = self.may_be_in_role;
+            let terms = Terms { read_only, is_another_user, may_be_in_role, in_block, refusals };
+            self.need = Some(Need::Witness(terms));
         }
         Ok(())
     }

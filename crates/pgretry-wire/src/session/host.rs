@@ -120,6 +120,8 @@ pub struct Terms {
     pub read_only: bool,
     /// SET SESSION AUTHORIZATION keeps it from going back to the role that logged in.
     pub is_another_user: bool,
+    /// It may be in another role than the one that logged in.
+    pub may_be_in_role: bool,
     /// It is a transaction block, and ends with a COMMIT.
     pub in_block: bool,
     /// How often the server has refused this transaction's marker or probe.

@@ -48,6 +48,7 @@ impl<'h> Session<'h> {
             has_discarded_sequences: false,
             restorable: Restorable::default(),
             pins: Traits::empty(),
+            may_be_in_role: false,
             transaction: Transaction::new(Restorable::default(), Block::Idle),
             work: Work::default(),
             recovery: None,

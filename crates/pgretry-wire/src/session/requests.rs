@@ -335,6 +335,9 @@ impl Session<'_> {
 
     fn adopt(&mut self, sum: Sum) {
         self.work.sum = sum;
+        // What pins a session may be a setting that the proxy could not follow.
+        self.may_be_in_role |=
+            sum.traits.intersects(Traits::SWITCHES_ROLE | Traits::PINS | Traits::PINS_AT_ONCE);
         self.pin(sum.traits & Traits::LASTING_PINS);
     }
 

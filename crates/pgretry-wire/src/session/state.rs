@@ -38,6 +38,8 @@ pub struct Session<'h> {
     pub(super) restorable: Restorable,
     /// What it has that a new connection cannot be given.
     pub(super) pins: Traits,
+    /// It has, at some time, sent what can switch roles.
+    pub(super) may_be_in_role: bool,
     pub(super) transaction: Transaction,
     pub(super) work: Work,
     pub(super) recovery: Option<Recovery<'h>>,

@@ -84,7 +84,7 @@ pub(super) fn of_calls<'a>(
             let name = previous.as_ref().and_then(name_of).unwrap_or_default();
             traits |= match &*String::from_utf8_lossy(&name) {
                 "" => Traits::empty(),
-                "set_config" if is_local(tokens.clone()) => Traits::empty(),
+                "set_config" if is_local(tokens.clone()) => Traits::SWITCHES_ROLE,
                 "set_config" => Traits::PINS,
                 name => built_in(name).unwrap_or_else(|| other(name)),
             };
@@ -149,6 +149,8 @@ fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Traits, depth: usize)
             || token.is("pg_temp")
         {
             traits |= Traits::PINS;
+        } else if starts && token.is("SET") {
+            traits |= Traits::SWITCHES_ROLE;
         } else if starts && token.is("NOTIFY") {
             traits |= Traits::NOTIFIES;
         } else if let (Some(text), 1..) = (unquoted(&token), depth) {

@@ -100,6 +100,9 @@ impl Assignments {
             let first = value.trim_ascii_start();
             first.strip_prefix(b"\"").unwrap_or(first).to_ascii_lowercase().starts_with(b"pg_temp")
         };
+        if matches!(name, b"role" | b"session_authorization") {
+            self.traits |= Traits::SWITCHES_ROLE;
+        }
         self.traits |= match name {
             b"transaction_read_only" if truth(value) == Some(true) => Traits::READ_ONLY,
             b"transaction_read_only" => Traits::READ_WRITE,

@@ -52,6 +52,8 @@ bitflags::bitflags! {
         const RECALLS_SEQUENCE = 1 << 22;
         /// It may show the client a key that the server has generated.
         const SHOWS_KEYS = 1 << 23;
+        /// It may put the session or the transaction in another role.
+        const SWITCHES_ROLE = 1 << 24;
     }
 }
 

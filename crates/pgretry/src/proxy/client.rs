@@ -1,6 +1,7 @@
 //! One client's connection, from its first byte to its last.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pgretry_core::sqlstate;
@@ -121,6 +122,10 @@ async fn run_session(
     startup: Startup,
     mut stopping: watch::Receiver<bool>,
 ) -> Result<LastWords, LastWords> {
+    // A role can stand in a parameter of its own, or among the options.
+    if startup.message().windows(4).any(|word| word.eq_ignore_ascii_case(b"role")) {
+        observer.tenant.database.has_tenants.store(true, Relaxed);
+    }
     let (shared, connector) = (&observer.shared, Connector::new(&observer, startup, could_write));
     lock(&observer.notes).node = server.node;
 

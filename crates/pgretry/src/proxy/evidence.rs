@@ -1,5 +1,6 @@
 //! The library's witnesses, in the form that a session takes.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pgretry_core::{Answer, Engine, Finding, Outcome};
@@ -7,13 +8,14 @@ use pgretry_wire::{CommitPlan, Event, Host, Reason, Terms};
 
 use super::observer::Observer;
 use crate::cluster::{AdminConn, NodeInfo};
-use crate::database::{Chosen, choose_witness};
+use crate::database::{Chosen, Database, DatabaseInfo, assume_role_sql, choose_witness};
 use crate::error::within;
 use crate::plumbing::lock;
 use crate::settings::Witness;
 use crate::sql::literal;
 use crate::ticket::{Subject, Ticket};
-use crate::witness::{Doubt, camo, ledger, xid};
+use crate::witness::ledger::Marker;
+use crate::witness::{Doubt, camo, xid};
 
 /// After this many refusals the ledger is given up, and after one more, any witness.
 const LEDGER_TRIES: u32 = 2;
@@ -54,12 +56,10 @@ pub(super) async fn choose(observer: &Observer, terms: Terms) -> (CommitPlan, Ev
     match chosen {
         Chosen::Ledger(installation) => {
             database.prune_if_due(&info);
-            let (token, marker) = ledger::mark(installation, &database.tables, choices, &info);
-            // LOCK only saves a wait, and needs a transaction block.
-            let statements = marker.iter().flat_map(|sql| sql.split("; "));
-            let statements = statements.filter(|sql| terms.in_block || !sql.starts_with("LOCK "));
-            let marker = statements.map(str::to_owned).collect();
-            (CommitPlan::Marker(marker), Evidence::Token(Ticket(Subject::Ledger(token))))
+            let marker = Marker::new(installation, &database.tables, choices, &info);
+            let statements =
+                marker_statements(&marker, role_to_assume(database, &info, terms), terms);
+            (CommitPlan::Marker(statements), Evidence::Token(Ticket(Subject::Ledger(marker.token))))
         }
         // A standby gives out no id.
         Chosen::Xid if info.node.writable || !terms.read_only => {
@@ -81,6 +81,28 @@ pub(super) async fn choose(observer: &Observer, terms: Terms) -> (CommitPlan, Ev
         }
         _ => nobody,
     }
+}
+
+/// Stepping into the tables' role costs the server more than the marker does, so it is left out
+/// until there is a sign that it is needed. A role that a trigger has set shows as a refusal.
+fn role_to_assume<'a>(
+    database: &Database,
+    info: &'a DatabaseInfo,
+    terms: Terms,
+) -> Option<&'a str> {
+    if terms.refusals > 0 {
+        database.has_tenants.store(true, Relaxed);
+    }
+    let is_needed =
+        terms.may_be_in_role || info.installed.must_switch || database.has_tenants.load(Relaxed);
+    info.installed.role.as_deref().filter(|_| is_needed)
+}
+
+fn marker_statements(marker: &Marker<'_>, role: Option<&str>, terms: Terms) -> Vec<String> {
+    let sql = marker.inline_sql(role.is_some());
+    // LOCK only saves a wait, and needs a transaction block.
+    let own = sql.split("; ").filter(|sql| terms.in_block || !sql.starts_with("LOCK "));
+    role.map(assume_role_sql).into_iter().chain(own.map(str::to_owned)).collect()
 }
 
 /// The identity ends with the session's scope. Where that is empty, the group's default applies,

@@ -15,21 +15,6 @@ use crate::settings::{Choices, Witness};
 use crate::sql::Sql;
 use crate::ticket::Token;
 
-/// A new token, and the statements that insert it, from whatever role the session is in.
-#[cfg(feature = "proxy")]
-pub(crate) fn mark(
-    installation: &Installation,
-    tables: &Tables,
-    choices: &Choices,
-    info: &DatabaseInfo,
-) -> (Token, Vec<String>) {
-    let (marker, role) =
-        (Marker::new(installation, tables, choices, info), info.installed.role.as_deref());
-    let mut statements = Vec::from_iter(role.map(crate::database::assume_role_sql));
-    statements.push(marker.inline_sql(role.is_some()));
-    (marker.token, statements)
-}
-
 /// One attempt's row in the ledger.
 pub(crate) struct Marker<'a> {
     pub(crate) token: Token,
@@ -93,7 +78,7 @@ impl<'a> Marker<'a> {
         }
     }
 
-    pub(super) fn inline_sql(&self, restore_role: bool) -> String {
+    pub(crate) fn inline_sql(&self, restore_role: bool) -> String {
         self.sql(self.token.expires, format_args!("'{}'", self.token.id), restore_role)
     }
 

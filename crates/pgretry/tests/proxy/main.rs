@@ -9,4 +9,6 @@ mod keys;
 mod logins;
 mod pgbench;
 mod rig;
+mod roles;
+mod round_trips;
 mod sessions;
