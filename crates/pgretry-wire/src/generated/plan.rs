@@ -23,7 +23,7 @@ pub(crate) struct Facts<'a> {
     pub(crate) rows: &'a [Frame],
     pub(crate) columns: &'a [Column],
     pub(crate) table: &'a Table,
-    /// The server that returned those rows has run ever since.
+    /// Nothing is known to have happened since then that can set a sequence back.
     pub(crate) is_same_server: bool,
     pub(crate) keeps_times: bool,
 }

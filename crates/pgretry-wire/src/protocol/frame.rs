@@ -170,14 +170,15 @@ impl Framer {
         let Some(&[tag, a, b, c, d]) = self.buffer.first_chunk() else {
             return Ok(None);
         };
-        let name = tag.escape_ascii();
+        let name = || tag.escape_ascii();
         let Some((gathered, longest)) = self.sender.sizes(tag) else {
-            return Err(Malformed(format!("a message of the unknown type '{name}'")));
+            return Err(Malformed(format!("a message of the unknown type '{}'", name())));
         };
         let length = u32::from_be_bytes([a, b, c, d]) as usize;
         if !(4..=longest).contains(&length) {
             return Err(Malformed(format!(
-                "a message of type '{name}' with a length of {length}, where 4 to {longest} is allowed"
+                "a message of type '{}' with a length of {length}, where 4 to {longest} is allowed",
+                name()
             )));
         }
         let head = gathered.min(length + 1);

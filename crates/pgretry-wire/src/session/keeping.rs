@@ -125,10 +125,6 @@ impl Session<'_> {
         if keeping.suspect.as_ref().is_none_or(|(other, _)| *other == KeyRefusal::Rejected) {
             keeping.suspect = Some((suspect, name));
         }
-        // The statement after it may follow a change of the table.
-        if self.work.sum.traits.contains(Traits::CHANGES_SCHEMA) {
-            keeping.tables.clear();
-        }
         sending
     }
 
@@ -149,7 +145,10 @@ impl Session<'_> {
             return Err(KeyRefusal::Catalog);
         }
         let sql = sql.ok_or(KeyRefusal::Shape)?;
+        // The transaction itself may have altered the table, or restarted its sequence.
+        let has_altered = self.work.sum.traits.contains(Traits::CHANGES_SCHEMA);
         let Some(inquiry) = &mut self.next.inquiry else {
+            self.work.keeping.tables.retain(|_, _| !has_altered);
             self.describe(sql, bind.map(|(_, statement)| statement))?;
             return Ok(Decision::Pending);
         };
@@ -168,7 +167,7 @@ impl Session<'_> {
             rows: shown.rows.as_ref().ok_or(KeyRefusal::TooLarge)?,
             columns: &inquiry.columns,
             table,
-            is_same_server: shown.server_changes == self.server_changes,
+            is_same_server: shown.server_changes == self.server_changes && !has_altered,
             keeps_times: self.options.keep == Keep::KeysAndTimes,
         };
         let shape =

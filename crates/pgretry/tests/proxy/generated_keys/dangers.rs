@@ -191,3 +191,27 @@ async fn a_row_that_the_client_has_not_seen_is_not_left_without_a_key() {
         assert_eq!(replayed(&rig, insert, "SELECT v FROM o").await, wanted);
     }
 }
+
+#[tokio::test]
+async fn a_sequence_that_was_set_back_is_not_answered_for() {
+    let rig = Rig::new().await;
+    rig.judge.run("CREATE SEQUENCE s START 5 MINVALUE 1").await;
+    let mut shown = Shown::after(rig.client().await, "Q SELECT nextval('s')").await;
+    rig.cut().await;
+    rig.judge.run("SELECT setval('s', 4)").await;
+    assert_eq!(shown.commit().await, "sequence_behind");
+}
+
+#[tokio::test]
+async fn what_the_transaction_itself_does_to_the_table_counts() {
+    let rig = Rig::new().await;
+    let table = "CREATE TABLE o (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY); \
+                 CREATE ROLE inserter; GRANT ALL ON o TO inserter";
+    rig.judge.run(table).await;
+    let unindexed = format!("Q {INSERT} / Q ALTER TABLE o DROP CONSTRAINT o_pkey / Q {INSERT}");
+    assert_eq!(replayed(&rig, &unindexed, "TABLE o").await, "no_unique_index");
+    // The role cannot see the sequence, which a kept value would leave behind the table.
+    let restarted = format!("Q TRUNCATE o RESTART IDENTITY; SET LOCAL ROLE inserter / Q {INSERT}");
+    assert_eq!(replayed(&rig, &restarted, "TABLE o").await, KEPT);
+    assert_eq!(rig.judge.text("SELECT nextval('o_id_seq')").await, "2");
+}

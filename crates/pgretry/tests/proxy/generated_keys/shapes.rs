@@ -3,11 +3,11 @@
 use std::time::SystemTime;
 
 use pgretry::proxy::{Config, Keep};
-use pgretry_lab::{Fault, PgBouncer, Point, Relay, ServerError, connect};
+use pgretry_lab::{Fault, PgBouncer, Pgd, Point, Relay, ServerError, Yugabyte, connect};
 
 use super::support::{KEPT, Shown, assert_stored, check, in_each_protocol, replayed, trigger};
 use crate::client::Client;
-use crate::rig::{Rig, config, start};
+use crate::rig::{Judge, Rig, config, shared_cluster, start};
 
 const SERIAL: &str = "CREATE TABLE o (id serial PRIMARY KEY, v text)";
 const INSERT: &str = "INSERT INTO o (v) VALUES ('a') RETURNING id";
@@ -39,6 +39,7 @@ async fn each_plain_form_is_kept_and_any_other_says_why_not() {
         ("INSERT INTO o VALUES (DEFAULT, 'a'), (77, 'b'), (default, 'c') RETURNING id", KEPT),
         ("insert into public.o as x(v,id)values('),(',DEFAULT)returning x.id; -- why", KEPT),
         (by_sqlalchemy, KEPT),
+        (&by_sqlalchemy.replace(", 0)", ", 2)"), "shape"),
         (
             "INSERT INTO o (v) SELECT * FROM UNNEST(('{a,b}'::text[])::varchar(9)[]) RETURNING id",
             KEPT,
@@ -279,4 +280,24 @@ async fn keys_are_kept_behind_pgbouncer() {
         keys.extend(shown.keys);
     }
     assert_stored(&rig.judge, "SELECT id FROM o", keys, "").await;
+}
+
+#[tokio::test]
+async fn keys_are_kept_on_the_yugabyte_stand_in_and_not_on_that_for_pgd() {
+    let yugabyte = Yugabyte::start(shared_cluster().await).await.unwrap();
+    let pgd = Pgd::start(shared_cluster().await).await.unwrap();
+    for (relay, direct_url, wanted) in [
+        (yugabyte.relay(), yugabyte.direct_url(), KEPT),
+        (pgd.relay(0), pgd.direct_url(), "catalog"),
+    ] {
+        let (judge, proxy) = (Judge::at(&direct_url).await, start(config([relay.addr()])).await);
+        judge.run(SERIAL).await;
+        let database = judge.text("SELECT current_database()").await;
+        let client = Client::log_in(proxy.address(), "postgres", &database).await;
+        let mut shown = Shown::after(client, &format!("Q {INSERT}")).await;
+        let cut = relay.inject(Point::statement("SELECT 7"), Fault::CutBefore);
+        shown.client.ask("Q SELECT 7").await;
+        assert_eq!((&shown.commit().await[..], cut.fired()), (wanted, 1));
+        assert_eq!(judge.count("o WHERE id = 1").await, u64::from(wanted == KEPT));
+    }
 }
