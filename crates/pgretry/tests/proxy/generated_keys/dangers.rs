@@ -2,7 +2,7 @@
 
 use pgretry::Witness;
 use pgretry::proxy::{Config, Keep, Proxy};
-use pgretry_lab::{Cluster, Relay, Replication};
+use pgretry_lab::{Cluster, Fault, Point, Relay, Replication, ServerError};
 
 use super::support::{KEPT, Shown, check, in_each_protocol, replayed, trigger};
 use crate::client::Client;
@@ -133,10 +133,10 @@ async fn a_trigger_that_hides_its_currval_is_not_given_an_older_value() {
     let body = "EXECUTE 'INSERT INTO line SELECT curr' || 'val(''o_id_seq'')'";
     rig.judge.run(&format!("{ORDERS}; {}", trigger("o", body))).await;
     for insert in in_each_protocol(INSERT) {
-        let mut shown = Shown::after(rig.client().await, &format!("{insert} / {insert}")).await;
-        let error = pgretry_lab::ServerError::new("40001", "no");
-        let conflict =
-            rig.relay.inject(pgretry_lab::Point::Commit, pgretry_lab::Fault::Error(error));
+        let requests = format!("{insert} / Q INSERT INTO o DEFAULT VALUES");
+        let mut shown = Shown::after(rig.client().await, &requests).await;
+        let error = ServerError::new("40001", "no");
+        let conflict = rig.relay.inject(Point::Commit, Fault::Error(error));
         assert_eq!(shown.client.ask("Q COMMIT").await, "E 40001 | Z I");
         assert_eq!((conflict.fired(), rig.judge.count("line").await), (1, 0));
     }

@@ -233,10 +233,13 @@ async fn the_first_attempt_and_a_key_that_was_never_shown_are_left_alone() {
     let rig = Rig::new().await;
     rig.judge.run(SERIAL).await;
     rig.relay.record();
-    let cut = rig.relay.inject(Point::Commit, Fault::CutBefore);
-    rig.client().await.play(&format!("> Q {INSERT}\n< T | D 2 | C INSERT 0 1 | Z I")).await;
+    for (request, second_id) in in_each_protocol(INSERT).iter().zip(["D 2", "D 4"]) {
+        let cut = rig.relay.inject(Point::Commit, Fault::CutBefore);
+        let replies = rig.client().await.ask(request).await;
+        assert!(replies.contains(second_id) && cut.fired() == 1, "{replies}");
+    }
     let sent = rig.relay.statements().into_iter().filter(|sql| sql.contains("INTO o"));
-    assert_eq!((cut.fired(), sent.collect::<Vec<_>>()), (1, vec![INSERT.to_owned(); 2]));
+    assert_eq!(sent.collect::<Vec<_>>(), [INSERT; 4]);
 }
 
 #[tokio::test]
