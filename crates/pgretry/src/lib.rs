@@ -37,7 +37,8 @@
 //! # Features
 //!
 //! Turn on the one for your [`Driver`] and its version: `sqlx-0_9`, `tokio-postgres-0_7`,
-//! `diesel-async-0_10` or `sea-orm-2`. The same names without a version stand for these, for good.
+//! `diesel-async-0_10` or `sea-orm-2`. For code that is not async, `diesel-2` and `postgres-0_19`
+//! add the module `blocking`. The same names without a version stand for these, for good.
 //! `serde` reads a [`Policy`] from a file. None is on by default.
 //!
 //! # Outside the promise
@@ -52,12 +53,16 @@
         feature = "sqlx-0_9",
         feature = "tokio-postgres-0_7",
         feature = "diesel-async-0_10",
-        feature = "sea-orm-2"
+        feature = "sea-orm-2",
+        feature = "diesel-2",
+        feature = "postgres-0_19"
     )),
     allow(dead_code)
 )]
 
 // docs/architecture.md gives the order of these layers, which `tests/layers` checks.
+#[cfg(any(feature = "diesel-2", feature = "postgres-0_19"))]
+pub mod blocking;
 mod builder;
 mod call;
 mod cluster;

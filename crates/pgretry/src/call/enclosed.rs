@@ -89,15 +89,7 @@ impl<D: Driver> Driver for ByText<D> {
     }
 
     fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
-        Box::pin(async move {
-            let sql = prelude.map_or("COMMIT".into(), |prelude| prelude + "; COMMIT");
-            let result = open.sql().batch(&sql).await;
-            if result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
-                // If this fails too, so does the ping that follows.
-                let _ = open.sql().batch("ROLLBACK").await;
-            }
-            result
-        })
+        Box::pin(commit_by_text(open.sql(), prelude))
     }
 
     fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
@@ -107,6 +99,19 @@ impl<D: Driver> Driver for ByText<D> {
     fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {
         D::recognise(error)
     }
+}
+
+/// [`Driver::commit`], for a driver that need not be told.
+pub(crate) async fn commit_by_text(
+    sql: &mut dyn Sql,
+    prelude: Option<String>,
+) -> Result<(), Fault> {
+    let result = sql.batch(&prelude.map_or("COMMIT".into(), |prelude| prelude + "; COMMIT")).await;
+    if result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
+        // If this fails too, so does the ping that follows.
+        let _ = sql.batch("ROLLBACK").await;
+    }
+    result
 }
 
 impl<D: Source> Source for ByText<D> {

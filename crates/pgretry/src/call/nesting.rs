@@ -47,6 +47,24 @@ pub(super) async fn watch(database: &Database, run: Run<'_>) -> Result<(), WorkE
     })
 }
 
+/// The closures that are running, for work that goes on outside the poll of their call.
+#[cfg(any(feature = "diesel-2", feature = "postgres-0_19"))]
+pub(crate) struct Nest(Option<Arc<Closure>>);
+
+#[cfg(any(feature = "diesel-2", feature = "postgres-0_19"))]
+impl Nest {
+    pub(crate) fn here() -> Self {
+        Self(enclosing().next())
+    }
+
+    pub(crate) fn enter<T>(self, work: impl FnOnce() -> T) -> T {
+        match self.0 {
+            Some(closure) => INSIDE.sync_scope(closure, work),
+            None => work(),
+        }
+    }
+}
+
 pub(super) fn is_nested(database: &Database) -> bool {
     enclosing().any(|closure| closure.db == id(database))
 }

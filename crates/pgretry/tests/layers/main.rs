@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use imports::{Module, Uses};
 
 /// Each may use only those before it.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 17] = [
     "plumbing",
     "ticket",
     "error",
@@ -24,6 +24,7 @@ const LAYERS: [&str; 16] = [
     "db",
     "builder",
     "drivers",
+    "blocking",
     "proxy",
 ];
 

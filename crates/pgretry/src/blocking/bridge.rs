@@ -1,0 +1,129 @@
+//! An r2d2 pool as a driver of the retry loop.
+
+use std::error::Error as StdError;
+use std::sync::Arc;
+use std::{fmt, iter};
+
+use futures_util::future::BoxFuture;
+use r2d2::Pool;
+
+use super::link::{Link, Origin};
+use super::manager::Manager;
+use super::threads::{DroppedOnHelper, on_helper};
+use crate::call::{Driver, Reach, commit_by_text};
+use crate::error::{Fault, FaultKind};
+use crate::sql::{Begin, Session, Source, Sql, Step, Usage};
+
+/// A pool, and a manager that connects beside it.
+pub struct Bridge<M: Manager>(Arc<DroppedOnHelper<(Pool<M>, M)>>);
+
+impl<M: Manager> Bridge<M> {
+    /// [`Db::new`](crate::blocking::Db::new) describes both.
+    pub fn new(pool: Pool<M>, manager: M) -> Self {
+        Self(Arc::new(DroppedOnHelper::new((pool, manager))))
+    }
+
+    pub(super) fn pool(&self) -> &Pool<M> {
+        &self.0.get().0
+    }
+}
+
+impl<M: Manager> Driver for Bridge<M> {
+    type Error = M::QueryError;
+    type Connection = Link<M>;
+    type Transaction<'c> = Link<M>;
+    type Pooled = Link<M>;
+    type Open<'c> = &'c mut Link<M>;
+
+    const CONNECTION_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
+    const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> =
+        if M::STATEMENT_IN_TRANSACTION { Self::CONNECTION_IN_TRANSACTION } else { None };
+    const LOOKS_UP_TYPES_LATE: bool = M::LOOKS_UP_TYPES_LATE;
+
+    fn checkout(&self, _: bool) -> Step<'_, Box<Link<M>>> {
+        let bridge = self.clone();
+        Box::pin(on_helper(move || match bridge.pool().get() {
+            Ok(conn) => Ok(Box::new(Link::new(Origin::Pool(conn)))),
+            Err(error) => Err(Fault::new(FaultKind::PoolTimeout).because(error)),
+        }))
+    }
+
+    fn connection(pooled: &mut Link<M>) -> &mut Link<M> {
+        pooled
+    }
+
+    fn begin<'c>(pooled: &'c mut Link<M>, begin: Begin) -> Step<'c, Self::Open<'c>> {
+        Box::pin(async move {
+            pooled.step(move |conn| M::begin(conn, &begin.sql())).await.map(|()| pooled)
+        })
+    }
+
+    fn handle<'a, 'c>(open: &'a Self::Open<'c>) -> &'a Self::Transaction<'c> {
+        open
+    }
+
+    fn handle_mut<'a, 'c>(open: &'a mut Self::Open<'c>) -> &'a mut Self::Transaction<'c> {
+        open
+    }
+
+    fn sql<'a>(open: &'a mut Self::Open<'_>) -> &'a mut dyn Sql {
+        &mut **open
+    }
+
+    fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
+        Box::pin(commit_by_text(open, prelude))
+    }
+
+    fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
+        open.batch("ROLLBACK")
+    }
+
+    fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {
+        M::recognise(error)
+    }
+}
+
+impl<M: Manager> Source for Bridge<M> {
+    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+        Box::pin(async move { Ok(self.checkout(false).await? as _) })
+    }
+
+    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+        let bridge = self.clone();
+        Box::pin(on_helper(move || {
+            let conn = bridge.0.get().1.connect().map_err(M::connect_fault)?;
+            Ok(Box::new(Link::<M>::new(Origin::Direct(conn))) as _)
+        }))
+    }
+
+    fn usage(&self) -> Usage {
+        let (state, limit) = (self.pool().state(), self.pool().max_size() as usize);
+        Usage { open: state.connections as usize, idle: state.idle_connections as usize, limit }
+    }
+
+    fn evict(&self) -> BoxFuture<'_, ()> {
+        let bridge = self.clone();
+        let evicting = on_helper(move || {
+            let pool = bridge.pool();
+            let idle = iter::from_fn(|| pool.try_get()).take(bridge.usage().idle);
+            // All are taken first, or the pool's new connections would be taken in their place.
+            for conn in Vec::from_iter(idle) {
+                Box::new(Link::new(Origin::Pool(conn))).discard();
+            }
+            Ok(())
+        });
+        Box::pin(async move { drop(evicting.await) })
+    }
+}
+
+impl<M: Manager> Clone for Bridge<M> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<M: Manager> fmt::Debug for Bridge<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Bridge").finish_non_exhaustive()
+    }
+}
