@@ -31,6 +31,7 @@ mod second_db;
 mod slow_looks;
 mod stale_statements;
 mod standby_waits;
+mod tenants;
 mod unrecovered_connections;
 mod unsent_queries;
 mod upgrade;

@@ -177,7 +177,7 @@ async fn that_role_cannot_forge_read_or_delete_a_marker_or_a_key<D: Pool>() {
     }
 }
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     the_closure_may_set_a_role,
     every_session_may_start_in_a_role,
     that_role_cannot_forge_read_or_delete_a_marker_or_a_key,

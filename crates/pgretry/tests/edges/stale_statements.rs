@@ -126,7 +126,7 @@ async fn a_second_stale_statement_ends_the_call_with_the_remedy<D: Pool>() {
     assert_eq!((stale.fired(), rig.payments().await), (2, 0));
 }
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     one_more_run_succeeds_although_every_connection_is_stale,
     a_second_stale_statement_ends_the_call_with_the_remedy,
 );

@@ -6,7 +6,7 @@ use pgretry_lab::{Fault, Point, ServerError};
 
 use crate::support::{End, PAY, Pool, Rig, Verb, brisk, run};
 
-on_each_driver!(errors_before_commit, errors_at_commit, errors_in_a_read);
+on_each_driver!(@and_blocking errors_before_commit, errors_at_commit, errors_in_a_read);
 on_each_driver!(@autocommit errors_in_a_statement);
 
 #[derive(Clone, Copy)]

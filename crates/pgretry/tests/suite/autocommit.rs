@@ -9,7 +9,7 @@ use crate::support::{
 };
 use crate::support::{Verb, brisk, run};
 
-on_each_driver!(a_conflict_that_follows_the_returned_row_is_rerun);
+on_each_driver!(@and_blocking a_conflict_that_follows_the_returned_row_is_rerun);
 on_each_driver!(@autocommit
     a_lost_reply_is_unknown_and_replayed_only_if_idempotent,
     a_fatal_error_is_unknown_whatever_its_code,

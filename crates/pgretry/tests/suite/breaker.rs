@@ -11,7 +11,7 @@ use crate::support::{
     COUNT, End, NEVER, PAY, Pool, Rig, SeaOrm, Sqlx, Verb, brisk, run, transact, widening,
 };
 
-on_each_driver!(a_busy_pool_is_not_an_outage, a_connection_that_turned_read_only_is_replaced);
+on_each_driver!(@and_blocking a_busy_pool_is_not_an_outage, a_connection_that_turned_read_only_is_replaced);
 
 const OPEN: End = End::not_committed(FailureKind::BreakerOpen);
 

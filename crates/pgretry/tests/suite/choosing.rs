@@ -5,7 +5,7 @@ use pgretry_lab::{Fault, Plan, Point, ServerError};
 
 use crate::support::{End, PAY, Pool, Rig, Sqlx, TokioPostgres, transact};
 
-on_each_driver!(auto_takes_xid_until_the_ledger_is_installed);
+on_each_driver!(@and_blocking auto_takes_xid_until_the_ledger_is_installed);
 
 async fn auto_takes_xid_until_the_ledger_is_installed<D: Pool>() {
     let rig = Rig::new().await;

@@ -5,7 +5,7 @@ use pgretry_lab::{Fault, Point, ServerError, wait_until};
 
 use crate::support::{End, PAY, Pool, Rig, Sqlx, brisk, transact};
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     a_lost_commit_or_reply_leaves_one_row,
     a_late_commit_fails_against_the_fence,
     xid_waits_for_a_late_commit,

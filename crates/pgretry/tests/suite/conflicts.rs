@@ -8,7 +8,7 @@ use pgretry_lab::wait_until;
 
 use crate::support::{COUNT, End, PAY, Pool, Rig, Sqlx, Verb, brisk, run, transact};
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     a_serialization_failure_is_rerun,
     a_deadlock_is_rerun,
     an_idle_in_transaction_timeout_is_rerun,

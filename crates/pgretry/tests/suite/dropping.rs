@@ -11,7 +11,7 @@ use pgretry_lab::{Fault, Point};
 
 use crate::support::{End, PAY, Pool, Rig, Sqlx, Verb, brisk, run, transact};
 
-on_each_driver!(a_call_dropped_at_any_await_leaves_a_clean_pool, a_panic_leaves_a_clean_pool,);
+on_each_driver!(@and_blocking a_call_dropped_at_any_await_leaves_a_clean_pool, a_panic_leaves_a_clean_pool,);
 
 /// With a pool of one, a transaction that was left open would swallow the next borrower's write.
 async fn assert_clean<D: Pool>(rig: &Rig, db: &pgretry::Db<D>) {
@@ -91,6 +91,8 @@ mod except_sea_orm {
     on_each_driver!(@one sqlx Sqlx a_spent_connection_is_closed_although_it_answers);
     on_each_driver!(@one tokio_postgres TokioPostgres a_spent_connection_is_closed_although_it_answers);
     on_each_driver!(@one diesel_bb8 DieselBb8 a_spent_connection_is_closed_although_it_answers);
+    on_each_driver!(@one blocking_diesel BlockingDiesel a_spent_connection_is_closed_although_it_answers);
+    on_each_driver!(@one blocking_postgres BlockingPostgres a_spent_connection_is_closed_although_it_answers);
 
     use super::*;
 

@@ -8,7 +8,7 @@ use pgretry_lab::{Fault, Point, ServerError};
 
 use crate::support::{End, PAY, Pool, Rig, Sqlx, Verb, brisk, run, transact};
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     a_wrapped_error_is_judged_by_its_code_and_never_by_its_detail,
     a_refused_login_is_not_retried,
     a_deferred_constraint_is_a_failure_that_keeps_its_source,

@@ -4,7 +4,7 @@ use pgretry::{Db, Engine, FailureKind, Outcome, Witness};
 
 use crate::support::{End, PAY, Pool, Rig, Verb, brisk, run, transact};
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     a_swallowed_error_commits_nothing,
     a_closure_that_ends_the_transaction_is_unknown_and_not_rerun,
 );

@@ -8,6 +8,7 @@ mod support;
 
 mod articles;
 mod autocommit;
+mod blocking;
 mod breaker;
 mod choosing;
 mod closures;

@@ -8,7 +8,7 @@ use pgretry_lab::{Fault, Plan, Point, ServerError};
 
 use crate::support::{COUNT, End, NEVER, PAY, Pool, Rig, Sqlx, brisk, question, transact};
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     it_survives_faults_of_its_own,
     it_finishes_while_every_pooled_connection_is_blocked,
     a_ticket_is_settled_later_and_again,

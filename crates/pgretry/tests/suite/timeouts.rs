@@ -8,7 +8,7 @@ use pgretry_lab::{Fault, Point, ServerError, wait_until};
 use crate::support::{COUNT, End, NEVER, PAY, Pool, Rig, Sqlx};
 use crate::support::{Verb, brisk, run, transact, widening};
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     a_deadline_ends_a_call_on_a_silent_socket,
     its_own_steps_have_time_limits,
     a_deadline_ends_the_servers_side_too,

@@ -118,6 +118,12 @@ impl Capture {
         LOG.with_borrow(|log| log.iter().filter(is_wanted).cloned().collect())
     }
 
+    /// All of pgretry's spans and events, without the drivers'.
+    #[allow(dead_code, reason = "not every test binary uses it")]
+    pub(crate) fn our_log(&self) -> String {
+        format!("{:?}", self.ours(|_| true))
+    }
+
     /// pgretry's events with this message.
     pub(crate) fn events(&self, message: &str) -> Vec<Entry> {
         self.ours(|entry| entry.get("message") == message)

@@ -1,0 +1,365 @@
+//! The blocking `Db`: which thread runs what, and what a runtime around it changes.
+
+use std::cell::{Cell, RefCell};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::rc::Rc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use diesel::Connection;
+use pgretry::blocking::{Builder, Db};
+use pgretry::{FailureKind, Outcome, PolicyBuilder, Witness};
+use pgretry_lab::{Fault, Plan, Point, ServerError};
+use tokio::runtime::{self, Handle, Runtime};
+
+use crate::support::{Blocking, DieselManager, End, NEVER, PAY, PostgresManager, Rig};
+use crate::support::{brisk, question, widening};
+
+macro_rules! on_both {
+    ($($test:ident),+ $(,)?) => {
+        mod with_diesel { $(#[test] fn $test() { super::$test::<super::DieselManager>() })+ }
+        mod with_postgres { $(#[test] fn $test() { super::$test::<super::PostgresManager>() })+ }
+    };
+}
+
+on_both!(
+    the_closure_runs_on_the_callers_thread_with_no_runtime,
+    a_lost_commit_or_reply_leaves_one_row,
+    each_verb_is_rerun_after_a_conflict,
+    a_key_is_replayed,
+    a_commit_that_never_answers_ends_in_time,
+    a_ticket_is_settled_later,
+    a_deadline_ends_the_statement_and_no_commit_follows,
+    an_attempt_whose_time_is_up_does_not_start_its_closure,
+    a_nested_write_is_refused_and_nested_attempts_do_not_multiply,
+    a_panic_reaches_the_caller_and_leaves_a_clean_pool,
+    it_works_in_and_around_runtimes,
+    many_threads_share_one_db,
+);
+
+/// A rig whose relay runs on another thread, so that the test's own has no runtime.
+struct Stage {
+    rig: Rig,
+    runtime: Runtime,
+}
+
+impl Stage {
+    fn new() -> Self {
+        let runtime = with_workers();
+        Self { rig: runtime.block_on(Rig::new()), runtime }
+    }
+
+    fn builder<M: Blocking>(&self, size: u32, policy: PolicyBuilder) -> Builder<M> {
+        let url = self.rig.relay.url();
+        let builder = Db::builder(M::pool(&url, size), M::at(&url));
+        builder.schema(&self.rig.schema).policy(policy.build().unwrap())
+    }
+
+    fn db<M: Blocking>(&self, size: u32, policy: PolicyBuilder) -> Db<M> {
+        let db = self.builder(size, policy).build().unwrap();
+        db.install().unwrap();
+        db
+    }
+
+    fn payments(&self) -> i64 {
+        self.runtime.block_on(self.rig.payments())
+    }
+}
+
+fn with_workers() -> Runtime {
+    runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
+}
+
+/// Returns the number of the attempt that paid.
+fn pay<M: Blocking>(db: &Db<M>) -> Result<u32, pgretry::Error<M::QueryError>> {
+    db.transaction(|tx| M::execute(tx, PAY).map(|()| tx.attempt()))
+}
+
+fn conflict() -> Fault {
+    Fault::Error(ServerError::new("40001", "could not serialize access"))
+}
+
+fn the_closure_runs_on_the_callers_thread_with_no_runtime<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(1, brisk());
+    let threads = Rc::new(RefCell::new(Vec::new()));
+    stage.rig.relay.inject(Point::statement(PAY), conflict());
+
+    let value = db.transaction(|tx| {
+        assert!(Handle::try_current().is_err());
+        threads.borrow_mut().push(thread::current().id());
+        M::execute(tx, PAY).map(|()| Rc::new(tx.attempt()))
+    });
+
+    assert_eq!((*value.unwrap(), stage.payments()), (2, 1));
+    assert_eq!(*threads.borrow(), [thread::current().id(); 2]);
+    assert_eq!(db.pool().max_size(), 1);
+    assert_eq!(db.inspect()[0].as_ref().unwrap().witness, Ok(Witness::Ledger));
+    assert_eq!(db.prune().unwrap(), 0);
+}
+
+fn a_lost_commit_or_reply_leaves_one_row<M: Blocking>() {
+    for witness in [Witness::Ledger, Witness::Xid] {
+        for (fault, attempts) in [(Fault::CutBefore, 2), (Fault::CutAfter, 1)] {
+            let stage = Stage::new();
+            let db = stage.builder::<M>(1, brisk()).witness(witness).build().unwrap();
+            db.install().unwrap();
+            let cut = stage.rig.relay.inject(Point::Commit, fault);
+
+            assert_eq!(pay(&db).unwrap(), attempts, "with {witness}");
+            assert_eq!((cut.fired(), stage.payments()), (1, 1));
+        }
+    }
+}
+
+fn each_verb_is_rerun_after_a_conflict<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(1, brisk());
+    let count = "SELECT count(*) FROM payment";
+    let faults = [PAY, count].map(|sql| stage.rig.relay.inject(Point::statement(sql), conflict()));
+
+    db.with().sql(PAY).statement(|conn| M::execute(conn, PAY)).unwrap();
+    let counted = db.read(|conn| M::number(conn, count)).unwrap();
+    let declined = db.with_error::<anyhow::Error>().transaction(|tx| {
+        M::execute(tx, PAY)?;
+        Err::<(), _>(anyhow!("declined"))
+    });
+
+    assert_eq!((counted, faults.map(|fault| fault.fired())), (1, [1, 1]));
+    assert_eq!((End::of(&declined), stage.payments()), (End::Own, 1));
+}
+
+fn a_key_is_replayed<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(1, brisk());
+    let cut = stage.rig.relay.inject(Point::Commit, Fault::CutAfter);
+    let sql = format!("{PAY} RETURNING n");
+
+    let [first, again] = [(); 2].map(|()| db.keyed("k", |tx| M::number(tx, &sql)).unwrap());
+
+    assert_eq!((first.value, first.replayed, again.value, again.replayed), (1, false, 1, true));
+    assert_eq!((cut.fired(), stage.payments()), (1, 1));
+}
+
+fn a_commit_that_never_answers_ends_in_time<M: Blocking>() {
+    for (fault, attempts) in [(Fault::Silence, 2), (Fault::SilenceAfter, 1)] {
+        let stage = Stage::new();
+        stage.db::<M>(1, brisk());
+        // The silent connection keeps its place in the pool.
+        let policy = brisk().commit_timeout(Duration::from_millis(500));
+        let db = stage.builder::<M>(4, policy).build().unwrap();
+        let silence = stage.rig.relay.inject(Point::Commit, fault);
+
+        assert!(pay(&db).unwrap() >= attempts);
+
+        assert_eq!((silence.fired(), stage.payments()), (1, 1));
+    }
+}
+
+fn a_ticket_is_settled_later<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(1, Rig::hasty());
+    let relay = &stage.rig.relay;
+    relay.inject(Point::Commit, Fault::CutAfter);
+    let unheard =
+        relay.inject_with(Plan::new(question(Witness::Ledger), Fault::CutBefore).always());
+
+    let paid = pay(&db);
+    unheard.cancel();
+
+    assert_eq!(End::of(&paid), End::IN_DOUBT);
+    let ticket = paid.unwrap_err().failure().unwrap().ticket().unwrap().clone();
+    assert_eq!(stage.db::<M>(1, brisk()).resolve(&ticket).unwrap(), Outcome::Committed);
+}
+
+fn a_deadline_ends_the_statement_and_no_commit_follows<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(2, brisk());
+    let too_late = End::not_committed(FailureKind::DeadlineExceeded);
+
+    for in_server in [true, false] {
+        for deadline in widening() {
+            let paid = Cell::new(false);
+            let ended = db.with().deadline(deadline).transaction(|tx| {
+                M::execute(
+                    tx,
+                    &format!("{PAY}; SET LOCAL idle_in_transaction_session_timeout = 0"),
+                )?;
+                paid.set(true);
+                if in_server {
+                    M::execute(tx, "SELECT pg_sleep(3600)")?;
+                }
+                thread::sleep(deadline);
+                Ok(())
+            });
+            assert_eq!((End::of(&ended), stage.payments()), (too_late, 0));
+            if paid.get() {
+                break;
+            }
+        }
+    }
+    assert_eq!(pay(&db).unwrap(), 1);
+}
+
+/// The thread is held up after BEGIN was answered, so that one poll sees both that and the timer.
+fn an_attempt_whose_time_is_up_does_not_start_its_closure<M: Blocking>() {
+    use tracing::span::Id;
+    use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+    struct Stall(Box<dyn Fn() + Send + Sync>);
+    impl<S: tracing::Subscriber> Layer<S> for Stall {
+        fn on_enter(&self, _: &Id, _: Context<'_, S>) {
+            (self.0)();
+        }
+    }
+
+    for deadline in widening() {
+        let stage = std::sync::Arc::new(Stage::new());
+        let db = stage.db::<M>(1, brisk());
+        stage.rig.relay.record();
+        let has_begun =
+            |stage: &Stage| stage.rig.relay.statements().iter().any(|s| s.starts_with("BEGIN"));
+        let watched = stage.clone();
+        let stall = Stall(Box::new(move || {
+            if has_begun(&watched) {
+                thread::sleep(deadline * 2);
+            }
+        }));
+        let ran = Cell::new(false);
+
+        let ended =
+            tracing::subscriber::with_default(tracing_subscriber::registry().with(stall), || {
+                db.with().deadline(deadline).transaction(|_| Ok(ran.replace(true)))
+            });
+
+        assert_eq!(End::of(&ended), End::not_committed(FailureKind::DeadlineExceeded));
+        if has_begun(&stage) && !ran.get() {
+            break;
+        }
+    }
+}
+
+fn a_nested_write_is_refused_and_nested_attempts_do_not_multiply<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(2, brisk().conflict_attempts(3));
+    let reads = Cell::new(0);
+
+    let ended = db.with_error::<anyhow::Error>().transaction(|_| {
+        ensure!(End::of(&pay(&db)) == End::not_committed(FailureKind::Nested));
+        Ok(db.read(|conn| {
+            reads.set(reads.get() + 1);
+            M::execute(conn, "DO $$ BEGIN RAISE serialization_failure; END $$")
+        })?)
+    });
+
+    assert_eq!(End::of(&ended), End::not_committed(FailureKind::Exhausted));
+    assert_eq!((reads.get(), stage.payments()), (3, 0));
+}
+
+fn a_panic_reaches_the_caller_and_leaves_a_clean_pool<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(1, brisk());
+
+    let call = || db.transaction(|tx| M::execute(tx, PAY).map(|()| resume_unwind(Box::new(7))));
+
+    assert_eq!(catch_unwind(AssertUnwindSafe(call)).unwrap_err().downcast_ref(), Some(&7));
+    // A transaction that was left open would swallow this write.
+    db.read(|conn| M::execute(conn, PAY)).unwrap();
+    assert_eq!(stage.payments(), 1);
+}
+
+fn it_works_in_and_around_runtimes<M: Blocking>() {
+    let stage = Stage::new();
+    stage.db::<M>(1, brisk());
+    let single = runtime::Builder::new_current_thread().build().unwrap();
+    let mut paid = 0;
+
+    for (runtime, is_single) in [(with_workers(), false), (single, true)] {
+        // Each has a `Db` of its own, which it also drops there. One task may be polled only so
+        // often, so it makes many calls.
+        let calls = || {
+            let db = stage.builder::<M>(1, brisk()).build().unwrap();
+            move || {
+                db.install().unwrap();
+                (0..20).map(|_| End::of(&pay(&db))).last().unwrap()
+            }
+        };
+        let (beside, in_task, in_main) = (calls(), calls(), calls());
+        let ends = runtime.block_on(async {
+            let beside = tokio::task::spawn_blocking(beside).await.unwrap();
+            [beside, tokio::spawn(async { in_task() }).await.unwrap(), in_main()]
+        });
+
+        let refused = is_single && M::NAME == "postgres";
+        let inside = if refused { End::not_committed(FailureKind::Setup) } else { End::Ok };
+        paid += if refused { 20 } else { 60 };
+        assert_eq!((ends, stage.payments()), ([End::Ok, inside, inside], paid));
+    }
+}
+
+fn many_threads_share_one_db<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(3, brisk().retry_window(NEVER));
+    let cuts = [(Fault::CutBefore, 1), (Fault::CutAfter, 2)].map(|(fault, seed)| {
+        stage.rig.relay.inject_with(Plan::new(Point::Commit, fault).chance(0.1, seed))
+    });
+
+    thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| (0..15).for_each(|_| assert_eq!(End::of(&pay(&db)), End::Ok)));
+        }
+    });
+
+    assert_eq!((cuts.map(|cut| cut.fired() > 0), stage.payments()), ([true; 2], 120));
+}
+
+#[test]
+fn a_nested_transaction_is_a_savepoint() {
+    let stage = Stage::new();
+    let fails = format!("{PAY}; SELECT 1 / 0");
+
+    let with_diesel = stage.db::<DieselManager>(1, brisk()).transaction(|tx| {
+        tx.transaction(|conn| DieselManager::execute(conn, &fails)).unwrap_err();
+        tx.transaction(|conn| DieselManager::execute(conn, PAY))
+    });
+    let with_postgres = stage.db::<PostgresManager>(1, brisk()).transaction(|tx| {
+        tx.transaction(|tx| tx.batch_execute(&fails)).unwrap_err();
+        tx.transaction(|tx| tx.batch_execute(PAY))
+    });
+
+    assert_eq!((End::of(&with_diesel), End::of(&with_postgres)), (End::Ok, End::Ok));
+    assert_eq!(stage.payments(), 2);
+}
+
+#[test]
+fn diesel_commits_nothing_while_a_savepoint_is_open_and_notices_a_commit_of_the_closures() {
+    use diesel::connection::{AnsiTransactionManager, TransactionManager};
+
+    let stage = Stage::new();
+    let db = stage.db::<DieselManager>(1, brisk());
+
+    let left_open = db.transaction(|tx| {
+        AnsiTransactionManager::begin_transaction(&mut **tx)?;
+        DieselManager::execute(tx, PAY)
+    });
+    assert_eq!(End::of(&left_open), End::not_committed(FailureKind::AbortedTransaction));
+    assert_eq!(stage.payments(), 0);
+
+    let ended =
+        db.transaction(|tx| DieselManager::execute(tx, &format!("{PAY}; COMMIT; SELECT 1 / 0")));
+    assert_eq!(End::of(&ended), End::Failed(FailureKind::TransactionEnded, Outcome::Unknown));
+    assert_eq!(stage.payments(), 1);
+}
+
+#[test]
+fn a_url_that_libpq_cannot_read_is_refused_without_its_password() {
+    let stage = Stage::new();
+    let url = format!("postgres://app:hunter%zz@{}/postgres", stage.rig.relay.addr());
+    let db = Db::new(DieselManager::pool(&url, 1), DieselManager::at(&url));
+
+    let paid = pay(&db);
+
+    assert_eq!(End::of(&paid), End::not_committed(FailureKind::Setup));
+    assert!(!format!("{paid:?}").contains("hunter"), "{paid:?}");
+}
