@@ -74,7 +74,7 @@ fn failure_response(failure: &Failure) -> Response {
         | Kind::PoolBusy
         | Kind::PartnerNotReady
         | Kind::InDoubt => {
-            let message = "send the request again, with the same key if it has one";
+            let message = "the database is unavailable; retry with the same key, if there is one";
             send_again(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)
         }
         _ => {

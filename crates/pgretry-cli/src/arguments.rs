@@ -11,7 +11,7 @@ use regex::Regex;
 const ADVICE: &str = "a connection string belongs after --url, in quotes, or in DATABASE_URL";
 
 /// Flags whose values are never printed, and may well hold a connection string.
-const NEVER_PRINTED: [&str; 5] = ["url", "key", "key-scope", "match", "message"];
+const NEVER_PRINTED: [&str; 6] = ["url", "key", "key-scope", "param", "match", "message"];
 
 pub(crate) fn parse<T: Parser>(arguments: &[OsString]) -> Result<T, Error> {
     let mut command = T::command();

@@ -13,8 +13,8 @@ use crate::connect::Node;
 use crate::database::DatabaseArgs;
 
 /// `Db::inspect` tells the engine too, but waits for every node. PostgreSQL is spared that.
-const ENGINE: &str = "SELECT version() LIKE '%-YB-%', \
-    EXISTS (SELECT 1 FROM pg_catalog.pg_extension WHERE extname = 'bdr')";
+const ENGINE: &str =
+    "SELECT version(), EXISTS (SELECT 1 FROM pg_catalog.pg_extension WHERE extname = 'bdr')";
 
 /// For a script that has DDL or TRUNCATE.
 pub(super) struct DdlCheck {
@@ -37,7 +37,7 @@ impl DdlCheck {
         let mut changes = script.statements().filter(|s| s.lexed.changes_schema()).peekable();
         let Some(first_change) = changes.peek().map(|first| first.line) else { return Ok(None) };
         let first_ddl = changes.find(|s| !s.lexed.first.is("TRUNCATE")).map(|ddl| ddl.line);
-        let named = database.engine.filter(|e| matches!(e, Engine::Yugabyte | Engine::Pgd));
+        let named = database.engine.filter(may_refuse_ddl);
         let engine = Arc::new(named.map_or_else(OnceLock::new, OnceLock::from));
         let witness = if witness == Witness::Camo { witness } else { Witness::Auto };
         let inspector = database.builder(nodes.iter().map(Node::pool))?.witness(witness).build()?;
@@ -86,6 +86,9 @@ async fn ask_engine(client: &Client) -> Result<Option<Engine>, Error> {
         Err(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => return Ok(None),
         row => row?,
     };
-    let (is_yugabyte, is_pgd): (bool, bool) = (row.try_get(0)?, row.try_get(1)?);
-    Ok(is_yugabyte.then_some(Engine::Yugabyte).or(is_pgd.then_some(Engine::Pgd)))
+    Ok(Some(Engine::recognise(row.try_get(0)?, row.try_get(1)?)).filter(may_refuse_ddl))
+}
+
+fn may_refuse_ddl(engine: &Engine) -> bool {
+    matches!(engine, Engine::Yugabyte | Engine::Pgd)
 }

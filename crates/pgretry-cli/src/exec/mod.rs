@@ -4,6 +4,7 @@ mod begin;
 mod cells;
 mod ddl;
 mod interrupt;
+mod params;
 mod report;
 mod rows;
 mod script;
@@ -18,14 +19,15 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use deadpool_postgres::{Hook, HookError, Pool, PoolBuilder};
-use pgretry::{Db, Error, Event, FailureKind, Options, Ticket, Witness};
+use pgretry::{Db, Error, Event, FailureKind, Options, Policy, Ticket, Witness};
 use tokio_postgres::error::DbError;
 
 use self::begin::Level;
 use self::ddl::DdlCheck;
 use self::interrupt::Interrupted;
+use self::params::Params;
 use self::report::Report;
 use self::script::Script;
 use self::work::{Failed, Work};
@@ -48,6 +50,7 @@ const MAX_STORED_RESULTS: usize = 512 * KIB;
 #[command(after_help = "\
 Examples:
   pgretry exec -c 'UPDATE stock SET n = n - 1 WHERE id = 7 RETURNING n'
+  pgretry exec -c 'INSERT INTO note VALUES ($1, $2)' --param 7 --param \"$TEXT\"
   pgretry exec -f interest.sql --key \"interest-$(date +%F)\" --isolation serializable
 
 Exit codes: 0 committed, 1 not committed, 2 wrong usage or refused input, 3 unknown.")]
@@ -55,14 +58,21 @@ pub(crate) struct Args {
     #[command(flatten)]
     source: source::Source,
 
-    /// Run once for this key, across runs; later runs print the stored rows. It lasts for the
-    /// policy's key_retention (24 hours), and needs `pgretry ledger install`
+    #[command(flatten)]
+    params: Params,
+
+    /// Run once for this key, across runs; later runs print the stored rows. It needs
+    /// `pgretry ledger install`
     #[arg(long)]
     key: Option<String>,
 
     /// Keep the key apart from equal keys in other scopes
     #[arg(long, value_name = "SCOPE", requires = "key")]
     key_scope: Option<String>,
+
+    /// Keep the key for at least this long, such as 40d [default: the policy's key_retention, 24h]
+    #[arg(long, value_name = "DURATION", requires = "key", value_parser = input::duration)]
+    key_retention: Option<Duration>,
 
     /// The isolation level [default: the session's]
     #[arg(long, value_name = "LEVEL")]
@@ -89,13 +99,15 @@ struct Heard {
 
 pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
     let script = args.source.read()?;
+    args.params.check(&script)?;
     let nodes = args.database.server.nodes()?;
     let heard = Arc::new(Heard::default());
     let ddl = DdlCheck::of(&script, &args.database, &nodes, args.witness)?;
     let db = args.db(&nodes, ddl.as_ref(), heard.clone())?;
     let call = args.options(&db, &script)?;
     let has_key = args.key.is_some();
-    let work = Work::new(&script, ddl, if has_key { MAX_STORED_RESULTS } else { MAX_RESULTS })?;
+    let room = if has_key { MAX_STORED_RESULTS } else { MAX_RESULTS };
+    let work = Work::new(&script, &args.params, ddl, room)?;
 
     let mut interrupts = Interrupts::catch()?;
     let ended = tokio::select! {
@@ -139,7 +151,9 @@ async fn apply(
     }
     ended.or_else(|error| match error.failure().map(|failure| failure.kind()) {
         Some(FailureKind::InvalidKey) => bail!("{error}"),
-        Some(FailureKind::KeyMismatch) => bail!("this key was already used for other SQL"),
+        Some(FailureKind::KeyMismatch) => {
+            bail!("this key was already used for other SQL or parameters")
+        }
         _ => Ok(Report::failed(&error, nodes)),
     })
 }
@@ -193,7 +207,14 @@ impl Args {
         if let Some(scope) = &self.key_scope {
             call = call.key_scope(scope);
         }
-        Ok(if self.key.is_some() { call.fingerprint(script.canonical()) } else { call })
+        if let Some(retention) = self.key_retention {
+            Policy::builder().key_retention(retention).build().context("--key-retention")?;
+            call = call.key_retention(retention);
+        }
+        if self.key.is_some() {
+            call = call.fingerprint(script.canonical() + &self.params.canonical());
+        }
+        Ok(call)
     }
 }
 

@@ -55,7 +55,7 @@ impl<'a> Statement<'a> {
         self.line + self.sql[..self.offset_of(token)].matches('\n').count()
     }
 
-    fn offset_of(&self, token: &Token<'_>) -> usize {
+    pub(super) fn offset_of(&self, token: &Token<'_>) -> usize {
         token.start - self.lexed.first.start
     }
 

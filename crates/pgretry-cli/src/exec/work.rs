@@ -12,13 +12,14 @@ use tokio_postgres::{CancelToken, Client, Error, SimpleQueryMessage};
 
 use super::cells::Cells;
 use super::ddl::DdlCheck;
+use super::params::Params;
 use super::rows::{Reply, Results};
 use super::script::Script;
-use super::statement::Statement;
 
 /// The script, and how far it has come, for when the call is dropped.
 pub(super) struct Work<'a> {
     script: &'a Script,
+    params: &'a Params,
     defaults: Vec<SessionDefault>,
     ddl: Option<DdlCheck>,
     room: usize,
@@ -48,11 +49,12 @@ impl<'a> Work<'a> {
     /// Keeps up to `room` bytes of results.
     pub(super) fn new(
         script: &'a Script,
+        params: &'a Params,
         ddl: Option<DdlCheck>,
         room: usize,
     ) -> anyhow::Result<Self> {
         let defaults = pgretry_connect::session_defaults()?;
-        Ok(Self { script, defaults, ddl, room, progress: Mutex::default() })
+        Ok(Self { script, params, defaults, ddl, room, progress: Mutex::default() })
     }
 
     pub(super) fn progress(&self) -> MutexGuard<'_, Progress> {
@@ -70,8 +72,11 @@ impl<'a> Work<'a> {
         self.prepare(client).await?;
         let mut results = Results::with_room(self.room);
         for statement in self.script.statements() {
-            let ran = run(client, &statement, &mut results).await;
-            ran.map_err(|source| Failed::Statement(line_of(&source, &statement), source))?;
+            let sql = self.params.bind(&statement);
+            let ran = run(client, &sql, statement.command(), &mut results).await;
+            ran.map_err(|error| {
+                Failed::Statement(statement.line + lines_before(&error, &sql), error)
+            })?;
         }
         Ok(results)
     }
@@ -98,17 +103,18 @@ impl<'a> Work<'a> {
 
 async fn run(
     client: &Client,
-    statement: &Statement<'_>,
+    sql: &str,
+    command: String,
     results: &mut Results,
 ) -> Result<(), Error> {
     // Only a simple query returns every type as text, but it would also run a second command that
     // the lexer, not knowing the session's settings, took for part of a string. The server refuses to prepare two.
-    if statement.sql.contains(';') {
-        client.prepare(statement.sql).await?;
+    if sql.contains(';') {
+        client.prepare(sql).await?;
     }
-    let mut reply = Reply { command: statement.command(), ..Reply::default() };
+    let mut reply = Reply { command, ..Reply::default() };
     let is_kept = results.admits(&reply);
-    let mut messages = pin!(client.simple_query_raw(statement.sql).await?);
+    let mut messages = pin!(client.simple_query_raw(sql).await?);
     while let Some(message) = messages.try_next().await? {
         match message {
             SimpleQueryMessage::RowDescription(columns) => {
@@ -133,13 +139,13 @@ async fn run(
     Ok(())
 }
 
-/// The line that the server points at, or else the statement's first.
-fn line_of(error: &Error, statement: &Statement<'_>) -> usize {
+/// How many lines of `sql` come before the one that the server points at, if it points at one.
+fn lines_before(error: &Error, sql: &str) -> usize {
     let before = match error.as_db_error().and_then(|error| error.position()) {
         Some(ErrorPosition::Original(position)) => position.saturating_sub(1) as usize,
         _ => 0,
     };
-    statement.line + statement.sql.chars().take(before).filter(|c| *c == '\n').count()
+    sql.chars().take(before).filter(|c| *c == '\n').count()
 }
 
 impl fmt::Display for Failed {

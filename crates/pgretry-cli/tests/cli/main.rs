@@ -10,6 +10,7 @@ mod faults;
 mod ledger;
 #[cfg(target_os = "linux")]
 mod memory;
+mod params;
 mod proxy;
 mod proxy_logins;
 mod proxy_operating;
