@@ -102,6 +102,22 @@ async fn an_open_breaker_gives_503_with_its_time_and_spares_the_database() {
 }
 
 #[tokio::test]
+async fn an_outage_gives_503_and_the_same_key_pays_once_afterwards() {
+    let database = Database::new().await;
+    let service = Service::start(&database, "transient_attempts = 2").await;
+    let outage = [Point::Connect, Point::Begin]
+        .map(|point| database.relay.inject_with(Plan::new(point, Fault::CutBefore).always()));
+
+    let reply = service.pay("k", 30).await;
+
+    assert_eq!((reply.status, reply.header("retry-after")), (503, "1"));
+    assert!(reply.text.contains("retry with the same key"), "{reply:?}");
+    outage.iter().for_each(pgretry_lab::Injection::cancel);
+    assert_eq!(service.pay("k", 30).await.status, 201);
+    assert_eq!(database.paid().await, [30]);
+}
+
+#[tokio::test]
 async fn the_request_id_links_a_response_to_the_log_and_metrics_count_the_faults() {
     let database = Database::new().await;
     let service = Service::start(&database, "").await;

@@ -14,7 +14,8 @@ use tokio::sync::Barrier;
 
 use crate::common::*;
 use crate::support::{
-    DieselBb8, DieselDeadpool, End, PAY, Pool, Rig, SeaOrm, Sqlx, TokioPostgres, Verb, transact,
+    BlockingDiesel, DieselBb8, DieselDeadpool, End, PAY, Pool, Rig, SeaOrm, Sqlx, TokioPostgres,
+    Verb, transact,
 };
 
 type Reply<'a, D> = BoxFuture<'a, Result<(), <D as pgretry::Driver>::Error>>;
@@ -71,6 +72,18 @@ macro_rules! diesel_caches {
 diesel_caches!(DieselDeadpool);
 diesel_caches!(DieselBb8);
 
+impl Caching for BlockingDiesel {
+    fn cached<'a>(tx: &'a mut Tx<'_, Self>, sql: &'static str) -> Reply<'a, Self> {
+        Self::cached_on(tx, sql)
+    }
+
+    fn cached_on<'a>(link: &'a mut Self::Connection, sql: &'static str) -> Reply<'a, Self> {
+        let ran =
+            link.run(move |conn| diesel::Connection::execute_returning_count(conn, &Built(sql)));
+        Box::pin(async move { ran.await.unwrap().map(drop) })
+    }
+}
+
 async fn one_more_run_succeeds_although_every_connection_is_stale<D: Caching>() {
     const POOL: u32 = 3;
     for_each(VERBS, async |rig, verb| {
@@ -126,7 +139,12 @@ async fn a_second_stale_statement_ends_the_call_with_the_remedy<D: Pool>() {
     assert_eq!((stale.fired(), rig.payments().await), (2, 0));
 }
 
-on_each_driver!(@and_blocking
+on_each_driver!(
     one_more_run_succeeds_although_every_connection_is_stale,
     a_second_stale_statement_ends_the_call_with_the_remedy,
+);
+// `postgres` keeps no statements.
+on_each_driver!(@one blocking_diesel BlockingDiesel
+    one_more_run_succeeds_although_every_connection_is_stale
+    a_second_stale_statement_ends_the_call_with_the_remedy
 );

@@ -288,7 +288,7 @@ fn it_works_in_and_around_runtimes<M: Blocking>() {
         let (beside, in_task, in_main) = (calls(), calls(), calls());
         let ends = runtime.block_on(async {
             let beside = tokio::task::spawn_blocking(beside).await.unwrap();
-            [beside, tokio::spawn(async { in_task() }).await.unwrap(), in_main()]
+            [beside, tokio::spawn(async move { in_task() }).await.unwrap(), in_main()]
         });
 
         let refused = is_single && M::NAME == "postgres";
