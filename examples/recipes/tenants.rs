@@ -1,6 +1,6 @@
 //! Tenants under row-level security, behind a wrapper that no call can forget.
 
-use pgretry::{ConnFn, Db, Error, Keyed, Options, TxFn};
+use pgretry::{ConnFn, Db, Driver, Error, Keyed, Options, TxFn};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::{Executor, PgPool};
@@ -18,27 +18,26 @@ const SCHEMA: &str = "
     GRANT SELECT, INSERT ON recipes_example.invoice TO recipes_example_tenant";
 
 /// What a request's handler gets instead of the `Db`.
-struct Tenant<'a> {
-    db: &'a Db<PgPool>,
+///
+/// It is generic because the compiler accepts `ConnFn` as a bound only then. `TxFn` has no such need.
+struct Tenant<'a, D: Driver> {
+    db: &'a Db<D>,
     id: &'a str,
 }
 
-impl Tenant<'_> {
-    fn call(&self) -> Options<'_, PgPool> {
+impl<D: Driver> Tenant<'_, D> {
+    fn call(&self) -> Options<'_, D> {
         self.db.with().set_local("app.tenant", self.id)
     }
 
     async fn transaction<T: Send>(
         &self,
-        work: impl TxFn<PgPool, T, sqlx::Error>,
-    ) -> Result<T, Error<sqlx::Error>> {
+        work: impl TxFn<D, T, D::Error>,
+    ) -> Result<T, Error<D::Error>> {
         self.call().transaction(work).await
     }
 
-    async fn read<T: Send>(
-        &self,
-        work: impl ConnFn<PgPool, T, sqlx::Error>,
-    ) -> Result<T, Error<sqlx::Error>> {
+    async fn read<T: Send>(&self, work: impl ConnFn<D, T, D::Error>) -> Result<T, Error<D::Error>> {
         self.call().read(work).await
     }
 
@@ -46,8 +45,8 @@ impl Tenant<'_> {
     async fn keyed<T: Serialize + DeserializeOwned + Send>(
         &self,
         key: &str,
-        work: impl TxFn<PgPool, T, sqlx::Error>,
-    ) -> Result<Keyed<T>, Error<sqlx::Error>> {
+        work: impl TxFn<D, T, D::Error>,
+    ) -> Result<Keyed<T>, Error<D::Error>> {
         self.call().key_scope(self.id).keyed(key, work).await
     }
 }

@@ -73,6 +73,9 @@ impl<D: Driver, T, E, F> TxFn<D, T, E> for F where
 
 /// Work in autocommit: `async |conn| { ..; Ok(value) }`, where `conn` is a `&mut` to the driver's
 /// [connection](Driver::Connection). It is cloned for each attempt, as a [`TxFn`] is.
+///
+/// A function of your own that takes one must be generic over `D`: the compiler cannot resolve
+/// `impl ConnFn<PgPool, ..>`.
 #[diagnostic::on_unimplemented(
     message = "this is not a closure that pgretry can run again",
     note = "write `async |conn| {{ ..; Ok(value) }}`, not `|conn| async move {{ .. }}`",
