@@ -62,11 +62,19 @@ impl Policy {
             checkout_timeout,
             step_timeout,
             commit_timeout,
+            resolution_timeout,
             key_wait,
             key_retention,
             ..
         } = self.settings;
-        Limits { checkout_timeout, step_timeout, commit_timeout, key_wait, key_retention }
+        Limits {
+            checkout_timeout,
+            step_timeout,
+            commit_timeout,
+            resolution_timeout,
+            key_wait,
+            key_retention,
+        }
     }
 
     pub(crate) fn conflicts(&self) -> Backoff {
@@ -102,6 +110,8 @@ pub struct Limits {
     pub step_timeout: Duration,
     /// See [`PolicyBuilder::commit_timeout`].
     pub commit_timeout: Duration,
+    /// See [`PolicyBuilder::resolution_timeout`].
+    pub resolution_timeout: Duration,
     /// See [`PolicyBuilder::key_wait`].
     pub key_wait: Duration,
     /// See [`PolicyBuilder::key_retention`].

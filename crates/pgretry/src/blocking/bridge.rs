@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{fmt, iter};
 
 use futures_util::future::BoxFuture;
-use r2d2::Pool;
+use r2d2::{Pool, PooledConnection};
 
 use super::link::{Link, Origin};
 use super::manager::Manager;
@@ -26,6 +26,10 @@ impl<M: Manager> Bridge<M> {
     pub(super) fn pool(&self) -> &Pool<M> {
         &self.0.get().0
     }
+
+    fn link(&self, conn: PooledConnection<M>) -> Box<Link<M>> {
+        Box::new(Link::new(Origin::Pool(conn, self.pool().clone())))
+    }
 }
 
 impl<M: Manager> Driver for Bridge<M> {
@@ -43,7 +47,7 @@ impl<M: Manager> Driver for Bridge<M> {
     fn checkout(&self, _: bool) -> Step<'_, Box<Link<M>>> {
         let bridge = self.clone();
         Box::pin(on_helper(move || match bridge.pool().get() {
-            Ok(conn) => Ok(Box::new(Link::new(Origin::Pool(conn)))),
+            Ok(conn) => Ok(bridge.link(conn)),
             Err(error) => Err(Fault::new(FaultKind::PoolTimeout).because(error)),
         }))
     }
@@ -108,7 +112,7 @@ impl<M: Manager> Source for Bridge<M> {
             let idle = iter::from_fn(|| pool.try_get()).take(bridge.usage().idle);
             // All are taken first, or the pool's new connections would be taken in their place.
             for conn in Vec::from_iter(idle) {
-                Box::new(Link::new(Origin::Pool(conn))).discard();
+                bridge.link(conn).discard();
             }
             Ok(())
         });

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use r2d2::PooledConnection;
+use r2d2::{Pool, PooledConnection};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::manager::Manager;
@@ -22,19 +23,24 @@ pub struct Link<M: Manager> {
 }
 
 pub(super) enum Origin<M: Manager> {
-    Pool(PooledConnection<M>),
+    Pool(PooledConnection<M>, Pool<M>),
     Direct(M::Connection),
 }
 
 struct Held<M: Manager> {
-    origin: Origin<M>,
+    origin: Option<Origin<M>>,
     spent: Arc<AtomicBool>,
 }
 
 impl<M: Manager> Drop for Held<M> {
     fn drop(&mut self) {
-        if let (Origin::Pool(conn), true) = (&mut self.origin, self.spent.load(SeqCst)) {
-            M::spoil(conn);
+        if let (Some(Origin::Pool(mut conn, pool)), true) = (self.origin.take(), self.spent.load(SeqCst)) {
+            M::spoil(&mut conn);
+            drop(conn);
+            // With a `min_idle` of 0, r2d2 would open none in its place for those who already wait.
+            if pool.state().idle_connections == 0 {
+                drop(pool.get_timeout(Duration::ZERO));
+            }
         }
     }
 }
@@ -44,8 +50,8 @@ pub(super) struct Loan<M: Manager>(OwnedMutexGuard<DroppedOnHelper<Held<M>>>);
 
 impl<M: Manager> Loan<M> {
     pub(super) fn connection(&mut self) -> &mut M::Connection {
-        match &mut self.0.get_mut().origin {
-            Origin::Pool(conn) => conn,
+        match self.0.get_mut().origin.as_mut().expect("the connection is only taken on drop") {
+            Origin::Pool(conn, _) => conn,
             Origin::Direct(conn) => conn,
         }
     }
@@ -54,7 +60,7 @@ impl<M: Manager> Loan<M> {
 impl<M: Manager> Link<M> {
     pub(super) fn new(origin: Origin<M>) -> Self {
         let spent = Arc::<AtomicBool>::default();
-        let held = DroppedOnHelper::new(Held { origin, spent: spent.clone() });
+        let held = DroppedOnHelper::new(Held { origin: Some(origin), spent: spent.clone() });
         Self { held: Arc::new(Mutex::new(held)), spent }
     }
 

@@ -6,9 +6,11 @@ mod doubt;
 mod key;
 mod key_routines;
 mod key_text;
+mod later;
 pub(crate) mod ledger;
 pub(crate) mod xid;
 
 pub(crate) use attempt::{AttemptWitness, Claimed};
 pub(crate) use doubt::Doubt;
 pub(crate) use key::Claim;
+pub(crate) use later::{hand_over, settle_later};

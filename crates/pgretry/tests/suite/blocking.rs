@@ -10,7 +10,7 @@ use anyhow::{anyhow, ensure};
 use diesel::Connection;
 use pgretry::blocking::{Builder, Db};
 use pgretry::{FailureKind, Outcome, PolicyBuilder, Witness};
-use pgretry_lab::{Fault, Plan, Point, ServerError};
+use pgretry_lab::{Fault, Plan, Point, ServerError, wait_until};
 use tokio::runtime::{self, Handle, Runtime};
 
 use crate::support::{Blocking, DieselManager, End, NEVER, PAY, PostgresManager, Rig};
@@ -36,6 +36,7 @@ on_both!(
     a_panic_reaches_the_caller_and_leaves_a_clean_pool,
     it_works_in_and_around_runtimes,
     many_threads_share_one_db,
+    a_discarded_connection_is_replaced_for_those_who_wait,
 );
 
 /// A rig whose relay runs on another thread, so that the test's own has no runtime.
@@ -312,6 +313,17 @@ fn many_threads_share_one_db<M: Blocking>() {
     });
 
     assert_eq!((cuts.map(|cut| cut.fired() > 0), stage.payments()), ([true; 2], 120));
+}
+
+fn a_discarded_connection_is_replaced_for_those_who_wait<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(1, brisk());
+
+    let call = || db.read::<(), _>(|_| resume_unwind(Box::new(())));
+    assert!(catch_unwind(AssertUnwindSafe(call)).is_err());
+
+    let has_new = async || db.pool().state().idle_connections == 1;
+    stage.runtime.block_on(wait_until("the pool has opened another", has_new)).unwrap();
 }
 
 #[test]
