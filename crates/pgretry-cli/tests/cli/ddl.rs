@@ -44,7 +44,9 @@ async fn an_error_while_asking_for_the_engine_lets_no_ddl_through() {
     let yugabyte = Yugabyte::start(shared_cluster().await).await.unwrap();
     let database = with_payments(yugabyte.direct_url()).await;
     let error = Fault::Error(ServerError::new("40001", "Catalog Version Mismatch"));
-    let fault = yugabyte.relay().inject_with(Plan::new(Point::statement("-YB-"), error).always());
+    let fault = yugabyte
+        .relay()
+        .inject_with(Plan::new(Point::statement("SELECT version(), EXISTS"), error).always());
     let folder = tempfile::tempdir().unwrap();
     let hasty = write(&folder, "retry.toml", "transient_attempts = 2");
     run(pay_and(CREATE, &yugabyte.url()).args(["--policy", &hasty])).await.exits(1);

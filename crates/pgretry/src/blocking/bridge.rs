@@ -42,6 +42,7 @@ impl<M: Manager> Driver for Bridge<M> {
     const CONNECTION_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
     const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> =
         if M::STATEMENT_IN_TRANSACTION { Self::CONNECTION_IN_TRANSACTION } else { None };
+    const BEGINS_IN_ONE_MESSAGE: bool = true;
     const LOOKS_UP_TYPES_LATE: bool = M::LOOKS_UP_TYPES_LATE;
 
     fn checkout(&self, _: bool) -> Step<'_, Box<Link<M>>> {
@@ -58,7 +59,12 @@ impl<M: Manager> Driver for Bridge<M> {
 
     fn begin<'c>(pooled: &'c mut Link<M>, begin: Begin) -> Step<'c, Self::Open<'c>> {
         Box::pin(async move {
-            pooled.step(move |conn| M::begin(conn, &begin.sql())).await.map(|()| pooled)
+            let begun = pooled.step(move |conn| M::begin(conn, &begin.sql())).await;
+            if begun.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
+                // If this fails too, so does the ping that follows.
+                let _ = pooled.batch("ROLLBACK").await;
+            }
+            begun.map(|()| pooled)
         })
     }
 

@@ -56,6 +56,8 @@ impl<M: Manager> Builder<M> {
     }
 
     forward! { "Builder":
+        address(address: impl Into<String>);
+        max_tickets(tickets: usize);
         policy(policy: Policy);
         witness(witness: Witness);
         engine(engine: Engine);
@@ -66,6 +68,7 @@ impl<M: Manager> Builder<M> {
         commit_scope(scope: impl Into<String>);
         allow_degraded_camo();
         quorum_commit();
+        bind_keys();
         on_event(listener: impl Fn(Event<'_>) + Send + Sync + 'static);
     }
 

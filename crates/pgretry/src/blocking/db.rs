@@ -1,6 +1,7 @@
 //! The handle that blocking applications hold.
 
 use std::fmt;
+use std::time::Duration;
 
 use pgretry_core::{BreakerState, Outcome};
 use r2d2::Pool;
@@ -13,7 +14,7 @@ use super::manager::Manager;
 use super::options::Options;
 use super::tx::Tx;
 use crate::call::Keyed;
-use crate::error::{AsError, Error, Failure};
+use crate::error::{AsError, Error, Failure, Settlement};
 use crate::inspect::NodeReport;
 use crate::ticket::Ticket;
 
@@ -155,6 +156,30 @@ impl<M: Manager, E> Db<M, E> {
     #[track_caller]
     pub fn resolve(&self, ticket: &Ticket) -> Result<Outcome, Failure> {
         self.with().resolve(ticket)
+    }
+
+    /// See [`pgretry::Db::inquire`](crate::Db::inquire).
+    #[track_caller]
+    pub fn inquire(&self, ticket: &Ticket) -> Settlement {
+        self.with().inquire(ticket)
+    }
+
+    /// See [`pgretry::Db::settle`](crate::Db::settle). It can block until the ticket expires.
+    pub fn settle(&self, ticket: &Ticket) -> Settlement {
+        wait(self.0.settle(ticket))
+    }
+
+    /// Waits at most `limit` for the [settler](crate::Db::until_settled) to report every ticket that
+    /// it holds, and says whether it has. Call it at shutdown.
+    ///
+    /// ```
+    /// # fn f<M: pgretry::blocking::Manager>(db: pgretry::blocking::Db<M>) {
+    /// db.until_settled(std::time::Duration::from_secs(10));
+    /// drop(db); // Logs each ticket that is left.
+    /// # }
+    /// ```
+    pub fn until_settled(&self, limit: Duration) -> bool {
+        wait(async { tokio::time::timeout(limit, self.0.until_settled()).await.is_ok() })
     }
 
     /// Creates the ledger and key tables, unless they are there.

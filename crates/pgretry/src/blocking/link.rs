@@ -34,7 +34,9 @@ struct Held<M: Manager> {
 
 impl<M: Manager> Drop for Held<M> {
     fn drop(&mut self) {
-        if let (Some(Origin::Pool(mut conn, pool)), true) = (self.origin.take(), self.spent.load(SeqCst)) {
+        if let (Some(Origin::Pool(mut conn, pool)), true) =
+            (self.origin.take(), self.spent.load(SeqCst))
+        {
             M::spoil(&mut conn);
             drop(conn);
             // With a `min_idle` of 0, r2d2 would open none in its place for those who already wait.

@@ -13,7 +13,7 @@ use super::forward::forward;
 use super::manager::Manager;
 use super::tx::Tx;
 use crate::call::Keyed;
-use crate::error::{AsError, Error, Failure};
+use crate::error::{AsError, Error, Failure, Settlement};
 use crate::settings::Isolation;
 use crate::ticket::Ticket;
 
@@ -121,6 +121,12 @@ impl<M: Manager, E> Options<'_, M, E> {
     #[track_caller]
     pub fn resolve(self, ticket: &Ticket) -> Result<Outcome, Failure> {
         wait(self.0.resolve(ticket))
+    }
+
+    /// See [`pgretry::Options::inquire`](crate::Options::inquire).
+    #[track_caller]
+    pub fn inquire(self, ticket: &Ticket) -> Settlement {
+        wait(self.0.inquire(ticket))
     }
 }
 

@@ -167,11 +167,16 @@ fn a_ticket_is_settled_later<M: Blocking>() {
         relay.inject_with(Plan::new(question(Witness::Ledger), Fault::CutBefore).always());
 
     let paid = pay(&db);
+    assert!(!db.until_settled(Duration::from_millis(1)));
     unheard.cancel();
 
     assert_eq!(End::of(&paid), End::IN_DOUBT);
     let ticket = paid.unwrap_err().failure().unwrap().ticket().unwrap().clone();
-    assert_eq!(stage.db::<M>(1, brisk()).resolve(&ticket).unwrap(), Outcome::Committed);
+    let later = stage.db::<M>(1, brisk());
+    assert_eq!(later.resolve(&ticket).unwrap(), Outcome::Committed);
+    assert_eq!(later.inquire(&ticket).outcome(), Outcome::Committed);
+    assert_eq!(later.settle(&ticket).outcome(), Outcome::Committed);
+    assert!(later.until_settled(NEVER));
 }
 
 fn a_deadline_ends_the_statement_and_no_commit_follows<M: Blocking>() {
