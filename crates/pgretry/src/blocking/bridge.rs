@@ -10,7 +10,7 @@ use r2d2::{Pool, PooledConnection};
 use super::link::{Link, Origin};
 use super::manager::Manager;
 use super::threads::{DroppedOnHelper, on_helper};
-use crate::call::{Driver, Reach, commit_by_text};
+use crate::call::{Driver, Reach, commit_by_text, roll_back_after_error};
 use crate::error::{Fault, FaultKind};
 use crate::sql::{Begin, Session, Source, Sql, Step, Usage};
 
@@ -60,11 +60,7 @@ impl<M: Manager> Driver for Bridge<M> {
     fn begin<'c>(pooled: &'c mut Link<M>, begin: Begin) -> Step<'c, Self::Open<'c>> {
         Box::pin(async move {
             let begun = pooled.step(move |conn| M::begin(conn, &begin.sql())).await;
-            if begun.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
-                // If this fails too, so does the ping that follows.
-                let _ = pooled.batch("ROLLBACK").await;
-            }
-            begun.map(|()| pooled)
+            roll_back_after_error(pooled, begun).await.map(|()| pooled)
         })
     }
 

@@ -17,6 +17,7 @@ use crate::call::Keyed;
 use crate::error::{AsError, Error, Failure, Settlement};
 use crate::inspect::NodeReport;
 use crate::ticket::Ticket;
+use crate::witness::KeyRecord;
 
 /// Runs blocking work on an r2d2 pool, or on one for each node, and retries it when that is safe.
 ///
@@ -138,6 +139,22 @@ impl<M: Manager, E> Db<M, E> {
         E: AsError<K>,
     {
         self.with().keyed(key, work)
+    }
+
+    /// Reads what is stored under `key`, and changes nothing.
+    ///
+    /// ```
+    /// # fn f<M: pgretry::blocking::Manager>(db: pgretry::blocking::Db<M>) -> anyhow::Result<()> {
+    /// let json = db.look_up_key("order 7")?.and_then(|record| record.result);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`pgretry::Db::look_up_key`](crate::Db::look_up_key).
+    #[track_caller]
+    pub fn look_up_key(&self, key: &str) -> Result<Option<KeyRecord>, Failure> {
+        self.with().look_up_key(key)
     }
 
     /// Settles an unknown outcome.

@@ -16,6 +16,7 @@ use crate::call::Keyed;
 use crate::error::{AsError, Error, Failure, Settlement};
 use crate::settings::Isolation;
 use crate::ticket::Ticket;
+use crate::witness::KeyRecord;
 
 /// A blocking call being prepared: set options, then use a verb.
 ///
@@ -121,6 +122,13 @@ impl<M: Manager, E> Options<'_, M, E> {
     #[track_caller]
     pub fn resolve(self, ticket: &Ticket) -> Result<Outcome, Failure> {
         wait(self.0.resolve(ticket))
+    }
+
+    /// [`Db::look_up_key`](crate::blocking::Db::look_up_key), with this key scope, deadline, name
+    /// and request id, and its errors.
+    #[track_caller]
+    pub fn look_up_key(self, key: &str) -> Result<Option<KeyRecord>, Failure> {
+        wait(self.0.look_up_key(key))
     }
 
     /// See [`pgretry::Options::inquire`](crate::Options::inquire).

@@ -107,6 +107,13 @@ pub(crate) async fn commit_by_text(
     prelude: Option<String>,
 ) -> Result<(), Fault> {
     let result = sql.batch(&prelude.map_or("COMMIT".into(), |prelude| prelude + "; COMMIT")).await;
+    roll_back_after_error(sql, result).await
+}
+
+pub(crate) async fn roll_back_after_error(
+    sql: &mut dyn Sql,
+    result: Result<(), Fault>,
+) -> Result<(), Fault> {
     if result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
         // If this fails too, so does the ping that follows.
         let _ = sql.batch("ROLLBACK").await;

@@ -29,4 +29,7 @@ pub(crate) use retry_loop::{Ended, refuse, run, settle};
 pub(crate) use transaction::{attempt_transaction, transaction};
 pub(crate) use upkeep::{install, prune};
 #[cfg(any(feature = "diesel-2", feature = "postgres-0_19"))]
-pub(crate) use {enclosed::commit_by_text, nesting::Nest};
+pub(crate) use {
+    enclosed::{commit_by_text, roll_back_after_error},
+    nesting::Nest,
+};

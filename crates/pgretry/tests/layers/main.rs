@@ -105,3 +105,24 @@ fn an_import_that_points_up_is_found_however_it_is_written() {
         assert!(on_cycles(&uses).contains(&"sql -> db".to_owned()), "{planted}");
     }
 }
+
+#[test]
+fn the_blocking_api_has_each_method_of_the_async_one() {
+    let sources = sources_of(&crates().join("pgretry"));
+    let blocking =
+        sources.iter().filter(|(module, _)| module.first().is_some_and(|m| m == "blocking"));
+    let blocking: String = blocking.map(|(_, source)| &**source).collect();
+    let handles = ["> Db<D", "> Options<'", "> Builder<D>"];
+
+    let files = sources.values().filter(|source| handles.iter().any(|of| source.contains(of)));
+    let methods: Vec<_> = (files.flat_map(|source| source.lines()))
+        .filter_map(|line| {
+            line.strip_prefix("    pub fn ").or(line.strip_prefix("    pub async fn "))
+        })
+        .filter_map(|rest| rest.split(['(', '<']).next())
+        .collect();
+
+    let has = |name| ["(", "<"].iter().any(|after| blocking.contains(&format!(" {name}{after}")));
+    assert!(methods.contains(&"transaction") && methods.contains(&"schema"));
+    assert_eq!(Vec::from_iter(methods.into_iter().filter(|name| !has(*name))), [""; 0]);
+}

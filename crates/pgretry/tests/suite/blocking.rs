@@ -28,6 +28,7 @@ on_both!(
     a_lost_commit_or_reply_leaves_one_row,
     each_verb_is_rerun_after_a_conflict,
     a_key_is_replayed,
+    an_outage_is_outlasted,
     a_commit_that_never_answers_ends_in_time,
     a_ticket_is_settled_later,
     a_deadline_ends_the_statement_and_no_commit_follows,
@@ -140,7 +141,20 @@ fn a_key_is_replayed<M: Blocking>() {
     let [first, again] = [(); 2].map(|()| db.keyed("k", |tx| M::number(tx, &sql)).unwrap());
 
     assert_eq!((first.value, first.replayed, again.value, again.replayed), (1, false, 1, true));
+    assert_eq!(db.look_up_key("k").unwrap().unwrap().result.as_deref(), Some("1"));
     assert_eq!((cut.fired(), stage.payments()), (1, 1));
+}
+
+fn an_outage_is_outlasted<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(1, brisk().transient_attempts(1000));
+    let relay = &stage.rig.relay;
+    let down = relay.inject_with(Plan::new(Point::Connect, Fault::CutBefore).times(6));
+    relay.inject(Point::statement(PAY), Fault::CutAfter);
+
+    assert!(pay(&db).unwrap() > 1);
+
+    assert_eq!((down.fired(), stage.payments()), (6, 1));
 }
 
 fn a_commit_that_never_answers_ends_in_time<M: Blocking>() {

@@ -12,7 +12,7 @@ use crate::support::{PAY, Pool, Rig, Sqlx};
 /// Only the resolver sends this.
 const QUESTION: &str = "SET token = k.token";
 
-on_each_driver!(a_call_that_recovers_its_own_commit_is_no_replay);
+on_each_driver!(@and_blocking a_call_that_recovers_its_own_commit_is_no_replay);
 
 async fn a_call_that_recovers_its_own_commit_is_no_replay<D: Pool>() {
     let rig = Rig::new().await;

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use crate::common::*;
 use crate::support::{PAY, Pool, Rig, Sqlx};
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     the_same_key_replays_and_another_key_or_scope_does_not,
     another_fingerprint_is_a_mismatch,
     a_failed_call_stores_nothing,
