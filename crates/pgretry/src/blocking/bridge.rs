@@ -12,7 +12,7 @@ use super::manager::Manager;
 use super::threads::{DroppedOnHelper, on_helper};
 use crate::call::{Driver, Reach, commit_by_text, roll_back_after_error};
 use crate::error::{Fault, FaultKind};
-use crate::sql::{Begin, Session, Source, Sql, Step, Usage};
+use crate::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
 
 /// A pool, and a manager that connects beside it.
 pub struct Bridge<M: Manager>(Arc<DroppedOnHelper<(Pool<M>, M)>>);
@@ -76,7 +76,7 @@ impl<M: Manager> Driver for Bridge<M> {
         &mut **open
     }
 
-    fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
+    fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
         Box::pin(commit_by_text(open, prelude))
     }
 

@@ -216,6 +216,22 @@ impl<M: Manager, E> Db<M, E> {
         wait(self.0.install())
     }
 
+    /// Does what [`install`](Self::install) does, and grants each of `roles` the use of the tables.
+    ///
+    /// ```
+    /// # fn f<M: pgretry::blocking::Manager>(db: pgretry::blocking::Db<M>) -> anyhow::Result<()> {
+    /// db.install_for(&["shop_api"])?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`pgretry::Db::install_for`](crate::Db::install_for).
+    #[track_caller]
+    pub fn install_for(&self, roles: &[&str]) -> Result<(), Failure> {
+        wait(self.0.install_for(roles))
+    }
+
     /// Deletes expired ledger rows and keys now, and returns how many.
     ///
     /// ```

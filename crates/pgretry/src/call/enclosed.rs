@@ -9,7 +9,7 @@ use super::{ConnJob, Driver, Ended, Reach, Run, Tx, TxJob, refuse, transaction};
 use crate::database::Database;
 use crate::error::{Fault, FaultKind};
 use crate::settings::Spec;
-use crate::sql::{Begin, Session, Source, Sql, Step, Usage};
+use crate::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
 
 pub(super) async fn in_transaction<D: Driver>(
     database: &Arc<Database>,
@@ -88,7 +88,7 @@ impl<D: Driver> Driver for ByText<D> {
         open.sql()
     }
 
-    fn commit<'c>(open: Self::Open<'c>, prelude: Option<String>) -> Step<'c, ()> {
+    fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
         Box::pin(commit_by_text(open.sql(), prelude))
     }
 
@@ -104,9 +104,9 @@ impl<D: Driver> Driver for ByText<D> {
 /// [`Driver::commit`], for a driver that need not be told.
 pub(crate) async fn commit_by_text(
     sql: &mut dyn Sql,
-    prelude: Option<String>,
+    prelude: Option<Prelude>,
 ) -> Result<(), Fault> {
-    let result = sql.batch(&prelude.map_or("COMMIT".into(), |prelude| prelude + "; COMMIT")).await;
+    let result = Prelude::commit(prelude, sql).await;
     roll_back_after_error(sql, result).await
 }
 

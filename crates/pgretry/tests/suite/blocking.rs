@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
+use std::sync::{Arc, Once};
 use std::thread;
 use std::time::Duration;
 
@@ -98,6 +99,7 @@ fn the_closure_runs_on_the_callers_thread_with_no_runtime<M: Blocking>() {
     assert_eq!(*threads.borrow(), [thread::current().id(); 2]);
     assert_eq!(db.pool().max_size(), 1);
     assert_eq!(db.inspect()[0].as_ref().unwrap().witness, Ok(Witness::Ledger));
+    db.install_for(&["postgres"]).unwrap();
     assert_eq!(db.prune().unwrap(), 0);
 }
 
@@ -225,6 +227,7 @@ fn a_deadline_ends_the_statement_and_no_commit_follows<M: Blocking>() {
 /// The thread is held up after BEGIN was answered, so that one poll sees both that and the timer.
 fn an_attempt_whose_time_is_up_does_not_start_its_closure<M: Blocking>() {
     use tracing::span::Id;
+    use tracing::subscriber::with_default;
     use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
     struct Stall(Box<dyn Fn() + Send + Sync>);
@@ -234,27 +237,26 @@ fn an_attempt_whose_time_is_up_does_not_start_its_closure<M: Blocking>() {
         }
     }
 
-    for deadline in widening() {
-        let stage = std::sync::Arc::new(Stage::new());
-        let db = stage.db::<M>(1, brisk());
+    for limit in widening() {
+        let stage = Arc::new(Stage::new());
+        let db = stage.db::<M>(2, brisk());
         stage.rig.relay.record();
-        let has_begun =
-            |stage: &Stage| stage.rig.relay.statements().iter().any(|s| s.starts_with("BEGIN"));
-        let watched = stage.clone();
+        let (watched, once) = (stage.clone(), Once::new());
         let stall = Stall(Box::new(move || {
-            if has_begun(&watched) {
-                thread::sleep(deadline * 2);
+            if watched.rig.relay.statements().iter().any(|sql| sql.starts_with("BEGIN;")) {
+                once.call_once(|| thread::sleep(limit * 2));
             }
         }));
-        let ran = Cell::new(false);
+        let runs = Cell::new(0);
 
-        let ended =
-            tracing::subscriber::with_default(tracing_subscriber::registry().with(stall), || {
-                db.with().deadline(deadline).transaction(|_| Ok(ran.replace(true)))
-            });
+        let attempt = with_default(tracing_subscriber::registry().with(stall), || {
+            db.with().attempt_timeout(limit).transaction(|tx| {
+                runs.set(runs.get() + 1);
+                Ok(tx.attempt())
+            })
+        });
 
-        assert_eq!(End::of(&ended), End::not_committed(FailureKind::DeadlineExceeded));
-        if has_begun(&stage) && !ran.get() {
+        if (attempt.ok(), runs.get()) == (Some(2), 1) {
             break;
         }
     }
