@@ -36,13 +36,10 @@ pub async fn run(fsync: bool) -> Result<Vec<Table>> {
         tokio::time::sleep(SHORT_LIFE + Duration::from_secs(3)).await;
         let before = server.processes.cpu()?;
         let rows = db.prune().await? as f64;
-        let pruned = server.processes.cpu()?;
         server.admin.batch_execute(&format!("VACUUM {tables}")).await?;
-        let vacuumed = server.processes.cpu()?;
-        let mut set = |column, cell: f64| table.set(contender.name, column, format!("{cell:.1}"));
-        set("Rows", rows / calls);
-        set("Pruning, µs", (pruned - before) / calls);
-        set("VACUUM, µs", (vacuumed - pruned) / calls);
+        let used = server.processes.cpu()? - before;
+        table.set(contender.name, "Rows", format!("{:.1}", rows / calls));
+        table.set(contender.name, "Pruning and VACUUM, CPU µs", format!("{:.0}", used / calls));
     }
     Ok(vec![table])
 }
