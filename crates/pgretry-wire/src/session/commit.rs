@@ -39,10 +39,10 @@ impl Session<'_> {
             self.send_end(&[], self.uncovered(Reason::Autocommit));
         } else {
             let (read_only, refusals) = (self.is_read_only(), self.transaction.refusals);
-            let user = self.outbox.parameter("session_authorization");
-            let is_another_user = user != self.parameter_at_login("session_authorization");
-            self.need =
-                Some(Need::Witness(Terms { read_only, is_another_user, in_block, refusals }));
+            let is_another_user = self.outbox.parameters.meaning.is_another_user;
+            let may_be_in_role = self.may_be_in_role;
+            let terms = Terms { read_only, is_another_user, may_be_in_role, in_block, refusals };
+            self.need = Some(Need::Witness(terms));
         }
         Ok(())
     }
