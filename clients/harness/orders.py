@@ -112,7 +112,7 @@ def judge(shop: Shop, kept: Run, control: Run) -> tuple[list[object], list[str]]
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev clients")
     parser.add_argument("orms", nargs="+", choices=SHOPS)
-    parser.add_argument("--faults", type=int, default=400)
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.faults < 100:

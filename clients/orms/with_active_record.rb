@@ -20,7 +20,8 @@ def place(reference, items)
 end
 
 $stdout.sync = true
-ActiveRecord::Base.establish_connection(adapter: 'postgresql')
+# ActiveRecord rolls back after a failed COMMIT, and the server would warn of each such ROLLBACK.
+ActiveRecord::Base.establish_connection(adapter: 'postgresql', min_messages: 'error')
 puts ActiveRecord.version
 
 $stdin.each_line do |request|
