@@ -16,7 +16,7 @@ async fn with_and_without_ledger() -> [Database; 2] {
 }
 
 /// The ticket in the command that the output suggests.
-fn ticket(ran: &Ran) -> String {
+pub(crate) fn ticket(ran: &Ran) -> String {
     let (_, rest) = ran.stdout.split_once("pgretry resolve ").unwrap_or_else(|| panic!("{ran:#?}"));
     rest.trim().to_owned()
 }

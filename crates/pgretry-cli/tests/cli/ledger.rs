@@ -4,7 +4,7 @@ use tempfile::tempdir;
 
 use crate::support::{Database, pgretry, run, run_with_input, write};
 
-const TICKET: &str =
+pub(crate) const TICKET: &str =
     "pgr1.l.6f1c2a9e83d44b57a0c61e5f7d92b348.4102444800.0b7e4c115a2f4d839c60e81f3a7b5d24.511bff93";
 
 const IMPATIENT: &str = "

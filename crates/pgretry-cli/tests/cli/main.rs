@@ -7,6 +7,7 @@ mod drill;
 mod exec;
 mod explain;
 mod faults;
+mod grants;
 mod ledger;
 #[cfg(target_os = "linux")]
 mod memory;
@@ -18,5 +19,6 @@ mod rules;
 mod run;
 mod signals;
 mod support;
+mod tickets;
 mod tls;
 mod usage;

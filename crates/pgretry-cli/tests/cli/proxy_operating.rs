@@ -19,7 +19,7 @@ async fn start(url: &str, variables: &[(&str, &str)]) -> (Running, String) {
     (proxy, url)
 }
 
-async fn get(proxy: &Running, path: &str) -> String {
+pub(crate) async fn get(proxy: &Running, path: &str) -> String {
     let (mut http, mut reply) =
         (TcpStream::connect(proxy.metrics.unwrap()).await.unwrap(), String::new());
     http.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();

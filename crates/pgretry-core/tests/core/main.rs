@@ -12,6 +12,7 @@ mod names;
 mod policy_file;
 mod resolution;
 mod rules;
+mod settling;
 mod simulation;
 mod support;
 mod vendors;

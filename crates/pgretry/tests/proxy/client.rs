@@ -164,6 +164,11 @@ impl Client {
         }
     }
 
+    /// Hangs up as a process does that is killed with bytes unread.
+    pub(crate) fn reset(self) {
+        socket2::SockRef::from(self.stream.get_ref()).set_linger(Some(Duration::ZERO)).unwrap();
+    }
+
     pub(crate) fn process_id(&self) -> u32 {
         u32::from_be_bytes(*self.key.first_chunk().unwrap())
     }

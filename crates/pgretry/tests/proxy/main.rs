@@ -6,6 +6,7 @@ mod differential;
 mod exchanges;
 mod generated_keys;
 mod logins;
+mod outages;
 mod pgbench;
 mod rig;
 mod sessions;
