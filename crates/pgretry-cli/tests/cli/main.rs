@@ -8,6 +8,7 @@ mod exec;
 mod explain;
 mod faults;
 mod grants;
+mod key;
 mod ledger;
 #[cfg(target_os = "linux")]
 mod memory;

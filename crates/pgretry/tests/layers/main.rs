@@ -22,6 +22,7 @@ const LAYERS: &[&str] = &[
     "inspect",
     "options",
     "db",
+    "key_lookup",
     "settling",
     "builder",
     "drivers",

@@ -5,6 +5,7 @@ mod clusters;
 mod differential;
 mod exchanges;
 mod generated_keys;
+mod keys;
 mod logins;
 mod outages;
 mod pgbench;
