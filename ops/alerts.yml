@@ -114,7 +114,8 @@ groups:
         annotations:
           summary: "{{ $labels.name }} on {{ $labels.db }} may or may not have committed"
           description: >-
-            Find "the outcome is unknown" in the service's log, and give its ticket to
+            Find "the outcome is unknown" in the service's log. A later line with its ticket gives
+            the settler's answer, or why there is none. If the process has ended, give the ticket to
             `pgretry resolve` within 10 minutes. Without a ticket, repeat a keyed call with its key,
             and check any other against the data. Then look for a failover or a caller's timeout.
 

@@ -41,7 +41,7 @@ pub(super) async fn read(client: &Client, schema: &str) -> Result<Vec<Publicatio
          (SELECT 1 FROM pg_catalog.pg_index WHERE indrelid = c.oid AND CASE c.relreplident \
          WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) ORDER BY 1) \
          FROM pg_catalog.pg_publication p LEFT JOIN pg_catalog.pg_namespace n ON n.nspname = $1 \
-         ORDER BY 1"
+         ORDER BY p.pubname"
     );
     let mut found = Vec::new();
     for row in client.query_typed(&sql, &[(&schema, Type::TEXT)]).await? {

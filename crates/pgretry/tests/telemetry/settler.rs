@@ -131,6 +131,22 @@ async fn a_ticket_is_given_up_when_it_expires_and_not_before() {
 }
 
 #[tokio::test]
+async fn a_tickets_expiry_goes_by_the_servers_clock() {
+    let rig = Rig::new().await;
+    let day_behind = "CREATE FUNCTION clock_timestamp() RETURNS timestamptz LANGUAGE sql \
+                      AS $$ SELECT pg_catalog.clock_timestamp() - interval '24 hours' $$";
+    rig.judge.batch_execute(day_behind).await.unwrap();
+    let db = rig.builder_at(&(rig.relay.url() + ",pg_catalog"), quick()).build().unwrap();
+    db.install().await.unwrap();
+    let an_hour_ago = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() - 3600;
+    let ticket = unused_tickets(&rig, 1, an_hour_ago).await.remove(0);
+    let fence = Plan::new(Point::statement("ON CONFLICT (expires, token)"), Fault::CutBefore);
+    let cuts = rig.relay.inject_with(fence.times(2));
+
+    assert_eq!((db.settle(&ticket).await.outcome(), cuts.fired()), (Outcome::NotCommitted, 2));
+}
+
+#[tokio::test]
 async fn a_ticket_too_many_is_reported_and_the_rest_are_at_shutdown() {
     let rig = Rig::new().await;
     let db = rig.builder(quick()).max_tickets(2).build().unwrap();
