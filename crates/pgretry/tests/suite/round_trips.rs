@@ -77,7 +77,7 @@ plain_diesel!(DieselDeadpool, DieselBb8);
 
 impl Plain for SeaOrm {
     const ROUND_TRIPS: [u64; 5] = [5, 1, 3, 1, 2];
-    const KEYED: [u64; 4] = [3, 3, 5, 5];
+    const KEYED: [u64; 4] = [2, 3, 4, 5];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
@@ -181,4 +181,16 @@ async fn only_diesels_statement_adds_sql_to_autocommit<D: Pool>() {
         assert!(sent.remove(1).ends_with("; COMMIT"));
     }
     assert_eq!(sent, [PAY, "TABLE payment"]);
+}
+
+#[tokio::test]
+async fn a_commit_takes_one_transaction_id() {
+    let rig = Rig::new().await;
+    let db = rig.db::<Sqlx>().await;
+    for (verb, table) in [(Verb::Transaction, "commit_ledger"), (Verb::Keyed, "idempotency_keys")] {
+        run(db.with(), verb, PAY).await.is(End::Ok, 1);
+        let shared =
+            format!("SELECT count(*) FROM {table} own JOIN payment ON own.xmin = payment.xmin");
+        assert_eq!(rig.number(&shared).await, 1);
+    }
 }
