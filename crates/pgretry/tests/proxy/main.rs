@@ -10,4 +10,6 @@ mod logins;
 mod outages;
 mod pgbench;
 mod rig;
+mod roles;
+mod round_trips;
 mod sessions;
