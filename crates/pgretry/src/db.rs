@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::call::{self, ConnFn, Driver, Keyed, TxFn};
+use crate::cluster::SettlerOwner;
 use crate::database::Database;
 use crate::error::{AsError, Error, Failure};
 use crate::inspect::{NodeReport, report_nodes};
@@ -23,6 +24,7 @@ use crate::ticket::Ticket;
 pub struct Db<D: Driver, E = <D as Driver>::Error> {
     pub(crate) database: Arc<Database>,
     pub(crate) pools: Arc<[D]>,
+    pub(crate) settler: Arc<SettlerOwner>,
     pub(crate) error: PhantomData<fn() -> E>,
 }
 
@@ -55,7 +57,12 @@ impl<D: Driver, E> Db<D, E> {
     /// ```
     #[must_use]
     pub fn with_error<E2>(&self) -> Db<D, E2> {
-        Db { database: self.database.clone(), pools: self.pools.clone(), error: PhantomData }
+        Db {
+            database: self.database.clone(),
+            pools: self.pools.clone(),
+            settler: self.settler.clone(),
+            error: PhantomData,
+        }
     }
 
     /// Starts a call with options. [`Options`] has an example.
@@ -217,6 +224,7 @@ impl<D: Driver, E> Db<D, E> {
     ///
     /// A ledger's ticket can be settled for 10 minutes; after that only a commit can be found,
     /// until its row is pruned. A ticket from another database gives [`Outcome::Unknown`].
+    /// [`inquire`](Self::inquire) also says why, and [`settle`](Self::settle) outlasts an outage.
     ///
     /// ```
     /// # async fn f(db: pgretry::Db<sqlx::PgPool>, stored: &str) -> anyhow::Result<()> {
@@ -262,7 +270,31 @@ impl<D: Driver, E> Db<D, E> {
     /// Safe, as is running it from many processes at once.
     #[track_caller]
     pub fn install(&self) -> impl Future<Output = Result<(), Failure>> + Send {
-        call::install(&self.database, Spec::own("install"))
+        self.install_for(&[])
+    }
+
+    /// Does what [`install`](Self::install) does, and grants each of `roles` what it needs to use
+    /// the tables. Run it as their owner. [`grant_sql`](crate::grant_sql) says how to name a role,
+    /// and gives the SQL for your own migrations.
+    ///
+    /// ```
+    /// # async fn f(migration_pool: sqlx::PgPool) -> anyhow::Result<()> {
+    /// pgretry::Db::new(migration_pool).install_for(&["shop_api", "shop_worker"]).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As `install`. Also [`Setup`](crate::FailureKind::Setup) if a role does not exist or is not
+    /// allowed, in which case nothing is created, or if this role may not grant it all.
+    ///
+    /// # Cancellation
+    ///
+    /// Safe: running it again completes it.
+    #[track_caller]
+    pub fn install_for(&self, roles: &[&str]) -> impl Future<Output = Result<(), Failure>> + Send {
+        let roles = roles.iter().map(|role| (*role).to_owned()).collect();
+        call::install(&self.database, Spec::own("install"), roles)
     }
 
     /// Deletes expired ledger rows and keys now, and returns how many. A `Db` that is in use does

@@ -7,6 +7,8 @@ mod drill;
 mod exec;
 mod explain;
 mod faults;
+mod grants;
+mod key;
 mod ledger;
 #[cfg(target_os = "linux")]
 mod memory;
@@ -18,5 +20,6 @@ mod rules;
 mod run;
 mod signals;
 mod support;
+mod tickets;
 mod tls;
 mod usage;

@@ -8,6 +8,9 @@ use crate::protocol::frame::{Frame, Framer, Malformed, Piece, SMALL_BUFFER, Send
 /// What recording a request costs beyond its bytes.
 const OVERHEAD: usize = 64;
 
+/// Room for this many requests is kept from one transaction to the next.
+const USUAL_LENGTH: usize = 32;
+
 pub(super) struct Log<'h> {
     host: &'h dyn Host,
     limit: usize,
@@ -18,6 +21,8 @@ pub(super) struct Log<'h> {
     recorded: Option<Vec<Frame>>,
     size: usize,
     reserved: usize,
+    /// What is reserved for replies that a replay needs.
+    for_replies: usize,
     taken: usize,
     is_starved: bool,
 }
@@ -32,6 +37,7 @@ impl<'h> Log<'h> {
             recorded: Some(Vec::new()),
             size: 0,
             reserved: 0,
+            for_replies: 0,
             taken: 0,
             is_starved: true,
         }
@@ -52,8 +58,10 @@ impl<'h> Log<'h> {
 
     pub(super) fn peek(&mut self) -> Result<Option<Piece>, Malformed> {
         if self.next.is_empty() {
-            self.next.extend(self.framer.take()?);
-            self.is_starved = self.next.is_empty();
+            let piece = self.framer.take()?;
+            self.is_starved = piece.is_none();
+            let Some(piece) = piece else { return Ok(None) };
+            self.next.push_back(piece);
         }
         Ok(self.next.front().cloned())
     }
@@ -84,6 +92,14 @@ impl<'h> Log<'h> {
         let lacking = self.size.saturating_sub(self.reserved);
         let fits = self.size <= self.limit && (lacking == 0 || self.host.reserve(lacking));
         self.reserved += if fits { lacking } else { 0 };
+        fits
+    }
+
+    /// They have a limit of their own, so that they never keep a request from being recorded.
+    pub(super) fn make_room_for_reply(&mut self, reply: &Frame) -> bool {
+        let size = reply.bytes().len() + OVERHEAD;
+        let fits = self.for_replies + size <= self.limit && self.host.reserve(size);
+        self.for_replies += if fits { size } else { 0 };
         fits
     }
 
@@ -118,14 +134,22 @@ impl<'h> Log<'h> {
 
     /// Starts a new transaction.
     pub(super) fn clear(&mut self) {
-        self.stop_recording();
-        (self.recorded, self.size, self.taken) = (Some(Vec::new()), 0, 0);
-        self.next.shrink_to(self.next.len().max(16));
+        let mut recorded = self.recorded.take().unwrap_or_default();
+        recorded.clear();
+        recorded.shrink_to(USUAL_LENGTH);
+        self.host
+            .release(std::mem::take(&mut self.reserved) + std::mem::take(&mut self.for_replies));
+        (self.recorded, self.size, self.taken) = (Some(recorded), 0, 0);
+        self.next.shrink_to(self.next.len().max(USUAL_LENGTH));
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.framer.shrink();
     }
 }
 
 impl Drop for Log<'_> {
     fn drop(&mut self) {
-        self.stop_recording();
+        self.clear();
     }
 }

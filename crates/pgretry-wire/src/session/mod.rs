@@ -5,14 +5,18 @@
 //! code again, while the outbox compares instead of sending.
 //!
 //! `state` holds the data. `requests` and `commit` forward, `replies` reads the server, `recovery`
-//! acts on a failure, `verdict` answers in the server's place, and `machine` is the face that a driver sees.
+//! acts on a failure, `keeping` keeps generated keys in a replay, `verdict` answers in the server's
+//! place, and `machine` is the face that a driver sees.
 
+mod by_name;
 mod commit;
 pub(crate) mod host;
+mod keeping;
 mod link;
 mod log;
 mod machine;
 mod outbox;
+mod parameters;
 mod prepared;
 pub(crate) mod reason;
 mod recovery;
@@ -21,6 +25,7 @@ mod requests;
 mod restorable;
 mod restore;
 mod settings;
+mod shown;
 mod stand;
 pub(crate) mod state;
 mod text;

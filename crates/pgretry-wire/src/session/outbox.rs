@@ -5,8 +5,8 @@ use std::hash::Hasher;
 use bytes::BytesMut;
 use siphasher::sip128::{Hasher128, SipHasher13};
 
-use crate::protocol::frame::{Frame, SMALL_BUFFER};
-use crate::protocol::reply;
+use super::parameters::Parameters;
+use crate::protocol::frame::{SMALL_BUFFER, shrink_if_empty};
 
 /// Replies are held back up to this many bytes.
 const MOST_HELD: usize = SMALL_BUFFER;
@@ -49,8 +49,7 @@ pub(super) struct Outbox {
     notices_met: usize,
     /// The client has the start of a message and not its end.
     pub(super) is_inside_message: bool,
-    /// Each parameter's latest status, and the one that the client has.
-    parameters: Vec<(Frame, Option<Frame>)>,
+    pub(super) parameters: Parameters,
 }
 
 impl Outbox {
@@ -67,13 +66,18 @@ impl Outbox {
             notices_given: 0,
             notices_met: 0,
             is_inside_message: false,
-            parameters: Vec::new(),
+            parameters: Parameters::default(),
         }
     }
 
     /// Whether a replay has yet to repeat some of what the client was given.
     pub(super) fn is_comparing(&self) -> bool {
         self.replay.is_some()
+    }
+
+    /// How many bytes of this transaction's replies are given or held.
+    pub(super) fn length(&self) -> u64 {
+        self.given.length + self.held.len() as u64
     }
 
     /// Takes a reply. What the client already has of it is compared, and the rest is held.
@@ -107,7 +111,10 @@ impl Outbox {
         if self.is_comparing() {
             // A message of which the client has only a part must be the same one.
             self.push(bytes)?;
-            return if self.held.is_empty() { Ok(false) } else { Err(Differs) };
+            let is_at_mark = self.replay.as_ref().is_none_or(|(digest, next)| {
+                self.marks.iter().take(*next).next_back().is_some_and(|at| at.0 == digest.length)
+            });
+            return if self.held.is_empty() && is_at_mark { Ok(false) } else { Err(Differs) };
         }
         self.give_ready(bytes);
         Ok(true)
@@ -115,12 +122,7 @@ impl Outbox {
 
     pub(super) fn give_ready(&mut self, bytes: &[u8]) {
         self.release();
-        for (latest, given) in &mut self.parameters {
-            if given.as_ref() != Some(latest) {
-                self.ready.extend_from_slice(latest.bytes());
-                *given = Some(latest.clone());
-            }
-        }
+        self.parameters.write_news(&mut self.ready);
         self.held.extend_from_slice(bytes);
         self.release();
         if self.digests {
@@ -129,6 +131,9 @@ impl Outbox {
     }
 
     pub(super) fn release(&mut self) {
+        if self.held.is_empty() {
+            return;
+        }
         if self.digests {
             self.given.add(&self.held);
         }
@@ -169,21 +174,10 @@ impl Outbox {
     /// Starts a new transaction.
     pub(super) fn clear(&mut self) {
         self.release();
-        (self.given, self.marks, self.replay) = (self.empty.clone(), Vec::new(), None);
+        shrink_if_empty(&mut self.held);
+        self.marks.clear();
+        self.marks.shrink_to(16);
+        (self.given, self.replay) = (self.empty.clone(), None);
         (self.notices_given, self.notices_met, self.digests) = (0, 0, true);
-    }
-
-    /// Takes a ParameterStatus. The client hears of a change before its next ReadyForQuery.
-    pub(super) fn set_parameter(&mut self, status: &Frame) {
-        let name = |frame| reply::parameter(frame).map(|(name, _)| name);
-        match self.parameters.iter().position(|(other, _)| name(other) == name(status)) {
-            Some(at) => self.parameters[at].0 = status.detached(),
-            None => self.parameters.push((status.detached(), None)),
-        }
-    }
-
-    pub(super) fn parameter(&self, wanted: &str) -> Option<&[u8]> {
-        let mut all = self.parameters.iter().filter_map(|(latest, _)| reply::parameter(latest));
-        all.find(|(name, _)| *name == wanted.as_bytes()).map(|(_, value)| value)
     }
 }

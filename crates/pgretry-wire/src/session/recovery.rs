@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pgretry_core::sqlstate::{ADMIN_SHUTDOWN, TOO_MANY_CONNECTIONS};
+use pgretry_core::sqlstate::ADMIN_SHUTDOWN;
 use pgretry_core::{Answer, Attempt, Cause, Ending, Outcome, Phase, Setback, Step};
 
 use super::host::{Event, Need, Server};
@@ -205,8 +205,9 @@ impl Session<'_> {
     }
 
     /// Takes the recovery's next step. Returns whether there was one.
-    pub(super) fn recover(&mut self, now: Duration) -> bool {
+    pub(super) fn recover(&mut self) -> bool {
         let Some(recovery) = &self.recovery else { return false };
+        let now = self.host.now();
         match recovery.doing {
             Doing::Deciding => {}
             Doing::SleepingUntil(until) if now >= until => {}
@@ -249,22 +250,28 @@ impl Session<'_> {
 
     fn replay(&mut self, attempt: Attempt, now: Duration) {
         self.host.note(Event::Retrying { attempt: attempt.number });
+        self.restart_replay();
+        if let Some(recovery) = &mut self.recovery {
+            recovery.catch_up_by = attempt.lock_timeout.map(|limit| now.saturating_add(limit));
+        }
+        if self.link.standing == Standing::Lost {
+            self.ask(Doing::Connecting, Need::Connect { probe: attempt.probe });
+        }
+    }
+
+    pub(super) fn restart_replay(&mut self) {
         self.log.rewind();
         self.outbox.rewind();
-        self.work = Work::default().followed_in(self.transaction.opening);
+        self.transaction.keys.rewind(self.outbox.length());
+        self.work = Work::at(self.transaction.opening);
+        self.next.inquiry = None;
         self.restorable = self.transaction.start.clone();
         if let Ok(Some(Piece::Start(first))) = self.log.peek()
             && let Ok(Request::Query(_) | Request::Parse { name: [], .. }) = Request::read(&first)
         {
             self.restorable.unnamed = None;
         }
-        if let Some(recovery) = &mut self.recovery {
-            recovery.catch_up_by = attempt.lock_timeout.map(|limit| now.saturating_add(limit));
-        }
-        match self.link.standing {
-            Standing::Lost => self.ask(Doing::Connecting, Need::Connect { probe: attempt.probe }),
-            _ => self.start_doing(Doing::Restoring),
-        }
+        self.start_doing(Doing::Restoring);
     }
 
     /// Answers [`Need::Settle`]. `ticket` is what the client is given if the outcome stays unknown.
@@ -278,7 +285,7 @@ impl Session<'_> {
     }
 
     /// Answers [`Need::Connect`].
-    pub fn connected(&mut self, server: Server) {
+    pub fn connected(&mut self, mut server: Server) {
         let was_killed = self.recovery.as_ref().is_some_and(|recovery| {
             self.was_killed(&recovery.stand.trouble, server.node, server.started.as_deref())
         });
@@ -289,7 +296,10 @@ impl Session<'_> {
         let crashes_server = crashes.are_possible()
             && crashes.rule_out_another_run(server.node, server.recovery.as_deref());
         (recovery.doing, recovery.no_node) = (Doing::Restoring, None);
-        server.parameters.iter().for_each(|status| self.outbox.set_parameter(status));
+        self.outbox
+            .parameters
+            .log_in(std::mem::take(&mut server.parameters), server.accepts_writes);
+        self.server_changes += u32::from(!server.has_run_since(&self.server));
         (self.link, self.server) = (Link::new(Standing::Clean), server);
         self.last_loss = Trouble::Lost;
         if was_killed {
@@ -305,9 +315,6 @@ impl Session<'_> {
             return;
         };
         recovery.no_node = Some(why);
-        let setback = Setback::new(&self.policy.judge(cause, self.server.engine), Phase::Connect);
-        // It may be one role's or one database's limit, which must not hold up the others.
-        let is_full = matches!(cause, Cause::Server(e) if e.sqlstate() == TOO_MANY_CONNECTIONS);
-        self.set_back(setback.spares_breaker(is_full), cause, Phase::Connect);
+        self.set_back(Setback::of_shared_login(self.policy, cause), cause, Phase::Connect);
     }
 }

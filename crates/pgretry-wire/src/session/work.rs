@@ -1,11 +1,13 @@
 //! What is known of the open transaction.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::by_name::ByName;
+use super::link::KeyHandling;
 use super::prepared::Prepared;
 use super::reason::Reason;
 use super::settings::Pending;
+use super::shown::Keeping;
 use crate::protocol::frame::Frame;
 use crate::protocol::reply::Block;
 use crate::sql::intent::{Control, Intent};
@@ -76,11 +78,12 @@ pub(super) struct Work {
     /// The client was sent a long message that no replay repeats.
     pub(super) tore_reply: bool,
     pub(super) settings: Pending,
+    pub(super) keeping: Keeping,
     /// The kinds of pin that it has let go of.
     pub(super) unpinned: Traits,
-    pub(super) portals: HashMap<Vec<u8>, Portal>,
+    pub(super) portals: ByName<Portal>,
     /// The statements that were parsed since the last Sync, whose replies may be outstanding.
-    pub(super) parsed: HashMap<Vec<u8>, Arc<Prepared>>,
+    pub(super) parsed: ByName<Arc<Prepared>>,
 }
 
 pub(super) struct Portal {
@@ -88,13 +91,18 @@ pub(super) struct Portal {
     pub(super) statement: Option<Arc<Prepared>>,
     /// A suspended portal does not run again when the rest of its rows are asked for.
     pub(super) has_run: bool,
+    pub(super) keys: KeyHandling,
 }
 
 impl Work {
+    pub(super) fn at(block: Block) -> Self {
+        Self { block, shown_block: block, ..Self::default() }
+    }
+
     /// A block that is still open may hold any of this work, and is as read-only as it was.
     pub(super) fn followed_in(&self, block: Block) -> Self {
         let sum = if block == Block::Idle { Sum::default() } else { self.sum };
-        Self { block, shown_block: block, sum, ..Self::default() }
+        Self { sum, ..Self::at(block) }
     }
 }
 

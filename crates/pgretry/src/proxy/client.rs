@@ -1,6 +1,7 @@
 //! One client's connection, from its first byte to its last.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pgretry_core::sqlstate;
@@ -19,7 +20,6 @@ use super::pump::Pump;
 use super::shared::Shared;
 use super::sockets::Arrival;
 use super::stream::Stream;
-use super::tally::Counts;
 use super::upstream::Upstream;
 use crate::plumbing::lock;
 
@@ -82,7 +82,7 @@ async fn enter(
     mut stopping: watch::Receiver<bool>,
 ) -> Result<LastWords, LastWords> {
     let Ok(_seat) = shared.seats.try_acquire() else {
-        Counts::turned_away("too_many");
+        shared.counts.turned_away("too_many");
         let why = format!("too many clients: --max-clients is {}", shared.max_clients);
         return Err(LastWords::fatal(sqlstate::TOO_MANY_CONNECTIONS, &why));
     };
@@ -94,7 +94,7 @@ async fn enter(
     // psql hangs up at the request for a password, and then asks its user. That is no failure.
     let admitted = admitted.inspect_err(|LastWords(error)| {
         if !error.is_empty() {
-            Counts::turned_away("failed");
+            shared.counts.turned_away("failed");
         }
     })?;
     shared.counts.logged_in();
@@ -122,6 +122,10 @@ async fn run_session(
     startup: Startup,
     mut stopping: watch::Receiver<bool>,
 ) -> Result<LastWords, LastWords> {
+    // A role can stand in a parameter of its own, or among the options.
+    if startup.message().windows(4).any(|word| word.eq_ignore_ascii_case(b"role")) {
+        observer.tenant.database.has_tenants.store(true, Relaxed);
+    }
     let (shared, connector) = (&observer.shared, Connector::new(&observer, startup, could_write));
     lock(&observer.notes).node = server.node;
 

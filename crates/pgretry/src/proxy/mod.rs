@@ -4,6 +4,7 @@
 //! with the library's own nodes, tables and witnesses.
 
 mod admission;
+mod alarm;
 mod answers;
 mod client;
 mod config;
@@ -12,6 +13,7 @@ mod credential;
 mod dial;
 mod door;
 mod evidence;
+mod key_report;
 mod listener;
 mod observer;
 mod pump;
@@ -23,11 +25,14 @@ mod stream;
 mod survey;
 mod tally;
 mod tenant;
+mod tickets;
 mod upstream;
 mod users;
 
 pub use config::{Access, Config, Node};
 pub use listener::{Monitor, Proxy};
+pub use pgretry_wire::Keep;
 pub use survey::{Survey, survey};
 pub use tally::Tally;
+pub use tickets::{Settled, Standing};
 pub use users::Users;

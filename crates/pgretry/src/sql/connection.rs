@@ -17,6 +17,11 @@ pub trait Source: Send + Sync + 'static {
     fn usage(&self) -> Usage;
     /// Closes the idle connections.
     fn evict(&self) -> BoxFuture<'_, ()>;
+
+    /// `host:port`, for the log, if the pool tells.
+    fn address(&self) -> Option<String> {
+        None
+    }
 }
 
 /// A pool's count of connections.
@@ -56,6 +61,11 @@ pub trait Sql: Send {
     /// `sql`, so whatever varies goes in `params`, and those need an open transaction behind a
     /// pooler.
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>>;
+
+    /// Sends `prelude` and COMMIT as one message.
+    fn commit_after(&mut self, prelude: String) -> Step<'_, ()> {
+        Box::pin(async move { self.batch(&(prelude + "; COMMIT")).await })
+    }
 
     /// Whether [`text`](Self::text) takes no longer with parameters than without.
     fn binds_in_one_round_trip(&self) -> bool {
