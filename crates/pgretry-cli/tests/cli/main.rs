@@ -7,6 +7,7 @@ mod drill;
 mod exec;
 mod explain;
 mod faults;
+mod grants;
 mod key;
 mod ledger;
 #[cfg(target_os = "linux")]
@@ -20,5 +21,6 @@ mod rules;
 mod run;
 mod signals;
 mod support;
+mod tickets;
 mod tls;
 mod usage;

@@ -7,6 +7,7 @@ mod exchanges;
 mod generated_keys;
 mod keys;
 mod logins;
+mod outages;
 mod pgbench;
 mod rig;
 mod roles;
