@@ -304,7 +304,7 @@ fn it_works_in_and_around_runtimes<M: Blocking>() {
             let db = stage.builder::<M>(1, brisk()).build().unwrap();
             move || {
                 db.install().unwrap();
-                (0..20).map(|_| End::of(&pay(&db))).last().unwrap()
+                (0..20).fold(End::Ok, |_, _| End::of(&pay(&db)))
             }
         };
         let (beside, in_task, in_main) = (calls(), calls(), calls());
