@@ -1,7 +1,7 @@
 //! A set-up with one role that owns the tables and others that use them.
 
 use pgretry_lab::connect;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::support::{Database, Ran, pgretry, run, run_with_input};
 
@@ -170,7 +170,7 @@ async fn doctor_warns_of_each_publication_that_takes_the_tables_in() {
     for finding in &found[1..] {
         sql(finding["remedy"].as_str().unwrap().split(", if").next().unwrap()).await;
     }
-    assert_eq!(about_publications(&database, 0).await, [json!(0); 0]);
+    assert_eq!(about_publications(&database, 0).await, Vec::<Value>::new());
 }
 
 #[tokio::test]
