@@ -12,6 +12,7 @@ mod key;
 mod ledger;
 #[cfg(target_os = "linux")]
 mod memory;
+mod params;
 mod proxy;
 mod proxy_logins;
 mod proxy_operating;

@@ -89,14 +89,7 @@ impl<D: Driver> Driver for ByText<D> {
     }
 
     fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
-        Box::pin(async move {
-            let result = Prelude::commit(prelude, open.sql()).await;
-            if result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
-                // If this fails too, so does the ping that follows.
-                let _ = open.sql().batch("ROLLBACK").await;
-            }
-            result
-        })
+        Box::pin(commit_by_text(open.sql(), prelude))
     }
 
     fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
@@ -106,6 +99,26 @@ impl<D: Driver> Driver for ByText<D> {
     fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {
         D::recognise(error)
     }
+}
+
+/// [`Driver::commit`], for a driver that need not be told.
+pub(crate) async fn commit_by_text(
+    sql: &mut dyn Sql,
+    prelude: Option<Prelude>,
+) -> Result<(), Fault> {
+    let result = Prelude::commit(prelude, sql).await;
+    roll_back_after_error(sql, result).await
+}
+
+pub(crate) async fn roll_back_after_error(
+    sql: &mut dyn Sql,
+    result: Result<(), Fault>,
+) -> Result<(), Fault> {
+    if result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
+        // If this fails too, so does the ping that follows.
+        let _ = sql.batch("ROLLBACK").await;
+    }
+    result
 }
 
 impl<D: Source> Source for ByText<D> {

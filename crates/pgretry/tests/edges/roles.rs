@@ -233,7 +233,7 @@ async fn that_role_cannot_forge_read_or_delete_a_marker_or_a_key<D: Pool>() {
     }
 }
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     the_closure_may_set_a_role,
     the_first_tenant_costs_no_attempt_and_the_next_is_expected,
     a_denial_that_is_not_the_probes_commits_nothing_twice,
