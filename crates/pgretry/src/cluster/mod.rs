@@ -12,6 +12,7 @@ mod routes;
 mod settler;
 mod single_flight;
 mod state;
+mod timer;
 mod turns;
 
 pub(crate) use admin_conn::AdminConn;

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::own_connections::{Borrowed, Counted, Kept};
 use super::single_flight::SingleFlight;
 use super::state::Cluster;
+use super::timer::EarlyTimer;
 use crate::error::{FailureKind, Fault, FaultKind, within};
 use crate::plumbing::lock;
 use crate::sql::{Session, Source, Step};
@@ -45,6 +46,7 @@ pub(crate) struct Route {
     latest_probe: Mutex<Option<(Instant, Refusal)>>,
     resolvers: Arc<Semaphore>,
     kept: Kept,
+    timer: EarlyTimer,
 }
 
 impl Route {
@@ -60,6 +62,7 @@ impl Route {
             latest_probe: Mutex::default(),
             resolvers: Arc::new(Semaphore::new(RESOLVERS)),
             kept: Kept::default(),
+            timer: EarlyTimer::default(),
         }
     }
 
@@ -78,6 +81,7 @@ impl Route {
         if self.stale.swap(false, Relaxed) {
             Box::pin(self.close_idle()).await;
         }
+        self.timer.keep_running(self.cluster.now());
         let limit = self.cluster.limits.checkout_timeout;
         let result = match timeout(SLOW_CHECKOUT.min(limit), &mut checkout).await {
             Ok(result) => result,
