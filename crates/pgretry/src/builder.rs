@@ -172,7 +172,7 @@ impl<D: Driver> Builder<D> {
     /// the cost of more round trips.
     ///
     /// Without this, on PostgreSQL, they travel in hexadecimal in the text of BEGIN's and COMMIT's
-    /// messages, which `pg_stat_activity` shows and the server logs with an error.
+    /// messages, which `pg_stat_activity`, the server's log and the driver's own log can show.
     pub fn bind_keys(mut self) -> Self {
         self.choices.bind_keys = true;
         self
