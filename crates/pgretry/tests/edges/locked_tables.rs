@@ -21,6 +21,18 @@ async fn calls_without_a_key_go_on<D: Pool>() {
     .await;
 }
 
+/// A login that can take no other role sends no probe, so the marker itself meets the lock.
+async fn a_plain_logins_marker_does_not_wait_either<D: Pool>() {
+    let rig = rig().await;
+    rig.install().await;
+    let db = rig.on(D::open(&rig.login().await, 1)).build().unwrap();
+    transact(db.with(), PAY).await.is(End::Ok, 1);
+    let _lock = rig.holding("LOCK commit_ledger IN SHARE MODE").await;
+
+    transact(db.with().deadline(STUCK), PAY).await.is(End::Ok, 2);
+    assert_eq!(rig.payments().await, 2);
+}
+
 async fn a_lost_commit_is_still_settled_and_the_ledger_returns_afterwards<D: Pool>() {
     let rig = rig().await;
     let db = rig.db::<D>().await;
@@ -58,6 +70,7 @@ async fn calls_that_need_the_table_wait_for_it<D: Pool>() {
 
 on_each_driver!(
     calls_without_a_key_go_on,
+    a_plain_logins_marker_does_not_wait_either,
     a_lost_commit_is_still_settled_and_the_ledger_returns_afterwards,
     calls_that_need_the_table_wait_for_it,
 );
