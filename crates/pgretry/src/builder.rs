@@ -67,7 +67,8 @@ impl<D: Driver> Builder<D> {
     }
 
     /// Says, as `host:port`, where the node that was added last is. The log names it in an outage.
-    /// pgretry reads this from the pool by itself, except with Diesel, whose pools hide it.
+    /// pgretry reads this from the pool by itself, except from diesel-async's and r2d2's, which
+    /// hide it.
     ///
     /// ```
     /// # fn f(a: sqlx::PgPool, b: sqlx::PgPool) -> Result<(), pgretry::ConfigError> {

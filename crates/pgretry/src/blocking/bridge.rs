@@ -2,10 +2,13 @@
 
 use std::error::Error as StdError;
 use std::sync::Arc;
+use std::time::Instant;
 use std::{fmt, iter};
 
 use futures_util::future::BoxFuture;
 use r2d2::{Pool, PooledConnection};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 use super::link::{Link, Origin};
 use super::manager::Manager;
@@ -15,16 +18,22 @@ use crate::error::{Fault, FaultKind};
 use crate::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
 
 /// A pool, and a manager that connects beside it.
-pub struct Bridge<M: Manager>(Arc<DroppedOnHelper<(Pool<M>, M)>>);
+pub struct Bridge<M: Manager> {
+    parts: Arc<DroppedOnHelper<(Pool<M>, M)>>,
+    /// A wait in r2d2 takes a thread, and goes on after its call has given up. So only as many wait
+    /// there as the pool has connections, and the rest wait here.
+    waiting: Arc<Semaphore>,
+}
 
 impl<M: Manager> Bridge<M> {
     /// [`Db::new`](crate::blocking::Db::new) describes both.
     pub fn new(pool: Pool<M>, manager: M) -> Self {
-        Self(Arc::new(DroppedOnHelper::new((pool, manager))))
+        let waiting = Semaphore::new(Semaphore::MAX_PERMITS.min(pool.max_size() as usize)).into();
+        Self { parts: Arc::new(DroppedOnHelper::new((pool, manager))), waiting }
     }
 
     pub(super) fn pool(&self) -> &Pool<M> {
-        &self.0.get().0
+        &self.parts.get().0
     }
 
     fn link(&self, conn: PooledConnection<M>) -> Box<Link<M>> {
@@ -46,11 +55,20 @@ impl<M: Manager> Driver for Bridge<M> {
     const LOOKS_UP_TYPES_LATE: bool = M::LOOKS_UP_TYPES_LATE;
 
     fn checkout(&self, _: bool) -> Step<'_, Box<Link<M>>> {
-        let bridge = self.clone();
-        Box::pin(on_helper(move || match bridge.pool().get() {
-            Ok(conn) => Ok(bridge.link(conn)),
-            Err(error) => Err(Fault::new(FaultKind::PoolTimeout).because(error)),
-        }))
+        let (bridge, limit) = (self.clone(), self.pool().connection_timeout());
+        Box::pin(async move {
+            let timed_out = Fault::new(FaultKind::PoolTimeout);
+            let started = Instant::now();
+            let Ok(place) = timeout(limit, self.waiting.clone().acquire_owned()).await else {
+                return Err(timed_out);
+            };
+            on_helper(move || {
+                let conn = bridge.pool().get_timeout(limit.saturating_sub(started.elapsed()));
+                drop(place);
+                conn.map(|conn| bridge.link(conn)).map_err(|error| timed_out.because(error))
+            })
+            .await
+        })
     }
 
     fn connection(pooled: &mut Link<M>) -> &mut Link<M> {
@@ -97,7 +115,7 @@ impl<M: Manager> Source for Bridge<M> {
     fn direct(&self) -> Step<'_, Box<dyn Session>> {
         let bridge = self.clone();
         Box::pin(on_helper(move || {
-            let conn = bridge.0.get().1.connect().map_err(M::connect_fault)?;
+            let conn = bridge.parts.get().1.connect().map_err(M::connect_fault)?;
             Ok(Box::new(Link::<M>::new(Origin::Direct(conn))) as _)
         }))
     }
@@ -124,7 +142,7 @@ impl<M: Manager> Source for Bridge<M> {
 
 impl<M: Manager> Clone for Bridge<M> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self { parts: self.parts.clone(), waiting: self.waiting.clone() }
     }
 }
 

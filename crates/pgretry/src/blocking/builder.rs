@@ -9,6 +9,7 @@ use super::bridge::Bridge;
 use super::db::Db;
 use super::forward::forward;
 use super::manager::Manager;
+use super::threads::let_block;
 use crate::error::ConfigError;
 use crate::settings::Witness;
 use crate::telemetry::Event;
@@ -69,7 +70,30 @@ impl<M: Manager> Builder<M> {
         allow_degraded_camo();
         quorum_commit();
         bind_keys();
-        on_event(listener: impl Fn(Event<'_>) + Send + Sync + 'static);
+    }
+
+    /// Calls `listener` with each [`Event`], on the thread of the call or on one of pgretry's own.
+    /// It must not panic.
+    ///
+    /// It may block, and so it can store a ticket's answer. That holds up the call which the event
+    /// is about. The settler waits while four of its events are being heard, so the listener must
+    /// not wait for the settler.
+    ///
+    /// ```
+    /// # use pgretry::blocking::{Db, Manager};
+    /// # fn record(_: &pgretry::Ticket, _: pgretry::Outcome) {}
+    /// # fn f<M: Manager>(pool: r2d2::Pool<M>, manager: M) -> anyhow::Result<()> {
+    /// let db = Db::builder(pool, manager)
+    ///     .on_event(|event| {
+    ///         if let pgretry::Event::Settled { ticket, outcome, .. } = event {
+    ///             record(ticket, outcome);
+    ///         }
+    ///     })
+    ///     .build()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn on_event(self, listener: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
+        Self(self.0.on_event(move |event| let_block(|| listener(event))))
     }
 
     /// Builds the `Db`, without any I/O.

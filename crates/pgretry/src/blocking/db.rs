@@ -175,13 +175,37 @@ impl<M: Manager, E> Db<M, E> {
         self.with().resolve(ticket)
     }
 
-    /// See [`pgretry::Db::inquire`](crate::Db::inquire).
+    /// Asks about a ticket as [`resolve`](Self::resolve) does, and says why if the outcome stays
+    /// unknown.
+    ///
+    /// ```
+    /// # fn f<M: pgretry::blocking::Manager>(db: pgretry::blocking::Db<M>, ticket: pgretry::Ticket) {
+    /// if let Some(why) = db.inquire(&ticket).why_unknown() {
+    ///     println!("{why}");
+    /// }
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// None: where `resolve` fails, the outcome is unknown and [`Settlement::failure`] has the error.
     #[track_caller]
     pub fn inquire(&self, ticket: &Ticket) -> Settlement {
         self.with().inquire(ticket)
     }
 
-    /// See [`pgretry::Db::settle`](crate::Db::settle). It can block until the ticket expires.
+    /// Waits for the last word on a ticket, as [`pgretry::Db::settle`](crate::Db::settle) does. It
+    /// can block until the ticket expires.
+    ///
+    /// ```
+    /// # fn f<M: pgretry::blocking::Manager>(db: pgretry::blocking::Db<M>, ticket: pgretry::Ticket) {
+    /// println!("in the end: {}", db.settle(&ticket).outcome());
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// None: [`Settlement::why_unknown`] says why there is no answer.
     pub fn settle(&self, ticket: &Ticket) -> Settlement {
         wait(self.0.settle(ticket))
     }
@@ -249,17 +273,40 @@ impl<M: Manager, E> Db<M, E> {
         wait(self.0.prune())
     }
 
-    /// See [`pgretry::Db::inspect`](crate::Db::inspect).
+    /// Reports on each node, as [`pgretry::Db::inspect`](crate::Db::inspect) does.
+    ///
+    /// ```
+    /// # fn f<M: pgretry::blocking::Manager>(db: pgretry::blocking::Db<M>) {
+    /// let is_ready = db.inspect().iter().flatten().any(|node| node.writable);
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// One for each node that could not be read.
     pub fn inspect(&self) -> Vec<Result<NodeReport, Failure>> {
         wait(self.0.inspect())
     }
 
-    /// See [`pgretry::Db::pool`](crate::Db::pool).
+    /// The pool that the `Db` was made with; of several nodes, the first. Work sent straight to it
+    /// gets no retry, and none of the `Db`'s settings or role.
+    ///
+    /// ```
+    /// # fn f<M: pgretry::blocking::Manager>(db: pgretry::blocking::Db<M>) {
+    /// println!("{} are idle", db.pool().state().idle_connections);
+    /// # }
+    /// ```
     pub fn pool(&self) -> &Pool<M> {
         self.0.pool().pool()
     }
 
-    /// See [`pgretry::Db::breaker`](crate::Db::breaker).
+    /// The circuit breaker's state, as [`pgretry::Db::breaker`](crate::Db::breaker) gives it.
+    ///
+    /// ```
+    /// # fn f<M: pgretry::blocking::Manager>(db: pgretry::blocking::Db<M>) {
+    /// let is_ready = !matches!(db.breaker(), pgretry::BreakerState::Open { .. });
+    /// # }
+    /// ```
     pub fn breaker(&self) -> BreakerState {
         self.0.breaker()
     }

@@ -36,7 +36,10 @@
 //!   further attempts.
 //! - On a link that has gone silent, the closure's own statement waits until the system gives up on
 //!   the socket. A step of pgretry's ends in time, but its connection keeps a thread and its place
-//!   in the pool until then. So set `tcp_user_timeout` and `keepalives_idle` in the URL.
+//!   in the pool until then, and a login that gets no answer keeps a thread too. So set
+//!   `connect_timeout`, `tcp_user_timeout` and `keepalives_idle` in the URL.
+//! - libpq gives a refused login no SQLSTATE, so with Diesel pgretry reads the server's words. A
+//!   refusal that is not in English is retried as an outage.
 //! - r2d2 cannot be told to drop a `postgres` connection. To be rid of one, pgretry has it end its
 //!   own session, which the server logs.
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Wake, Waker};
+use std::thread;
+use std::time::Duration;
 
 use postgres::types::{ToSql, Type};
 use postgres::{Client, Error};
@@ -49,13 +51,20 @@ where
         client.clear_type_cache();
     }
 
-    // The pool only drops a client that has seen its connection close. If the server will not end
-    // the session, it at least goes back outside any transaction.
+    // The pool only drops a client that has seen its connection close, which takes one statement
+    // more. If the server will not end the session, it at least goes back outside any transaction.
     fn spoil(client: &mut Client) {
         let end = "SET LOCAL role = 'none'; SELECT pg_terminate_backend(pg_backend_pid())";
-        for sql in ["ROLLBACK", end, ""] {
-            drop(client.batch_execute(sql));
+        let run = |client: &mut Client, all: &[&str]| {
+            all.iter().for_each(|sql| drop(client.batch_execute(sql)));
+        };
+        run(client, &["ROLLBACK", end, ""]);
+        // This way takes longer, and no privilege.
+        if client.batch_execute("BEGIN; SET LOCAL idle_in_transaction_session_timeout = 1").is_ok()
+        {
+            thread::sleep(Duration::from_millis(100));
         }
+        run(client, &["ROLLBACK", ""]);
     }
 
     fn on_this_thread<T>(call: impl FnOnce() -> T) -> Result<T, Fault> {

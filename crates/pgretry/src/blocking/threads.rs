@@ -1,10 +1,9 @@
 //! The threads behind every blocking `Db`: one for timers and upkeep, and helpers for its I/O.
 
-use std::future::pending;
+use std::cell::Cell;
 use std::sync::LazyLock;
-use std::thread;
 
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::error::{Fault, FaultKind};
 
@@ -12,17 +11,25 @@ use crate::error::{Fault, FaultKind};
 /// COMMIT.
 const MOST_HELPERS: usize = 10_000;
 
+thread_local! {
+    static IS_OURS: Cell<bool> = const { Cell::new(false) };
+}
+
 pub(super) fn runtime() -> &'static Handle {
-    static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
-        let mut builder = Builder::new_current_thread();
-        builder.enable_time().max_blocking_threads(MOST_HELPERS).thread_name("pgretry-io");
-        let runtime = builder.build().expect("a runtime with no I/O driver needs no resource");
-        let handle = runtime.handle().clone();
-        let keeper = thread::Builder::new().name("pgretry".to_owned());
-        keeper.spawn(move || runtime.block_on(pending::<()>())).expect("failed to spawn a thread");
-        handle
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        // Only this kind of runtime can move its tasks away from a thread that blocks.
+        let mut builder = Builder::new_multi_thread();
+        builder.worker_threads(1).enable_time().max_blocking_threads(MOST_HELPERS);
+        builder.thread_name("pgretry").on_thread_start(|| IS_OURS.set(true));
+        builder.build().expect("a runtime with no I/O driver needs no resource")
     });
-    &RUNTIME
+    RUNTIME.handle()
+}
+
+/// Runs the application's code. While it blocks, another thread keeps the timers that every call
+/// in the process depends on.
+pub(super) fn let_block(work: impl FnOnce()) {
+    if IS_OURS.get() { tokio::task::block_in_place(work) } else { work() }
 }
 
 /// If the future is dropped, `step` still runs to its end.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, Either, select};
 use pgretry_core::settling::{Pace, Pursuit, QUESTIONS_AT_ONCE};
 use pgretry_core::{Finding, WhyUnknown};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::{Instant, sleep};
 
 use crate::plumbing::{lock, spawn};
@@ -101,24 +101,31 @@ impl Settler {
         let closing = Closing { settler: self.clone(), ticket, finding: STOPPED };
         spawn(async move {
             let pursuing = pin!(settler.pursue(wait_first, pursuit, ask));
-            if let Either::Right((finding, _)) = select(pin!(stopped.last_word()), pursuing).await {
+            let stopped = pin!(stopped.last_word());
+            // It keeps its place, so that slow listeners cannot pile up.
+            if let Either::Right(((finding, _place), _)) = select(stopped, pursuing).await {
                 closing.with(finding);
             }
         });
         Awaited(heard)
     }
 
-    async fn pursue(&self, mut pause: Duration, mut pursuit: Pursuit, ask: Question) -> Finding {
+    async fn pursue(
+        &self,
+        mut pause: Duration,
+        mut pursuit: Pursuit,
+        ask: Question,
+    ) -> (Finding, Option<SemaphorePermit<'_>>) {
         loop {
             sleep(pause).await;
-            let _place = self.questions.acquire().await;
+            let place = self.questions.acquire().await.ok();
             let wait = lock(&self.pace).book(self.origin.elapsed());
             sleep(wait).await;
             let (finding, now) = (ask().await, self.origin.elapsed());
             lock(&self.pace).heard(finding, now);
             match pursuit.heard(finding, now) {
                 ControlFlow::Continue(next) => pause = next,
-                ControlFlow::Break(last_word) => return last_word,
+                ControlFlow::Break(last_word) => return (last_word, place),
             }
         }
     }

@@ -25,7 +25,7 @@ async fn a_refused_key_does_not_deny_the_commit<D: Pool>() {
     assert_eq!((ran.end, rig.payments().await), (ENDED, 1), "{}", ran.error);
 }
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     a_refused_marker_does_not_run_the_work_again,
     a_refused_key_does_not_deny_the_commit,
 );

@@ -13,6 +13,7 @@ on_each_driver!(@and_blocking
     names_and_values_stay_text,
     what_the_server_refuses_fails_the_call_before_its_work,
     no_snapshot_is_taken_before_the_work,
+    a_dropped_call_leaves_them_to_nobody,
 );
 
 const SETUP: End = End::not_committed(FailureKind::Setup);
@@ -167,6 +168,8 @@ async fn what_the_server_refuses_fails_the_call_before_its_work<D: Pool>() {
     }
     transact(db.with().set_local("app.tenant", "hunter2"), PAY).await.is(End::Ok, 1);
     assert_eq!(rig.payments().await, 2);
+    let builder = rig.on(D::open(&url, 1)).set_local("app.tenant", "hunter2");
+    assert!(!format!("{builder:?}").contains("hunter2"));
     assert!(!capture.our_log().contains("hunter2"), "{}", capture.our_log());
 }
 
@@ -185,6 +188,23 @@ async fn no_snapshot_is_taken_before_the_work<D: Pool>() {
     assert_eq!(seen.await.unwrap(), 2);
 }
 
+async fn a_dropped_call_leaves_them_to_nobody<D: Pool>() {
+    let rig = rig().await;
+    let (url, role) = with_tenants(&rig).await;
+    let db = rig.on(D::open(&url, 1)).build().unwrap();
+    let options = db.with().set_local("app.tenant", "other").role(&role);
+    let is_clean = check("current_user = session_user AND NOT EXISTS (TABLE payment)");
+
+    for &verb in verbs_of::<D>() {
+        let lock = rig.holding("LOCK payment").await;
+        abandon(run(options.clone(), verb, PAY), rig.wait_for_sessions(1, BLOCKED)).await;
+        lock.batch_execute("ROLLBACK").await.unwrap();
+
+        run(db.with(), Verb::Read, &is_clean).await.is(End::Ok, 1);
+    }
+    assert_eq!(rig.payments().await, 1);
+}
+
 #[tokio::test]
 async fn what_cannot_be_sent_or_would_undo_a_guard_is_refused_without_a_connection() {
     let rig = rig().await;
@@ -200,6 +220,7 @@ async fn what_cannot_be_sent_or_would_undo_a_guard_is_refused_without_a_connecti
         "transaction_isolation",
         "bdr.commit_scope",
         "autocommit_before_ddl",
+        "yb_disable_transactional_writes",
         "client_encoding",
         "client_connection_check_interval",
     ];

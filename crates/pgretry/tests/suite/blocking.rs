@@ -3,19 +3,23 @@
 use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
-use std::sync::{Arc, Once};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Once, RwLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use diesel::Connection;
 use pgretry::blocking::{Builder, Db};
-use pgretry::{FailureKind, Outcome, PolicyBuilder, Witness};
-use pgretry_lab::{Fault, Plan, Point, ServerError, wait_until};
+use pgretry::{Event, FailureKind, Outcome, PolicyBuilder, Witness};
+use pgretry_lab::{Cluster, Fault, Plan, Point, ServerError, wait_until};
 use tokio::runtime::{self, Handle, Runtime};
 
 use crate::support::{Blocking, DieselManager, End, NEVER, PAY, PostgresManager, Rig};
 use crate::support::{brisk, question, widening};
+
+const PID: &str = "SELECT pg_backend_pid()::bigint";
 
 macro_rules! on_both {
     ($($test:ident),+ $(,)?) => {
@@ -39,6 +43,14 @@ on_both!(
     it_works_in_and_around_runtimes,
     many_threads_share_one_db,
     a_discarded_connection_is_replaced_for_those_who_wait,
+    calls_that_give_up_on_a_busy_pool_leave_no_crowd_of_threads,
+    a_listener_can_store_an_answer_through_a_db,
+    a_listener_that_blocks_holds_up_the_settler_and_no_call,
+    a_tenants_role_and_settings_outlive_neither_a_call_nor_a_panic,
+    a_refused_login_is_not_retried,
+    the_idle_connections_to_a_demoted_node_go_at_once,
+    a_session_that_a_panic_leaves_in_a_role_is_closed,
+    an_aborted_transaction_and_a_replay_keep_their_connection,
 );
 
 /// A rig whose relay runs on another thread, so that the test's own has no runtime.
@@ -345,6 +357,171 @@ fn a_discarded_connection_is_replaced_for_those_who_wait<M: Blocking>() {
 
     let has_new = async || db.pool().state().idle_connections == 1;
     stage.runtime.block_on(wait_until("the pool has opened another", has_new)).unwrap();
+}
+
+fn calls_that_give_up_on_a_busy_pool_leave_no_crowd_of_threads<M: Blocking>() {
+    #[derive(Debug)]
+    struct Checkouts(Arc<AtomicU32>);
+    impl r2d2::HandleEvent for Checkouts {
+        fn handle_checkout(&self, _: r2d2::event::CheckoutEvent) {
+            self.0.fetch_add(1, SeqCst);
+        }
+    }
+
+    let (stage, checkouts) = (Stage::new(), Arc::<AtomicU32>::default());
+    let (url, counter) = (stage.rig.relay.url(), Box::new(Checkouts(checkouts.clone())));
+    let pool = r2d2::Pool::builder().max_size(1).connection_timeout(NEVER).event_handler(counter);
+    let builder = Db::builder(pool.build_unchecked(M::at(&url)), M::at(&url));
+    let db = builder.schema(&stage.rig.schema).policy(brisk().build().unwrap()).build().unwrap();
+    pay(&db).unwrap();
+    let held = db.pool().get().unwrap();
+    for _ in 0..40 {
+        db.with().deadline(Duration::from_millis(5)).read(|_| Ok(())).unwrap_err();
+    }
+    checkouts.store(0, SeqCst);
+
+    drop(held);
+    (0..3).for_each(|_| assert_eq!(pay(&db).unwrap(), 1));
+
+    // Each thread that still waited has taken the connection once.
+    assert!(checkouts.load(SeqCst) < 10, "{checkouts:?}");
+}
+
+/// A ticket of no database, whose answer comes at once.
+fn foreign_ticket(token: u32) -> pgretry::Ticket {
+    use sha2::{Digest, Sha256};
+
+    let body = format!("pgr1.l.{:032}.4102444800.{token:032}", 0);
+    let sum = u32::from_be_bytes(*Sha256::digest(&body).first_chunk().unwrap());
+    format!("{body}.{sum:08x}").parse().unwrap()
+}
+
+fn a_listener_can_store_an_answer_through_a_db<M: Blocking>() {
+    let stage = Stage::new();
+    // It has yet to look at its node, which takes pgretry's own thread.
+    let store = stage.builder::<M>(1, brisk()).build().unwrap();
+    let (stored, heard) = mpsc::channel();
+    let listener = move |_: Event<'_>| stored.send(End::of(&pay(&store))).unwrap();
+    let db = stage.builder::<M>(1, brisk()).on_event(listener).build().unwrap();
+
+    thread::spawn(move || db.settle(&foreign_ticket(0)));
+
+    assert_eq!((heard.recv_timeout(Duration::from_secs(60)), stage.payments()), (Ok(End::Ok), 1));
+}
+
+fn a_listener_that_blocks_holds_up_the_settler_and_no_call<M: Blocking>() {
+    let stage = Stage::new();
+    let (gate, listening) = (Arc::new(RwLock::new(())), Arc::<AtomicU32>::default());
+    let closed = gate.write().unwrap();
+    let (waits_for, counts) = (gate.clone(), listening.clone());
+    let listener = move |_: Event<'_>| {
+        counts.fetch_add(1, SeqCst);
+        drop(waits_for.read());
+    };
+    let db = &stage.builder::<M>(1, brisk()).on_event(listener).build().unwrap();
+
+    thread::scope(|scope| {
+        let closed = closed;
+        for token in 0..8 {
+            scope.spawn(move || db.settle(&foreign_ticket(token)));
+        }
+        let four_listen = async || listening.load(SeqCst) >= 4;
+        stage.runtime.block_on(wait_until("four listen", four_listen)).unwrap();
+        // Time enough for a fifth.
+        db.transaction(|tx| M::execute(tx, &format!("{PAY}; SELECT pg_sleep(1)"))).unwrap();
+        assert_eq!((listening.load(SeqCst), stage.payments()), (4, 1));
+        drop(closed);
+    });
+
+    assert_eq!(listening.load(SeqCst), 8);
+}
+
+fn a_tenants_role_and_settings_outlive_neither_a_call_nor_a_panic<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(1, brisk());
+    let tenant = || db.with().role("pg_monitor").set_local("app.tenant", 7);
+    let marks = "SELECT (current_user <> session_user)::int + \
+                 count(nullif(current_setting('app.tenant', true), ''))";
+    let marks = |conn: &mut M::Connection| M::number(conn, marks);
+
+    let inside = [
+        tenant().read(marks).unwrap(),
+        tenant().statement(marks).unwrap(),
+        tenant().transaction(|tx| marks(tx)).unwrap(),
+        tenant().keyed("k", |tx| marks(tx)).unwrap().value,
+    ];
+    assert_eq!((inside, db.read(marks).unwrap()), ([2; 4], 0));
+
+    let call = || tenant().read::<(), _>(|_| resume_unwind(Box::new(())));
+    assert!(catch_unwind(AssertUnwindSafe(call)).is_err());
+    assert_eq!(marks(&mut db.pool().get().unwrap()).unwrap(), 0);
+}
+
+fn a_session_that_a_panic_leaves_in_a_role_is_closed<M: Blocking>() {
+    let runtime = with_workers();
+    let cluster = runtime.block_on(Cluster::start()).unwrap();
+    let admin = runtime.block_on(cluster.connect()).unwrap();
+    let run = |sql| runtime.block_on(admin.batch_execute(sql)).unwrap();
+    run("CREATE USER app IN ROLE pg_monitor");
+    let url = cluster.url().replace("//postgres", "//app");
+    let db = Db::new(M::pool(&url, 1), M::at(&url));
+    let session = || M::number(&mut db.pool().get().unwrap(), PID).unwrap();
+
+    for server in ["", "REVOKE EXECUTE ON FUNCTION pg_terminate_backend FROM PUBLIC"] {
+        run(server);
+        let before = session();
+        let left_aborted = |conn: &mut M::Connection| {
+            M::execute(conn, "SET ROLE pg_monitor")?;
+            M::execute(conn, "BEGIN; SELECT 1 / 0").unwrap_err();
+            resume_unwind(Box::new(()))
+        };
+
+        assert!(catch_unwind(AssertUnwindSafe(|| db.read::<(), _>(left_aborted))).is_err());
+
+        assert_ne!(session(), before, "{server}");
+    }
+}
+
+fn an_aborted_transaction_and_a_replay_keep_their_connection<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(1, brisk());
+    let first = db.keyed("k", |tx| M::number(tx, PID)).unwrap();
+
+    let aborted = db.transaction(|tx| Ok(M::execute(tx, "SELECT 1 / 0").is_err()));
+    let again = db.keyed("k", |tx| M::number(tx, PID)).unwrap();
+
+    assert_eq!(End::of(&aborted), End::not_committed(FailureKind::AbortedTransaction));
+    assert_eq!(
+        (again.replayed, db.read(|conn| M::number(conn, PID)).unwrap()),
+        (true, first.value)
+    );
+}
+
+fn the_idle_connections_to_a_demoted_node_go_at_once<M: Blocking>() {
+    let stage = Stage::new();
+    let db = stage.db::<M>(8, brisk());
+    for mut conn in [(); 8].map(|()| db.pool().get().unwrap()) {
+        M::execute(&mut conn, "SET default_transaction_read_only = on").unwrap();
+    }
+
+    let attempts = pay(&db).unwrap();
+
+    assert!((2..8).contains(&attempts), "{attempts}");
+    assert_eq!(stage.payments(), 1);
+}
+
+fn a_refused_login_is_not_retried<M: Blocking>() {
+    let stage = Stage::new();
+    for (login, code) in [("nobody_at_all@{}/postgres", "28000"), ("postgres@{}/nowhere", "3D000")]
+    {
+        let url =
+            format!("postgres://{}", login.replace("{}", &stage.rig.relay.addr().to_string()));
+
+        let paid = pay(&Db::new(M::pool(&url, 1), M::at(&url))).unwrap_err();
+
+        let failure = paid.failure().unwrap();
+        assert_eq!((failure.sqlstate(), failure.attempts()), (Some(code), 1), "{failure}");
+    }
 }
 
 #[test]

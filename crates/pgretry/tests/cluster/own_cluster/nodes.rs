@@ -11,7 +11,7 @@ use super::host;
 use crate::common::*;
 use crate::support::{PAY, Pool, Rig, Sqlx};
 
-on_each_driver!(
+on_each_driver!(@and_blocking
     the_write_passes_a_silent_node_and_a_standby,
     a_node_that_turns_read_only_is_evicted_and_the_write_moves_on,
 );
@@ -55,6 +55,8 @@ async fn a_node_that_turns_read_only_is_evicted_and_the_write_moves_on<D: Pool>(
     let [db, autocommit] = [(); 2].map(|()| on_nodes::<D>(&old, &nodes).build().unwrap());
     Rig::pay(&db).await.unwrap();
     Rig::pay(&autocommit).await.unwrap();
+    let others = "FROM pg_stat_activity WHERE client_port > 0 AND pid <> pg_backend_pid()";
+    run(&old.judge, &format!("CREATE TABLE earlier AS SELECT pid {others}")).await;
 
     run(&old.judge, "ALTER SYSTEM SET default_transaction_read_only = on").await;
     run(&old.judge, "SELECT pg_reload_conf()").await;
@@ -71,7 +73,13 @@ async fn a_node_that_turns_read_only_is_evicted_and_the_write_moves_on<D: Pool>(
     autocommit.statement(async |conn| D::execute_on(conn, PAY).await).await.unwrap();
 
     assert_eq!((old.payments().await, new.payments().await), (2, 2));
-    wait_until("it is evicted", async || old.relay.open_connections() == 0).await.unwrap();
+    let earlier = "SELECT count(*) FROM pg_stat_activity JOIN earlier USING (pid)";
+    let is_evicted = async || match D::NAME {
+        // r2d2 opens new connections in their place.
+        "diesel-r2d2" | "postgres" => number(&old.judge, earlier).await == 0,
+        _ => old.relay.open_connections() == 0,
+    };
+    wait_until("it is evicted", is_evicted).await.unwrap();
 
     // A transaction that made itself read-only is the caller's mistake.
     new.relay.record();
