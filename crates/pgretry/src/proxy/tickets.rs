@@ -57,3 +57,32 @@ impl Tickets {
         lock(&self.latest).iter().rev().find(|(other, _)| other == ticket).map(|(_, ended)| *ended)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::ticket::{Subject, Token};
+
+    #[test]
+    fn the_oldest_answer_makes_room_and_stays_counted() {
+        let (tickets, id) = (Tickets::default(), Uuid::nil());
+        let nth = |expires| Ticket(Subject::Ledger(Token { installation: id, expires, id }));
+        let (outcome, why_unknown) = (Outcome::Committed, None);
+
+        for ticket in &Vec::from_iter((0..=MOST_TICKETS as u64).map(nth)) {
+            tickets.hear(Event::Settled {
+                name: "",
+                request_id: None,
+                ticket,
+                outcome,
+                why_unknown,
+            });
+        }
+
+        let found = [0, 1].map(|n| tickets.find(&nth(n)));
+        assert_eq!(found, [None, Some(Standing::Ended(outcome, why_unknown))]);
+        assert_eq!(lock(&tickets.settled).committed, MOST_TICKETS as u64 + 1);
+    }
+}

@@ -1,5 +1,7 @@
 //! Tickets that calls leave behind are settled in the background, judged by the rows.
 
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::join_all;
@@ -99,6 +101,32 @@ async fn an_xid_ticket_outlasts_an_outage_that_its_call_did_not() {
 }
 
 #[tokio::test]
+async fn a_ticket_outlasts_a_full_server_and_a_busy_pool() {
+    let rig = Rig::new().await;
+    let role = format!("app_{}", rig.schema);
+    rig.judge.batch_execute(&format!("CREATE USER {role} CONNECTION LIMIT 1")).await.unwrap();
+    rig.db(quick()).await.install_for(&[&role]).await.unwrap();
+    let ticket = unused_tickets(&rig, 1, FAR_OFF).await.remove(0);
+    let url = rig.relay.url().replace("//postgres", &format!("//{role}"));
+    let pool = sqlx::postgres::PgPoolOptions::new().max_connections(1).connect(&url).await.unwrap();
+    let held = pool.acquire().await.unwrap();
+    let policy = quick().checkout_timeout(Duration::from_millis(50)).build().unwrap();
+    let db = Db::builder(pool).schema(&rig.schema).policy(policy).build().unwrap();
+    let before = rig.relay.connections();
+
+    let mut settling = pin!(db.settle(&ticket));
+    tokio::select! {
+        given_up = &mut settling => panic!("{given_up:?}"),
+        asked = wait_until("more questions", async || rig.relay.connections() > before + 3) => {
+            asked.unwrap();
+        }
+    }
+    drop(held);
+
+    assert_eq!(settling.await.outcome(), Outcome::NotCommitted);
+}
+
+#[tokio::test]
 async fn a_dropped_calls_commit_gets_a_head_start_and_is_then_settled() {
     let rig = Rig::new().await;
     let db = rig.db(quick()).await;
@@ -172,6 +200,24 @@ async fn a_ticket_too_many_is_reported_and_the_rest_are_at_shutdown() {
         reasons.map(|why| format!("settled settle None unknown Some({why})"))
     );
     assert_eq!((rig.seen.events(GIVEN_UP).len(), held(&rig)), (3, 0));
+}
+
+#[tokio::test]
+async fn a_db_that_is_dropped_stops_asking_and_is_freed() {
+    let (rig, alive) = (Rig::new().await, Arc::new(()));
+    drop(rig.db(quick()).await);
+    let in_listener = alive.clone();
+    let db = rig.builder(quick()).on_event(move |_| drop(in_listener.clone())).build().unwrap();
+    let ticket = unused_tickets(&rig, 1, FAR_OFF).await.remove(0);
+    let outage = rig.relay.inject_with(Plan::new(Point::Connect, Fault::CutBefore).always());
+    tokio::select! {
+        settled = db.settle(&ticket) => panic!("{settled:?}"),
+        () = outage.wait() => {}
+    }
+
+    drop(db);
+
+    wait_until("it is freed", async || Arc::strong_count(&alive) == 1).await.unwrap();
 }
 
 #[tokio::test]
