@@ -37,12 +37,9 @@ pub(crate) fn connect_error(fault: &Fault) -> String {
     let first = fault.source.as_deref().map(|error| error as &(dyn StdError + 'static));
     // A chain of sources can be a cycle.
     let chain = iter::successors(first, |&error| error.source()).take(16);
-    match chain
-        .clone()
-        .find(|error| error.is::<io::Error>())
-        .or(chain.last())
-        .map(|e| e.to_string())
-    {
+    let error = chain.clone().find(|error| error.is::<io::Error>()).or(chain.last());
+    // libpq's take several lines.
+    match error.map(|error| Vec::from_iter(error.to_string().split_whitespace()).join(" ")) {
         // An application's own way to connect may put anything in its errors.
         Some(text) if may_hold_a_secret(&text) => "an error that may quote a password".to_owned(),
         Some(text) => text,

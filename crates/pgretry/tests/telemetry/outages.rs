@@ -5,8 +5,10 @@ use std::time::Instant;
 use diesel::ConnectionError;
 use diesel_async::AsyncPgConnection;
 use diesel_async::pooled_connection::{AsyncDieselConnectionManager, ManagerConfig, deadpool};
+use pgretry::blocking::{Bridge, Manager};
 use pgretry::{Builder, Db, Driver, Witness};
 use pgretry_lab::{Cluster, connect};
+use r2d2_postgres::PostgresConnectionManager;
 use tracing::Level;
 
 use crate::capture::Capture;
@@ -69,6 +71,26 @@ async fn each_driver_logs_a_node_that_goes_and_comes_back() {
 }
 
 #[tokio::test]
+async fn the_blocking_drivers_log_it_too() {
+    fn on_r2d2<M: Manager>(manager: impl Fn() -> M) -> Builder<Bridge<M>> {
+        Db::builder(Bridge::new(
+            r2d2::Pool::builder().max_size(1).build_unchecked(manager()),
+            manager(),
+        ))
+    }
+
+    let cluster = Cluster::start().await.unwrap();
+    let address = cluster.addr().to_string();
+    let url = format!("postgres://postgres:hunter2@{address}/postgres");
+
+    let diesel = on_r2d2(|| diesel::r2d2::ConnectionManager::<diesel::PgConnection>::new(&url));
+    logs_an_outage(&cluster, diesel.address(&address), "Connection refused").await;
+    let postgres =
+        on_r2d2(|| PostgresConnectionManager::new(url.parse().unwrap(), postgres::NoTls));
+    logs_an_outage(&cluster, postgres.address(&address), "Connection refused").await;
+}
+
+#[tokio::test]
 async fn a_connection_string_is_logged_neither_as_an_error_nor_as_an_address() {
     let (seen, url) = (Capture::start(), "postgres://app:hunter2@db/shop");
     let mut config = ManagerConfig::default();
@@ -118,6 +140,22 @@ async fn a_fall_to_a_weaker_witness_is_warned_about_once_with_its_cause() {
 }
 
 #[tokio::test]
+async fn a_witness_that_flaps_is_warned_about_at_a_bounded_rate() {
+    let rig = Rig::new().await;
+    let (db, started) = (rig.db(quick()).await, Instant::now());
+
+    for _ in 0..4 {
+        rig.judge.batch_execute("DROP TABLE commit_ledger").await.unwrap();
+        pay(call(&db)).await.unwrap();
+        db.install().await.unwrap();
+    }
+
+    let falls = rig.seen.events("witness chosen").into_iter().filter(|l| l.get("witness") == "xid");
+    assert_eq!(falls.count(), 4);
+    assert!(rig.seen.events(WEAKER).len() as u64 <= 1 + started.elapsed().as_secs() / 10);
+}
+
+#[tokio::test]
 async fn a_ledger_that_the_role_may_not_use_is_warned_about_but_one_that_is_absent_is_not() {
     let rig = Rig::new().await;
     let role = format!("app_{}", rig.schema);
@@ -136,7 +174,10 @@ async fn a_ledger_that_the_role_may_not_use_is_warned_about_but_one_that_is_abse
 
     let refusal = rig.builder_at(&url, quick()).build().unwrap().install().await.unwrap_err();
     assert!(refusal.to_string().contains("GRANT USAGE ON SCHEMA"), "{refusal}");
-    owner.install_for(&["public"]).await.unwrap_err();
+    // The server would cut the second name down to the first.
+    let longest = format!("{role:_<63}");
+    rig.judge.batch_execute(&format!("CREATE USER {longest}")).await.unwrap();
+    owner.install_for(&[&(longest + "x")]).await.unwrap_err();
     owner.install_for(&[&role]).await.unwrap();
     assert_eq!(warnings(Witness::Auto).await, 1);
 }
@@ -171,6 +212,8 @@ async fn a_conflict_in_an_error_without_a_source_is_warned_about_without_its_tex
     let as_text = |error: sqlx::Error| Opaque::Text(error.to_string());
     fail_as(&db, conflict, Marked).await;
     fail_as(&db, ["23505", "order 40001 exists", ""], as_text).await;
+    let only_far_in = |error: sqlx::Error| Opaque::Text("é".repeat(3000) + &error.to_string());
+    fail_as(&db, conflict, only_far_in).await;
     assert!(rig.seen.events(HIDDEN).is_empty());
 
     let started = Instant::now();
