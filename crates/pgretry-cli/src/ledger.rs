@@ -117,21 +117,27 @@ async fn install(db: &Db<Pool>, roles: &[String]) -> Result<Said, Failure> {
         Ok(()) => true,
         Err(failure) => failure.kind() == FailureKind::Setup && roles.is_empty(),
     };
-    if may_lack_grants
-        && let Ok(NodeReport { missing_grants, .. }) = main_node(db).await
+    let node = if may_lack_grants { main_node(db).await.ok() } else { None };
+    if let Some(NodeReport { missing_grants, .. }) = &node
         && !missing_grants.is_empty()
     {
         let problem = Problem::new("setup", "this role may not use the tables");
         problem.note();
         let json = json!({ "error": problem, "missing_grants": missing_grants });
-        return Ok(Said(Exit::Failure, mending(&missing_grants), json));
+        return Ok(Said(Exit::Failure, mending(missing_grants), json));
     }
     installed?;
+    // Only the owner can add them, and earlier releases let any role run this command.
+    let routines_problem = node.and_then(|node| node.routines_problem);
+    if let Some(problem) = &routines_problem {
+        output::note(format_args!("warning: {problem}"));
+    }
     let text = match roles {
         [] => "The tables are installed.".to_owned(),
         _ => format!("The tables are installed, and usable by {}.", roles.join(", ")),
     };
-    Ok(Said(Exit::Success, text, json!({ "installed": true, "granted": roles })))
+    let json = json!({ "installed": true, "granted": roles, "routines_problem": routines_problem });
+    Ok(Said(Exit::Success, text, json))
 }
 
 /// It is all SQL, so that it can be pasted as it is.
@@ -153,7 +159,13 @@ async fn main_node(db: &Db<Pool>) -> Result<NodeReport, Failure> {
 
 async fn status(db: &Db<Pool>) -> Result<Said, Failure> {
     let NodeReport {
-        tables_version, ledger_problem, keys_problem, missing_grants, backlog, ..
+        tables_version,
+        ledger_problem,
+        keys_problem,
+        routines_problem,
+        missing_grants,
+        backlog,
+        ..
     } = main_node(db).await?;
     let usable = ledger_problem.is_none() && keys_problem.is_none() && missing_grants.is_empty();
     let absent = if missing_grants.is_empty() { "none" } else { "not readable by this role" };
@@ -165,6 +177,9 @@ async fn status(db: &Db<Pool>) -> Result<Said, Failure> {
         keys_problem.as_deref().unwrap_or("usable"),
         or_absent(backlog),
     );
+    if let Some(problem) = &routines_problem {
+        text = format!("{text}\nRoutines      {problem}");
+    }
     if !missing_grants.is_empty() {
         text = format!("{text}\n\n{}", mending(&missing_grants));
     }
@@ -173,6 +188,7 @@ async fn status(db: &Db<Pool>) -> Result<Said, Failure> {
         "tables_version": tables_version,
         "ledger_problem": ledger_problem,
         "keys_problem": keys_problem,
+        "routines_problem": routines_problem,
         "missing_grants": missing_grants,
         "backlog": backlog,
     });

@@ -15,6 +15,8 @@ use crate::settings::Witness;
 use crate::witness::camo;
 
 const BACKLOG_COUNTED: u64 = 100_000;
+const ABSENT_ROUTINES: &str = "some of the SQL routines for keys and tickets are not installed; \
+    have the tables' owner run `pgretry ledger install` on the primary, with --grant for each role";
 
 /// What [`Db::inspect`](crate::Db::inspect) found on one node. Each problem is a sentence that
 /// names its remedy.
@@ -33,6 +35,9 @@ pub struct NodeReport {
     pub ledger_problem: Option<String>,
     /// Why this role cannot use idempotency keys.
     pub keys_problem: Option<String>,
+    /// Set if the tables are there without all of this release's SQL routines. Calls work without
+    /// them, but other languages cannot use keys or settle tickets.
+    pub routines_problem: Option<String>,
     /// The GRANT statements that this role lacks, for the tables' owner to run. It is empty if
     /// nothing is installed.
     pub missing_grants: Vec<String>,
@@ -67,6 +72,8 @@ async fn report(database: &Database, route: &Arc<Route>) -> Result<NodeReport, F
     let not_quorum = check_quorum(choices, node, None).err();
     let backlog =
         count_expired(&mut conn, &database.tables, installed, node.engine, BACKLOG_COUNTED).await?;
+    let missing_grants = missing_grants(&mut conn, &database.tables, &info).await?;
+    let routines_are_absent = installed.lacks_routines(node.engine) && missing_grants.is_empty();
     Ok(NodeReport {
         engine: node.engine,
         writable: node.writable,
@@ -74,7 +81,8 @@ async fn report(database: &Database, route: &Arc<Route>) -> Result<NodeReport, F
         tables_version: installed.version,
         ledger_problem: not_quorum.clone().or(installed.ledger.clone().err()),
         keys_problem: not_quorum.or(installed.keys.clone().err()),
-        missing_grants: missing_grants(&mut conn, &database.tables, &info).await?,
+        routines_problem: routines_are_absent.then(|| ABSENT_ROUTINES.to_owned()),
+        missing_grants,
         backlog,
         commit_scope: default_scope(choices, node).map(str::to_owned),
         partner_ready,

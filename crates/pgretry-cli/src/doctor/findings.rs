@@ -30,6 +30,7 @@ pub(super) fn of_node(report: &NodeReport, server: Result<&Server, &Problem>) ->
         .extend(server.ok().map(|s| ok("role", format!("{} in database {}", s.role, s.database))));
     findings.push(witness(report));
     findings.extend(tables(report));
+    findings.extend(routines(report));
     findings.extend(grants(report));
     findings.extend(camo(report));
     match server {
@@ -96,6 +97,10 @@ fn tables(report: &NodeReport) -> [Finding; 2] {
         None => ok("keys", "usable by this role"),
     };
     [ledger, keys]
+}
+
+fn routines(report: &NodeReport) -> Option<Finding> {
+    Some(from_library(Level::Warning, "routines", report.routines_problem.as_ref()?))
 }
 
 fn grants(report: &NodeReport) -> Option<Finding> {

@@ -23,8 +23,8 @@ async fn run_as(role: &str, database: &Database, args: &[&str]) -> Ran {
 }
 
 async fn routines_denied(database: &Database, role: &str, schema: &str) -> Vec<String> {
-    let sql = "SELECT proname::text FROM pg_proc WHERE pronamespace = $2::text::regnamespace \
-               AND NOT has_function_privilege($1::name, oid, 'EXECUTE')";
+    let sql = "SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace = $2::text::regnamespace \
+               AND NOT has_function_privilege($1::name, oid, 'EXECUTE') ORDER BY 1";
     let rows = database.judge.query(sql, &[&role, &schema]).await.unwrap();
     rows.iter().map(|row| row.get(0)).collect()
 }
@@ -33,7 +33,8 @@ async fn routines_denied(database: &Database, role: &str, schema: &str) -> Vec<S
 async fn either_way_of_granting_gives_an_oddly_named_role_all_of_ours_and_nothing_else() {
     for by_sql in [false, true] {
         let (database, role) = hardened(r#" Zoë"; DROP TABLE payment; --$1 $$ \'"#).await;
-        let own = "CREATE FUNCTION refund() RETURNS void LANGUAGE sql AS ''";
+        let own = "CREATE FUNCTION refund() RETURNS void LANGUAGE sql AS '';
+                   CREATE FUNCTION claim_key(int) RETURNS void LANGUAGE sql AS ''";
         database.judge.batch_execute(own).await.unwrap();
         for _ in 0..2 {
             let action = if by_sql { "sql" } else { "install" };
@@ -44,15 +45,21 @@ async fn either_way_of_granting_gives_an_oddly_named_role_all_of_ours_and_nothin
             }
         }
 
-        assert_eq!(routines_denied(&database, &role, "public").await, ["refund"]);
+        assert_eq!(
+            routines_denied(&database, &role, "public").await,
+            ["claim_key(integer)", "refund()"]
+        );
         let as_role = async |args: &[&str]| {
             run_as(&role, &database, &[args, &["--schema", "public"]].concat()).await
         };
         as_role(&["ledger", "status"]).await.exits(0);
         as_role(&["exec", "--witness", "ledger", "-c", "SELECT 1"]).await.exits(0);
         as_role(&["exec", "--key", "k", "-c", "SELECT 1"]).await.exits(0);
+        let from_sql =
+            "SELECT claim_key('j'); SELECT store_result('j', '7'); SELECT look_up_key('j')";
+        as_role(&["exec", "--witness", "none", "-c", from_sql]).await.exits(0).says("(7,");
         as_role(&["exec", "-c", "TABLE payment"]).await.exits(1).says("permission denied");
-        assert_eq!(database.count("commit_ledger, idempotency_keys").await, 1);
+        assert_eq!(database.count("commit_ledger, idempotency_keys").await, 2);
     }
 }
 
@@ -67,13 +74,15 @@ async fn whatever_is_missing_is_named_with_the_sql_that_mends_it() {
         ("SELECT ON payment", "USAGE ON SCHEMA"),
         ("DELETE ON pgretry.idempotency_keys", "DELETE ON \"pgretry\".idempotency_keys"),
         ("EXECUTE ON ROUTINE pgretry.mark_commit", "EXECUTE ON ROUTINE pgretry.mark_commit("),
+        ("EXECUTE ON ROUTINE pgretry.claim_key", "EXECUTE ON ROUTINE pgretry.claim_key("),
+        ("EXECUTE ON ROUTINE pgretry.resolve_ticket", "EXECUTE ON ROUTINE pgretry.resolve_ticket("),
     ] {
         database.judge.batch_execute(&format!("REVOKE {revoked} FROM {role}")).await.unwrap();
         let commands = [&["doctor"][..], &["ledger", "status"], &["ledger", "install"]];
         let mut printed = String::new();
         for command in commands {
             let ran = run_as(&role, &database, command).await;
-            printed = ran.exits(1).says(&format!("GRANT {named}")).stdout;
+            printed = ran.exits(1).says(&format!("GRANT {named}")).hides("not installed").stdout;
         }
         let status = run_as(&role, &database, &["ledger", "status", "--json"]).await.json();
         assert!(status["usable"] == false && status["missing_grants"][0].is_string());
@@ -83,6 +92,25 @@ async fn whatever_is_missing_is_named_with_the_sql_that_mends_it() {
         for command in commands {
             run_as(&role, &database, command).await.exits(0).hides("GRANT");
         }
+    }
+    assert_eq!(routines_denied(&database, &role, "pgretry").await, [""; 0]);
+}
+
+#[tokio::test]
+async fn routines_that_an_earlier_release_did_not_install_are_warned_about() {
+    let (database, role) = hardened("_app").await;
+    let install = || database.pgretry(&["ledger", "install", "--grant", &role]);
+    run(&mut install()).await.exits(0);
+    database.judge.batch_execute("DROP FUNCTION pgretry.claim_key").await.unwrap();
+    let commands = [&["doctor"][..], &["ledger", "status"], &["ledger", "install"]];
+
+    for command in commands {
+        run_as(&role, &database, command).await.exits(0).says("tickets are not installed");
+    }
+    run(&mut install()).await.exits(0).hides("not installed");
+
+    for command in commands {
+        run_as(&role, &database, command).await.exits(0).hides("not installed");
     }
     assert_eq!(routines_denied(&database, &role, "pgretry").await, [""; 0]);
 }

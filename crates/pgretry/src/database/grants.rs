@@ -33,8 +33,8 @@ const NEEDED: [(&str, &[&str]); 3] =
 pub fn grant_sql(engine: Engine, schema: &str, role: &str) -> Result<String, ConfigError> {
     let tables = Tables::new(schema)?;
     check_grantee(role).map_err(ConfigError)?;
-    let routines = routine_names(engine, &tables);
-    let routines = routines.iter().map(|name| format!("\"{schema}\".{name}"));
+    let routines = signatures(engine, &tables);
+    let routines = routines.iter().map(|signature| format!("\"{schema}\".{signature}"));
     let lacks = Lacks {
         role: role.to_owned(),
         schema: true,
@@ -58,13 +58,19 @@ pub(crate) fn check_grantee(role: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Read from the SQL that creates them, so that none can be forgotten here. The schema may hold
-/// the user's own routines too.
-fn routine_names(engine: Engine, tables: &Tables) -> Vec<String> {
+/// Each routine as `name(type, type)`, since the schema may hold the user's own under the same name.
+/// They are read from the SQL that creates them, so that none can be forgotten here.
+fn signatures(engine: Engine, tables: &Tables) -> Vec<String> {
+    let signature = |definition: &str| {
+        let (name, parameters) = definition.split_once(')')?.0.split_once('(')?;
+        let types = parameters.split(',').filter_map(|parameter| {
+            let words = parameter.split_whitespace().take_while(|word| *word != "DEFAULT");
+            words.last().filter(|_| !parameter.trim_start().starts_with("OUT "))
+        });
+        Some(format!("{}({})", name.rsplit_once('.')?.1, Vec::from_iter(types).join(", ")))
+    };
     let sql = statements(engine, tables).join("\n");
-    let heads = sql.lines().filter_map(|line| line.strip_prefix("CREATE OR REPLACE "));
-    let name = |head: &str| Some(head.split_once('(')?.0.rsplit_once('.')?.1.to_owned());
-    heads.filter_map(name).collect()
+    sql.split("\nCREATE OR REPLACE ").skip(1).filter_map(signature).collect()
 }
 
 /// What one role may not do.
@@ -86,14 +92,15 @@ impl Lacks {
     ) -> Result<Option<Self>, Fault> {
         let may =
             WRITING.iter().map(|w| format!("'{w}', has_table_privilege(r.oid, c.oid, '{w}')"));
-        let routines = match &routine_names(engine, tables)[..] {
+        let routines = match &signatures(engine, tables)[..] {
             [] => "NULL".to_owned(),
-            names => format!(
+            signatures => format!(
                 "(SELECT json_agg(format('%I.%I(%s)', n.nspname, p.proname, \
                  oidvectortypes(p.proargtypes)) ORDER BY p.proname) FROM pg_catalog.pg_proc p \
-                 WHERE p.pronamespace = n.oid AND p.proname IN ('{}') \
+                 WHERE p.pronamespace = n.oid \
+                 AND format('%s(%s)', p.proname, oidvectortypes(p.proargtypes)) IN ('{}') \
                  AND NOT has_function_privilege(r.oid, p.oid, 'EXECUTE'))",
-                names.join("', '")
+                signatures.join("', '")
             ),
         };
         let sql = format!(

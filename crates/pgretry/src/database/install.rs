@@ -146,11 +146,8 @@ pub(crate) async fn install_tables(
 ) -> Result<(), Fault> {
     let (engine, installed) = (info.node.engine, &info.installed);
     let upgrading = installed.version == Some(VERSION) && installed.complete;
-    let is_current = installed.can_mark && installed.has_routines;
     let mut statements = match (installed.version, &installed.ledger) {
-        _ if upgrading && (is_current || engine != Engine::Postgres) => {
-            return Ok(());
-        }
+        _ if upgrading && !installed.lacks_routines(engine) => return Ok(()),
         // The tables work without the additions, which a standby gets from its primary.
         _ if upgrading && !info.node.writable => return Ok(()),
         _ if upgrading => additions(engine, tables),

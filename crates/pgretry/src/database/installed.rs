@@ -210,6 +210,14 @@ impl Installed {
         self.ledger.as_ref().or(self.keys.as_ref()).ok()
     }
 
+    /// The tables are this release's, on PostgreSQL, but the role cannot call all of its routines.
+    pub(crate) fn lacks_routines(&self, engine: Engine) -> bool {
+        engine == Engine::Postgres
+            && self.version == Some(VERSION)
+            && self.complete
+            && !(self.can_mark && self.has_routines)
+    }
+
     pub(crate) fn is_locked(&self) -> bool {
         self.ledger_locked.load(Relaxed)
     }
