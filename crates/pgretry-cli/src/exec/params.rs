@@ -79,15 +79,19 @@ impl Params {
     }
 }
 
-/// Those in a routine's definition and in PREPARE are the statement's own.
+/// Those in a routine's definition, in PREPARE and in a generic plan are the statement's own.
 fn placeholders<'a>(statement: &Statement<'a>) -> impl Iterator<Item = Token<'a>> + use<'a> {
     let lexed = &statement.lexed;
     let defines = |what| {
         lexed.starts_with(&["CREATE", what])
             || lexed.starts_with(&["CREATE", "OR", "REPLACE", what])
     };
+    let plans = || {
+        let mut options = lexed.tokens().take_while(|token| !token.is(")"));
+        lexed.starts_with(&["EXPLAIN", "("]) && options.any(|token| token.is("GENERIC_PLAN"))
+    };
     let has_ours = statement.sql.contains('$')
-        && !(lexed.first.is("PREPARE") || defines("FUNCTION") || defines("PROCEDURE"));
+        && !(lexed.first.is("PREPARE") || defines("FUNCTION") || defines("PROCEDURE") || plans());
     lexed.tokens().take_while(move |_| has_ours).filter(|token| token.kind == Kind::Parameter)
 }
 

@@ -13,7 +13,8 @@ async fn values_take_their_places_in_order_and_their_types_from_there() {
         "CREATE PROCEDURE pay(int, text) BEGIN ATOMIC INSERT INTO payment VALUES ($1 * 2, $2); END;
          PREPARE twice(int) AS SELECT $1 * 2;
          {PAY}; CALL pay($1, $3);
-         SELECT id, note, '$1', $$ $9 $$ FROM payment /* $8 */ WHERE id <= $1 ORDER BY id LIMIT $4"
+         SELECT id, note, '$1', $$ $9 $$ FROM payment /* $8 */ WHERE id <= $1 ORDER BY id LIMIT $4;
+         EXECUTE twice(4)"
     );
     let mut exec = database.pgretry(&["exec", "--json", "-c", &sql]);
     exec.args(["--param", "-7", "--param-null", "--param", "", "--param-null"]);
@@ -22,6 +23,7 @@ async fn values_take_their_places_in_order_and_their_types_from_there() {
 
     let rows = json!([["-14", "", "$1", " $9 "], ["-7", null, "$1", " $9 "]]);
     assert_eq!(report["results"][4]["rows"], rows);
+    assert_eq!(report["results"][5]["rows"], json!([["8"]]));
 }
 
 #[tokio::test]
@@ -74,6 +76,16 @@ async fn a_wrong_count_is_refused_and_a_wrong_value_rolls_back() {
         run(&mut exec).await.exits(code).says(complaint).hides("hunter2");
     }
     assert_eq!(database.payments().await, 0);
+}
+
+#[tokio::test]
+async fn the_placeholders_of_a_generic_plan_are_left_to_the_server() {
+    let database = Database::new().await;
+    let explain = |sql| database.pgretry(&["exec", "-c", sql]);
+
+    // Before PostgreSQL 16, the server refuses it.
+    run(&mut explain("EXPLAIN (COSTS, generic_plan) SELECT $1::int")).await.hides("has no value");
+    run(&mut explain("EXPLAIN SELECT $1::int AS generic_plan")).await.exits(2).says("has no value");
 }
 
 #[tokio::test]
