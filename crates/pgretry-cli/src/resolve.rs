@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::pin::pin;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use futures_util::{StreamExt, stream};
 use pgretry::{Outcome, Settlement, Ticket, WhyUnknown};
 use pgretry_core::settling::{MOST_TICKETS, QUESTIONS_AT_ONCE};
@@ -24,6 +24,8 @@ const MAX_INPUT: usize = 4 * MIB;
 /// What one ticket's first turn may take. A transaction that is still running must not use up the
 /// time in which the other tickets can be settled.
 const FIRST_TURN: Duration = Duration::from_secs(3);
+const ONLY_TICKETS: &str =
+    "Give only whole tickets. From a log or a table, `grep -o 'pgr1[.a-z0-9-]*'` picks them out.";
 /// The last second that RFC 3339 can write.
 const LAST_SECOND: Duration = Duration::from_secs(253_402_300_799);
 
@@ -79,13 +81,20 @@ impl Args {
 }
 
 /// Also takes a list in JSON, or a column that a spreadsheet has saved. `#` starts a comment.
+///
+/// Any other word is refused, since it may be what is left of a ticket.
 fn parse(text: &str) -> anyhow::Result<Vec<Ticket>> {
     let separates = |c: char| c.is_whitespace() || ",;\"'[]\u{feff}".contains(c);
+    let is_heading =
+        |word: &str| ["ticket", "tickets"].iter().any(|h| h.eq_ignore_ascii_case(word));
     let mut tickets = Vec::new();
     for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
         let words = line.split(separates).filter(|word| !word.is_empty());
         for word in words.take_while(|word| !word.starts_with('#')) {
-            tickets.push(word.parse().with_context(|| format!("line {}", index + 1))?);
+            if !(tickets.is_empty() && is_heading(word)) {
+                let explain = |why| anyhow!("line {}: {why}\n{ONLY_TICKETS}", index + 1);
+                tickets.push(word.parse().map_err(explain)?);
+            }
         }
     }
     // An exit code of 0 would say that something has committed.

@@ -3,6 +3,7 @@
 use pgretry_lab::{Cluster, Fault, Point, Relay, bindir, connect, wait_until, with_addr};
 use serde_json::json;
 use tempfile::tempdir;
+use tokio::net::TcpStream;
 
 use crate::faults::ticket;
 use crate::ledger::TICKET as FOREIGN;
@@ -36,6 +37,7 @@ async fn many_tickets_get_an_answer_each_however_they_are_given() {
     for saved in [
         format!("\u{feff}# from the log\r\n{} \r\n\r\n\"{lost}\";\r\n", paid.to_uppercase()),
         json!([paid, lost]).to_string(),
+        format!("Ticket\n{paid}\n{lost}\n"),
     ] {
         let file = write(&folder, "tickets", &saved);
         assert_eq!(run(&mut resolve(&["-f", &file])).await.exits(1).stdout, lines);
@@ -74,15 +76,54 @@ async fn transactions_that_are_still_running_hold_up_no_other_ticket() {
 
 #[tokio::test]
 async fn a_list_that_is_empty_damaged_or_too_long_is_refused_before_any_question() {
+    let many = "SELECT string_agg(body || '.' || left(encode(sha256(body::bytea), 'hex'), 8), ' ') \
+        FROM generate_series(0, 10000) n, concat('pgr1.l.', md5(''), '.1.', md5(n::text)) body";
+    let many = Database::new().await.judge.query_one(many, &[]).await.unwrap().get(0);
     for (input, why) in [
+        (many, "limit of 10000 tickets"),
         ("\n# none\n".to_owned(), "there is no ticket"),
         (format!("{FOREIGN}\r\n{}\r\n", &FOREIGN[..70]), "line 2: not a ticket: its checksum"),
+        (format!("{FOREIGN}\n{}\n", &FOREIGN[9..]), "line 2: not a ticket: it does not start"),
+        (format!("7,{FOREIGN}"), "picks them out"),
         (" ".repeat(5 << 20), "limit of 4 MiB"),
     ] {
         run_with_input(&mut pgretry(&["resolve"]), input).await.exits(2).says(why);
     }
     let unreachable = ["resolve", "--deadline", "200ms"];
     run_with_input(&mut pgretry(&unreachable), FOREIGN).await.exits(3).says("could not connect");
+}
+
+/// Gives the ticket, and leaves the relay down.
+async fn pay_into_outage(database: &Database, relay: &Relay, proxy: &Running) -> String {
+    let client = connect(&with_addr(&database.url, proxy.address)).await.unwrap();
+    client.batch_execute("BEGIN; INSERT INTO payment VALUES (1)").await.unwrap();
+    let silence = relay.inject(Point::Commit, Fault::SilenceAfter);
+    let (result, ()) = tokio::join!(client.batch_execute("COMMIT"), async {
+        silence.wait().await;
+        relay.set_down(true);
+    });
+    let error = result.unwrap_err();
+    let mut words = error.as_db_error().unwrap().detail().unwrap().split(' ');
+    words.find(|word| word.starts_with("pgr1.")).unwrap().to_owned()
+}
+
+#[tokio::test]
+async fn a_proxy_that_drains_waits_for_its_tickets() {
+    let (database, folder) = (Database::with_ledger().await, tempdir().unwrap());
+    let (relay, policy) = (Relay::start(&database.url).await.unwrap(), write(&folder, "p", HASTY));
+    let mut command = pgretry(&["proxy", "--json", "--listen", "0", "--drain-timeout", "1m"]);
+    let proxy = Running::start(command.args(["--url", &relay.url(), "--policy", &policy])).await;
+    pay_into_outage(&database, &relay, &proxy).await;
+    let address = proxy.address;
+
+    let (ran, ()) = tokio::join!(proxy.stop(), async {
+        let is_closed = async || TcpStream::connect(address).await.is_err();
+        wait_until("it takes no clients", is_closed).await.unwrap();
+        relay.set_down(false);
+    });
+
+    assert_eq!(ran.json()["tickets"], json!({ "committed": 1, "not_committed": 0, "unknown": 0 }));
+    assert_eq!(database.payments().await, 1);
 }
 
 #[tokio::test]
@@ -92,18 +133,7 @@ async fn the_proxy_serves_a_tickets_answer_and_logs_those_that_it_leaves_at_shut
     let mut command = pgretry(&["proxy", "--json", "--listen", "0", "--metrics", "0"]);
     command.args(["--url", &relay.url(), "--policy", &policy, "--drain-timeout", "1s"]);
     let proxy = Running::start(&mut command).await;
-    let pay_into_outage = async || {
-        let client = connect(&with_addr(&database.url, proxy.address)).await.unwrap();
-        client.batch_execute("BEGIN; INSERT INTO payment VALUES (1)").await.unwrap();
-        let silence = relay.inject(Point::Commit, Fault::SilenceAfter);
-        let (result, ()) = tokio::join!(client.batch_execute("COMMIT"), async {
-            silence.wait().await;
-            relay.set_down(true);
-        });
-        let error = result.unwrap_err();
-        let mut words = error.as_db_error().unwrap().detail().unwrap().split(' ');
-        words.find(|word| word.starts_with("pgr1.")).unwrap().trim_end_matches('.').to_owned()
-    };
+    let pay_into_outage = async || pay_into_outage(&database, &relay, &proxy).await;
     let about = async |ticket: &str| get(&proxy, &format!("/tickets/{ticket}")).await;
 
     let first = pay_into_outage().await;
