@@ -103,23 +103,35 @@ impl<'a> Connector<'a> {
             Err(fault) => return Err(fault),
         };
         let limit = database.cluster.limits.checkout_timeout;
-        let connected = within(limit, self.connect_to(node)).await;
+        let mut connected = within(limit, self.connect_to(node)).await;
         database.routes.to(node).report_login(connected.as_ref().err());
-        let (upstream, mut server) = match connected {
-            Ok(connected) => connected,
-            Err(fault) => {
-                database.note_fault(node, &fault).await;
-                return Err(fault);
-            }
-        };
-        if self.startup.is_replication() {
-            return Ok((upstream, server));
+        if let Ok((upstream, server)) = &mut connected
+            && let Err(fault) = self.identify(upstream, server).await
+        {
+            connected = Err(fault);
         }
+        if let Err(fault) = &connected {
+            database.note_fault(node, fault).await;
+        }
+        connected
+    }
+
+    /// Finds the server's engine, and then its latest crash, which only some engines can be asked for.
+    async fn identify(&self, upstream: &mut Upstream, server: &mut Server) -> Result<(), Fault> {
+        if self.startup.is_replication() {
+            return Ok(());
+        }
+        let (tenant, cluster) = (&self.observer.tenant, &self.observer.shared.cluster);
+        let info = tenant.info(server.node).await.filter(|info| info.problem.is_none());
+        let engine = info.map(|info| info.node.engine).or(cluster.choices.engine);
         // No engine leaves more in doubt than PGD.
-        let info = self.observer.tenant.info(node).await.filter(|info| info.problem.is_none());
-        let engine = info.map(|info| info.node.engine).or(database.cluster.choices.engine);
         server.engine = engine.unwrap_or(Engine::Pgd);
-        Ok((upstream, server))
+        let last_seen = *lock(&tenant.database.routes.to(server.node).engine);
+        if last_seen.is_some_and(|engine| !engine.is_distributed()) {
+            let asking = within(cluster.limits.step_timeout, activity::latest_recovery(upstream));
+            server.recovery = self.unless_refused(asking.await)?.flatten();
+        }
+        Ok(())
     }
 
     /// For a role that is read-only everywhere.
@@ -152,19 +164,10 @@ impl<'a> Connector<'a> {
             }
         }
         let started = self.unless_refused(upstream.text(STARTED, &[]).await)?.flatten();
-        let engine = *lock(&self.observer.tenant.database.routes.to(node).engine);
-        let mut recovery = None;
-        if engine.is_some_and(|engine| !engine.is_distributed()) {
-            recovery =
-                self.unless_refused(activity::latest_recovery(&mut upstream).await)?.flatten();
-        }
         let parameters = upstream.greetings.iter().filter(|frame| frame.tag() == b'S').cloned();
         let parameters = parameters.collect();
         let accepts_writes = writes == Some(true);
-        Ok((
-            upstream,
-            Server { node, accepts_writes, started, recovery, parameters, ..Server::default() },
-        ))
+        Ok((upstream, Server { node, accepts_writes, started, parameters, ..Server::default() }))
     }
 
     /// A question that the server will not answer must not cost the client its connection.

@@ -215,3 +215,16 @@ async fn what_the_transaction_itself_does_to_the_table_counts() {
     assert_eq!(replayed(&rig, &restarted, "TABLE o").await, KEPT);
     assert_eq!(rig.judge.text("SELECT nextval('o_id_seq')").await, "2");
 }
+
+#[tokio::test]
+async fn a_crash_before_the_proxy_started_is_no_change_of_server() {
+    let cluster = Cluster::start().await.unwrap();
+    Judge::prepare(&cluster.url()).await.run(TABLES).await;
+    cluster.crash_backend().await.unwrap();
+    let relay = Relay::start(&cluster.url()).await.unwrap();
+    let proxy = start(config([relay.addr()])).await;
+    let first = Client::log_in(proxy.address(), "postgres", "postgres").await;
+    let mut shown = Shown::after(first, "Q SELECT nextval('drawn')").await;
+    let cut = relay.inject(Point::Commit, Fault::CutBefore);
+    assert_eq!((shown.commit().await, cut.fired()), (KEPT.to_owned(), 1));
+}
