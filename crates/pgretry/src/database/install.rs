@@ -120,7 +120,11 @@ END $$",
         "-- Truncating takes a lock that would turn markers away.
 ALTER TABLE {ledger} SET (vacuum_truncate = off)"
     );
-    vec![procedure, vacuum, create_routines_sql(&tables.schema)]
+    let analyze = format!(
+        "-- The planner then knows that it has one row, which is too few for autovacuum to count.
+ANALYZE {installation}"
+    );
+    vec![procedure, vacuum, analyze, create_routines_sql(&tables.schema)]
 }
 
 /// For processes of the first release, which may be running beside this one.

@@ -3,6 +3,9 @@
 //!
 //! Processes of several releases share them, so what a routine takes and does must never change.
 //! A new behaviour needs a new name.
+//!
+//! They read the installation's row by its key, `only_row`. A plan that had to scan the table would
+//! look so dear under `enable_seqscan = off` that the server would compile it at every call.
 
 const SOURCE: &str = include_str!("routines.sql");
 

@@ -8,7 +8,7 @@ BEGIN
         LOCK "pgretry".installation IN ACCESS SHARE MODE NOWAIT;
     END IF;
     INSERT INTO "pgretry".commit_ledger SELECT expiry, attempt, true FROM "pgretry".installation
-    WHERE id = meant_for AND '"pgretry".commit_ledger'::regclass = ledger;
+    WHERE only_row AND id = meant_for AND '"pgretry".commit_ledger'::regclass = ledger;
     -- The expiry is checked after the insert, which may have waited while its fence was pruned.
     IF NOT FOUND OR pg_catalog.date_part('epoch', pg_catalog.clock_timestamp()) >= expiry THEN
         RAISE USING ERRCODE = '22P02',
@@ -32,7 +32,8 @@ BEGIN
         pg_catalog.ceil(pg_catalog.date_part('epoch', pg_catalog.clock_timestamp()))::bigint + seconds
     WHERE pg_catalog.set_config('lock_timeout', wait_millis, true) IS NOT NULL
     ON CONFLICT (key, scope) DO NOTHING
-    RETURNING EXISTS (SELECT FROM "pgretry".installation WHERE id = meant_for) INTO is_the_table;
+    RETURNING EXISTS (SELECT FROM "pgretry".installation WHERE only_row AND id = meant_for)
+    INTO is_the_table;
     IF is_the_table IS NOT TRUE THEN
         IF FOUND THEN
             RAISE 'pgretry_ledger_replaced' USING ERRCODE = '22P02';
@@ -87,7 +88,7 @@ BEGIN
         RAISE 'these routines are not for PGD, where two nodes can commit the same key'
         USING ERRCODE = '0A000';
     END IF;
-    SELECT id INTO installed FROM "pgretry".installation WHERE version = 1;
+    SELECT id INTO installed FROM "pgretry".installation WHERE only_row AND version = 1;
     IF NOT FOUND THEN
         RAISE 'the tables do not have format 1; run pgretry ledger install' USING ERRCODE = '55000';
     END IF;

@@ -213,3 +213,23 @@ async fn a_ledger_that_has_gone_is_done_without_unless_it_was_asked_for() {
         assert_eq!(rig.payments().await, 1);
     }
 }
+
+/// The server would compile such a scan at every commit, for its cost of ten billion.
+#[tokio::test]
+async fn the_routines_scan_no_table_where_scans_are_turned_off() {
+    let rig = Rig::new().await;
+    rig.db::<Sqlx>().await;
+    let id = rig.judge.query_one("SELECT id::text FROM installation", &[]).await.unwrap();
+    let scans = "SELECT pg_stat_get_xact_numscans('installation'::regclass)";
+    rig.sql("BEGIN; SET LOCAL enable_seqscan = off").await;
+    let before = rig.number(scans).await;
+
+    rig.sql(&format!(
+        "SELECT claim_key('k'); SELECT store_result('k', '1'); SELECT mark_token(9999999999, \
+         gen_random_uuid(), '{}', 'commit_ledger'::regclass, false)",
+        id.get::<_, &str>(0)
+    ))
+    .await;
+
+    assert_eq!((rig.number(scans).await, rig.number(ROWS).await), (before, 1));
+}
