@@ -2,7 +2,7 @@ use std::fs::File;
 
 use crate::support::{Database, docs, finish, pgretry, run};
 
-const COMMANDS: [&str; 13] = [
+const COMMANDS: [&str; 14] = [
     "proxy",
     "exec",
     "explain",
@@ -14,6 +14,7 @@ const COMMANDS: [&str; 13] = [
     "ledger status",
     "ledger prune",
     "resolve",
+    "key",
     "relay",
     "completions",
 ];

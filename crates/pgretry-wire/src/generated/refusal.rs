@@ -32,6 +32,23 @@ pub enum KeyRefusal {
 }
 
 impl KeyRefusal {
+    /// Every reason.
+    pub const ALL: [Self; 13] = [
+        Self::Shape,
+        Self::NotATable,
+        Self::NotGenerated,
+        Self::Time,
+        Self::NoPrivilege,
+        Self::NoUniqueIndex,
+        Self::SequenceBehind,
+        Self::ServerChanged,
+        Self::Currval,
+        Self::OddValue,
+        Self::TooLarge,
+        Self::Catalog,
+        Self::Rejected,
+    ];
+
     /// The name used in logs and metrics.
     pub fn as_str(self) -> &'static str {
         self.words().0
@@ -86,7 +103,8 @@ impl KeyRefusal {
             Self::ServerChanged => (
                 "server_changed",
                 "the server has crashed or changed, and another session may have drawn the value",
-                "give the column a sequence of its own, on which the role has USAGE",
+                "draw the key in the column's default, from a sequence of its own on which the role \
+                 has USAGE",
             ),
             Self::Currval => (
                 "currval",
@@ -109,8 +127,9 @@ impl KeyRefusal {
             ),
             Self::Rejected => (
                 "rejected",
-                "the key was supplied, but the results still differed",
-                "look for a trigger, or a returned column that changes by itself",
+                "the key was supplied, but another row has it by now, or other results differed",
+                "unless the server has just crashed or failed over, look for a trigger, or a \
+                 returned column that changes by itself",
             ),
         }
     }

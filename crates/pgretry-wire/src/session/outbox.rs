@@ -16,6 +16,8 @@ const MOST_HELD: usize = SMALL_BUFFER;
 pub(super) struct Differs;
 
 /// A keyed digest of the start of a stream. The key keeps data from being chosen to collide.
+///
+/// Most replies are a few short messages, on which SipHash is several times as fast as BLAKE3.
 #[derive(Clone)]
 struct Digest {
     hasher: SipHasher13,

@@ -340,6 +340,7 @@ impl Drop for Running<'_> {
             return;
         }
         self.cluster.with_breaker(|now, breaker| self.call.abandon(now, breaker));
+        // Idempotent work can simply be sent again, so nobody need settle it.
         let matters = matches!(self.spec.effect(), Effect::AtMostOnce | Effect::Keyed);
         if matters && self.exposed && self.progress.phase == Phase::Commit {
             self.leave_unknown(self.ticket(), true);

@@ -23,6 +23,11 @@ impl KeyReport {
     pub(super) fn new() -> Self {
         describe_counter!(KEPT, "Replayed statements that supplied the keys shown to their client");
         describe_counter!(NOT_KEPT, "Replays that differed at a generated key, by the reason");
+        // A rate misses the first increase of a series that starts at 1.
+        counter!(KEPT).increment(0);
+        for refusal in KeyRefusal::ALL {
+            counter!(NOT_KEPT, "reason" => refusal.as_str()).increment(0);
+        }
         Self { logged: Mutex::default() }
     }
 

@@ -113,7 +113,8 @@ impl<'a> AttemptWitness<'a> {
         Ok(Self::new(database, info, evidence))
     }
 
-    /// The commit scope to set, beyond what the caller named.
+    /// The commit scope to set, beyond what the caller named. A session's own would not survive a
+    /// pooler in transaction mode.
     pub(crate) fn pinned_scope(&self) -> Option<&str> {
         match self.evidence {
             Evidence::Chosen(Chosen::Camo { scope, .. }) => Some(scope),
