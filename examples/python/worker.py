@@ -17,7 +17,6 @@ import psycopg
 from keys import Keyed, keyed
 
 ATTEMPTS = 20
-# With an id from a sequence, the proxy's replay would get another reply, and give up.
 PAY = "INSERT INTO payment (order_id, amount) VALUES (%s, %s)"
 
 

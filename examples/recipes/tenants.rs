@@ -5,7 +5,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::{Executor, PgPool};
 
-/// Row-level security does not hold for a table's owner or a superuser, hence the role.
+/// Row-level security does not hold for a table's owner or a superuser, hence the role. Between
+/// transactions the setting can read as an empty string, which must not count as a tenant.
 const SCHEMA: &str = "
     DO $$ BEGIN CREATE ROLE recipes_example_tenant ROLE CURRENT_USER;
         EXCEPTION WHEN duplicate_object THEN END $$;
@@ -13,7 +14,8 @@ const SCHEMA: &str = "
         (tenant text NOT NULL DEFAULT current_setting('app.tenant'), amount bigint NOT NULL);
     ALTER TABLE recipes_example.invoice ENABLE ROW LEVEL SECURITY;
     DROP POLICY IF EXISTS own ON recipes_example.invoice;
-    CREATE POLICY own ON recipes_example.invoice USING (tenant = current_setting('app.tenant'));
+    CREATE POLICY own ON recipes_example.invoice
+        USING (tenant = nullif(current_setting('app.tenant'), ''));
     GRANT USAGE ON SCHEMA recipes_example TO recipes_example_tenant;
     GRANT SELECT, INSERT ON recipes_example.invoice TO recipes_example_tenant";
 

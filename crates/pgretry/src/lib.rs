@@ -105,4 +105,8 @@ pub use witness::KeyRecord;
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/getting-started.md")]
+#[doc = include_str!("../../../docs/keys.md")]
+#[doc = include_str!("../../../docs/tenants.md")]
+#[doc = include_str!("../../../docs/operating.md")]
+#[doc = include_str!("../../../docs/drivers.md")]
 struct Manual;
