@@ -132,7 +132,7 @@ async fn a_mistyped_connection_string_is_refused_without_its_password() {
     for (string, why) in [
         (format!("postgres://app:hunter2/x@{address}/postgres"), "%2F"),
         (format!("postgres://app:hunter2%ff@{address}/postgres"), "%25"),
-        (format!("mysql://app:hunter2@{address}/postgres?a=b"), "expected postgres://"),
+        (format!("mysql://app:hunter2@{address}/postgres?a=b"), "must be postgres://"),
         (format!("postgres://app:hunter2@{address}/postgres?sslmode=on"), "verify-full"),
         (
             format!("postgres://app:hunter2@{address}/postgres?requirepeer=a"),

@@ -234,7 +234,7 @@ async fn the_first_attempt_and_a_key_that_was_never_shown_are_left_alone() {
     rig.judge.run(SERIAL).await;
     rig.relay.record();
     for (request, second_id) in in_each_protocol(INSERT).iter().zip(["D 2", "D 4"]) {
-        let cut = rig.relay.inject(Point::statement("mark_token"), Fault::CutBefore);
+        let cut = rig.relay.inject(Point::statement("mark_token("), Fault::CutBefore);
         let replies = rig.client().await.ask(request).await;
         assert!(replies.contains(second_id) && cut.fired() == 1, "{replies}");
     }
