@@ -19,6 +19,7 @@ pub use session::host::{CommitPlan, Event, Host, Keep, Need, Options, Server, Te
 pub use session::reason::Reason;
 pub use session::state::Session;
 pub use sql::effects::{changes_schema, commits_inside, copies};
+pub use sql::expressions::any_expression_matches_sql;
 pub use sql::lexer::{Lexer, Strings};
 pub use sql::routines::traits_of_source;
 pub use sql::shape::shape;

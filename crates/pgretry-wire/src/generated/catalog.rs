@@ -6,23 +6,19 @@
 use super::generator::Generator;
 use crate::protocol::frame::Frame;
 use crate::protocol::reply;
+use crate::sql::expressions::{FIRST_USER_OID, any_expression_matches_sql};
 use crate::sql::insert::MOST_COLUMNS;
 
-/// Catalogs that hold expressions. In stored ones, `currval` and `lastval` stand as numbers.
-const EXPRESSIONS: [&str; 6] =
-    ["pg_proc", "pg_attrdef", "pg_rewrite", "pg_policy", "pg_constraint", "pg_trigger"];
-const RECALLS: &str = "currval|lastval|:funcid (1575|2559) ";
-/// What has a lower OID came with the server.
-const FIRST_USER_OID: u32 = 16_384;
+/// In a stored expression, `currval` and `lastval` stand as numbers.
+const RECALLS: &str = "(currval|lastval)[[:>:]]|:funcid (1575|2559) ";
 
-/// One row for each column, or one alone if there is no such table.
-pub(crate) fn table_sql(oid: u32) -> String {
-    let recalls = EXPRESSIONS.map(|catalog| {
-        format!(
-            "EXISTS (SELECT FROM pg_catalog.{catalog} e \
-             WHERE e.oid >= {FIRST_USER_OID} AND e::text ~* '{RECALLS}')"
-        )
-    });
+/// One row for each column, or one alone if there is no such table. `other` is a table that this
+/// replay has read, which saves searching the whole database again.
+pub(crate) fn table_sql(oid: u32, other: Option<&Table>) -> String {
+    let recalls = match other {
+        Some(other) => (!other.recalls_nothing).to_string(),
+        None => any_expression_matches_sql(RECALLS, ""),
+    };
     format!(
         "SELECT {recalls}, t.relname, t.relkind IN ('r', 'p') AND NOT t.relhasrules, \
          a.attnum, a.attname, a.attidentity, pg_catalog.pg_get_expr(d.adbin, d.adrelid), \
@@ -38,6 +34,9 @@ pub(crate) fn table_sql(oid: u32) -> String {
              JOIN pg_catalog.pg_class ot ON ot.oid = od.adrelid \
              WHERE o.refclassid = {class} AND o.refobjid = s.seqrelid AND o.classid = {default} \
              AND ot.oid <> t.oid AND NOT (ot.relispartition AND t.relkind = 'p')) \
+         OR EXISTS (SELECT FROM pg_catalog.pg_proc p, pg_catalog.pg_class q \
+             WHERE q.oid = s.seqrelid AND p.oid >= {FIRST_USER_OID} \
+             AND strpos(lower(p.prosrc), lower(q.relname::text)) > 0) \
          FROM (VALUES (1)) AS one LEFT JOIN pg_catalog.pg_class t ON t.oid = '{oid}' \
          LEFT JOIN pg_catalog.pg_attribute a \
              ON a.attrelid = t.oid AND a.attnum > 0 AND NOT a.attisdropped \
@@ -47,7 +46,6 @@ pub(crate) fn table_sql(oid: u32) -> String {
              UNION ALL SELECT objid FROM pg_catalog.pg_depend WHERE refclassid = {class} \
              AND refobjid = t.oid AND refobjsubid = a.attnum AND deptype = 'i') LIMIT 1) s ON true \
          ORDER BY a.attnum",
-        recalls = recalls.join(" OR "),
         class = "'pg_catalog.pg_class'::pg_catalog.regclass",
         default = "'pg_catalog.pg_attrdef'::pg_catalog.regclass",
     )
@@ -81,7 +79,7 @@ pub(super) struct TableColumn {
 pub(super) struct Sequence {
     pub(super) ascends: bool,
     pub(super) position: Position,
-    /// Another table draws from it too, where this table's index stops no duplicate.
+    /// Another table or a routine draws from it too, where this table's index stops no duplicate.
     pub(super) is_shared: bool,
 }
 

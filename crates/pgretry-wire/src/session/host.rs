@@ -73,6 +73,8 @@ pub struct Server {
     pub started: Option<String>,
     /// A text that changes whenever it recovers from a crash.
     pub recovery: Option<String>,
+    /// It has answered the question for `recovery`, whose absence then means a clean start.
+    pub tells_of_crashes: bool,
     /// The ParameterStatus messages of the login.
     pub parameters: Vec<Frame>,
 }
@@ -82,6 +84,8 @@ impl Server {
     pub(super) fn has_run_since(&self, earlier: &Self) -> bool {
         self.engine == Engine::Postgres
             && self.started.is_some()
+            && self.tells_of_crashes
+            && earlier.tells_of_crashes
             && (self.node, &self.started, &self.recovery)
                 == (earlier.node, &earlier.started, &earlier.recovery)
     }

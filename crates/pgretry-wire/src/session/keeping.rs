@@ -115,7 +115,7 @@ impl Session<'_> {
             Ok(Decision::Made(rewrite)) => {
                 self.host.note(Event::KeyKept);
                 let (suspect, skips_sequence) = (rewrite.suspect, rewrite.skips_sequence);
-                self.has_discarded_sequences |= skips_sequence;
+                self.transaction.keys.has_discarded_sequences |= skips_sequence;
                 (suspect, Sending::Instead { frame: write(self, rewrite, inquiry), skips_sequence })
             }
             other => (other.err().unwrap_or(KeyRefusal::Shape), Sending::AsItIs),
@@ -146,7 +146,8 @@ impl Session<'_> {
         }
         let sql = sql.ok_or(KeyRefusal::Shape)?;
         // The transaction itself may have altered the table, or restarted its sequence.
-        let has_altered = self.work.sum.traits.contains(Traits::CHANGES_SCHEMA);
+        let has_altered =
+            self.work.sum.traits.intersects(Traits::CHANGES_SCHEMA | Traits::CALLS_DDL);
         let Some(inquiry) = &mut self.next.inquiry else {
             self.work.keeping.tables.retain(|_, _| !has_altered);
             self.describe(sql, bind.map(|(_, statement)| statement))?;
@@ -156,7 +157,7 @@ impl Session<'_> {
         tables.extend(inquiry.table.take().map(|table| (oid, table)));
         let Some(table) = tables.get(&oid) else {
             inquiry.table = Some(Table::default());
-            self.link.run_own(&Owner::Keeper, table_sql(oid).as_bytes());
+            self.link.run_own(&Owner::Keeper, table_sql(oid, tables.values().next()).as_bytes());
             return Ok(Decision::Pending);
         };
         if let Some((bind, _)) = bind {
@@ -217,11 +218,12 @@ impl Session<'_> {
     }
 
     /// What the client gets for `error`, if that is the server's way to say that `currval` or
-    /// `lastval` has lost its value to a replay.
-    pub(super) fn forgotten_draw(&mut self, error: &ServerError) -> Option<Frame> {
+    /// `lastval` has lost its value to a replay. Once that transaction has committed, 40001 would
+    /// have the application repeat it, so the server's error stands.
+    pub(super) fn forgotten_draw(&self, error: &ServerError) -> Option<Frame> {
         let is_forgotten = error.sqlstate() == OBJECT_NOT_IN_PREREQUISITE_STATE
             && self.work.sum.traits.contains(Traits::RECALLS_SEQUENCE)
-            && std::mem::take(&mut self.has_discarded_sequences);
+            && self.transaction.keys.has_discarded_sequences;
         let message = "a replay kept a generated key, so currval and lastval have no value; the \
                        transaction did not commit";
         is_forgotten

@@ -45,7 +45,6 @@ impl<'h> Session<'h> {
             link: Link::new(Standing::InStep),
             server,
             server_changes: 0,
-            has_discarded_sequences: false,
             restorable: Restorable::default(),
             pins: Traits::empty(),
             may_be_in_role: false,

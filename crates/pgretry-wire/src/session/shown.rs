@@ -13,6 +13,8 @@ pub(super) struct ShownKeys {
     pub(super) results: BTreeMap<usize, Shown>,
     /// The server has refused the proxy's questions, so replays go on without them.
     pub(super) is_catalog_closed: bool,
+    /// A replay has taken their values from `currval` and `lastval`.
+    pub(super) has_discarded_sequences: bool,
 }
 
 pub(super) struct Shown {

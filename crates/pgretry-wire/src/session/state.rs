@@ -32,8 +32,6 @@ pub struct Session<'h> {
     pub(super) server: Server,
     /// How often a new connection has led to a server that may have forgotten a draw from a sequence.
     pub(super) server_changes: u32,
-    /// A replay has taken their values from `currval` and `lastval`, and the client is yet to learn so.
-    pub(super) has_discarded_sequences: bool,
     /// The session as the client knows it.
     pub(super) restorable: Restorable,
     /// What it has that a new connection cannot be given.

@@ -11,6 +11,7 @@ use super::token::{Kind, Token};
 const MOST_ROWS: usize = 65_536;
 /// PostgreSQL's limit for a table.
 pub(crate) const MOST_COLUMNS: usize = 1600;
+const MOST_SELECTED_TOKENS: usize = 16 * MOST_COLUMNS;
 
 pub(crate) struct Insert {
     /// `None` if the statement has no list of columns.
@@ -98,23 +99,26 @@ impl<'a, I: Iterator<Item = Token<'a>>> Parser<I> {
         Some(rows)
     }
 
-    /// Items that are a name with casts, so that each row of VALUES gives one row. Returns their end.
-    fn select_list(&mut self, select: Token<'a>) -> Option<usize> {
-        let (mut previous, mut is_in_type) = (select, false);
+    /// Items that are a name with casts, so that each row of VALUES gives one row.
+    fn select_list(&mut self, select: Token<'a>) -> Option<Vec<Token<'a>>> {
+        let (mut previous, mut is_in_type, mut tokens) = (select, false, Vec::new());
         while self.word("FROM").is_none() {
             let token = self.0.next()?;
             let fits = match token.kind {
-                Kind::Word | Kind::QuotedName => !token.is_any(&["DISTINCT", "ALL"]),
+                Kind::Word | Kind::QuotedName => {
+                    name_of(&token).is_some() && !token.is_any(&["DISTINCT", "ALL"])
+                }
                 Kind::Number => is_in_type,
                 _ if token.is("(") => is_in_type || previous.is("CAST"),
                 _ => token.is_any(&["::", ",", ".", ")", "[", "]"]),
             };
-            fits.then_some(())?;
+            (fits && tokens.len() < MOST_SELECTED_TOKENS).then_some(())?;
             is_in_type = token.is_any(&["::", "AS"])
                 || (is_in_type && (!token.is(",") || previous.kind == Kind::Number));
+            tokens.push(token);
             previous = token;
         }
-        Some(previous.end())
+        Some(tokens)
     }
 
     /// The arrays must be as long in a replay, so they hold no query and no call. Returns their end.
@@ -143,14 +147,16 @@ impl<'a, I: Iterator<Item = Token<'a>>> Parser<I> {
         if self.word("*").is_some() {
             return Some((Source::Arrays(self.arrays()?), Vec::new()));
         }
-        let items_end = self.select_list(select)?;
+        let items = self.select_list(select)?;
+        let items_end = items.last()?.end();
         self.word("(")?;
         let number = |token: Token<'_>| str::from_utf8(token.text).ok()?.parse::<usize>().ok();
         let rows = self.rows(|first, is_alone| Some(number(first).filter(|_| is_alone)))?;
         self.word(")")?;
         self.word("AS");
-        self.name()?;
+        let alias = name_of(&self.name()?)?;
         let names = self.list(|first, is_alone| name_of(&first).filter(|_| is_alone))?;
+        (!takes_whole_row(&items, &alias, &names.items)).then_some(())?;
         if self.word("ORDER").is_some() {
             self.word("BY")?;
             let by = name_of(&self.name()?)?;
@@ -162,6 +168,16 @@ impl<'a, I: Iterator<Item = Token<'a>>> Parser<I> {
         let rows = rows.iter().map(|row| List { items: Vec::new(), end: row.end }).collect();
         Some((Source::Selected { items_end, names_end: names.end }, rows))
     }
+}
+
+/// Whether a select list uses `alias` other than before one of its columns, as `t::text` and
+/// `t.to_json` do. A column that is added to the row would show there.
+fn takes_whole_row(items: &[Token<'_>], alias: &[u8], columns: &[Vec<u8>]) -> bool {
+    let is_column = |token| name_of(token).is_some_and(|name| columns.contains(&name));
+    items.iter().enumerate().any(|(at, token)| {
+        name_of(token).as_deref() == Some(alias)
+            && !matches!(&items[at..], [_, dot, column, ..] if dot.is(".") && is_column(column))
+    })
 }
 
 impl Insert {

@@ -125,7 +125,9 @@ impl Intent {
             b"PREPARE" => name(1).map_or_else(Self::unreadable, |name| {
                 let body = statement.tokens().skip_while(|token| !token.is("AS"));
                 let traits = query(statement) | routines::of_calls(body, routine);
-                edit(Edit::Prepare { name, sql: sql(), traits })
+                // An EXECUTE in the same query runs before the session knows of this statement.
+                let switches = traits & Traits::SWITCHES_ROLE;
+                Self { traits: switches, ..edit(Edit::Prepare { name, sql: sql(), traits }) }
             }),
             b"DEALLOCATE" if statement.last.is("ALL") => edit(Edit::DeallocateAll),
             b"DEALLOCATE" => name_of(&statement.last)

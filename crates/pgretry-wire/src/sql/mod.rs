@@ -3,6 +3,7 @@
 mod bytes;
 pub(crate) mod calls;
 pub(crate) mod effects;
+pub(crate) mod expressions;
 pub(crate) mod insert;
 pub(crate) mod intent;
 pub(crate) mod lexer;

@@ -35,8 +35,12 @@ impl<'a> Nextval<'a> {
 
     /// A statement that answers with `constant`, or with NULL if the sequence has been set back.
     pub(crate) fn answering(&self, constant: &str) -> Vec<u8> {
-        let rest = format!(") >= {constant} THEN {constant} END AS ");
-        let start = b"SELECT CASE WHEN pg_catalog.pg_sequence_last_value(";
-        [start, self.sequence, rest.as_bytes(), self.column].concat()
+        let start = format!(
+            "SELECT CASE WHEN (SELECT CASE WHEN seqincrement > 0 THEN drawn >= {constant} \
+             ELSE drawn <= {constant} END FROM pg_catalog.pg_sequence, \
+             pg_catalog.pg_sequence_last_value(seqrelid) AS drawn WHERE seqrelid = ("
+        );
+        let rest = format!(")::pg_catalog.regclass) THEN {constant} END AS ");
+        [start.as_bytes(), self.sequence, rest.as_bytes(), self.column].concat()
     }
 }

@@ -54,12 +54,14 @@ bitflags::bitflags! {
         const SHOWS_KEYS = 1 << 23;
         /// It may put the session or the transaction in another role.
         const SWITCHES_ROLE = 1 << 24;
+        /// It runs a routine or a DO block that holds DDL or TRUNCATE.
+        const CALLS_DDL = 1 << 25;
     }
 }
 
 impl Traits {
     /// What is assumed of a routine whose source could not be read.
-    pub const UNREAD_ROUTINE: Self = Self::WRITES.union(Self::PINS_AT_ONCE);
+    pub const UNREAD_ROUTINE: Self = Self::WRITES.union(Self::PINS_AT_ONCE).union(Self::CALLS_DDL);
 
     /// Those that pin a session whether or not their transaction commits.
     pub(crate) const LASTING_PINS: Self =

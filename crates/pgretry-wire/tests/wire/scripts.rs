@@ -19,7 +19,13 @@ fn play(script: &str) {
 fn server(name: &str) -> Server {
     let engine = if name == "yugabyte" { Engine::Yugabyte } else { Engine::Postgres };
     let run = Some(name.to_owned()).filter(|name| !name.is_empty());
-    Server { engine, started: run.clone(), recovery: run, ..Server::default() }
+    Server {
+        engine,
+        started: run.clone(),
+        recovery: run,
+        tells_of_crashes: true,
+        ..Server::default()
+    }
 }
 
 fn play_with(options: Options, script: &str) {

@@ -79,7 +79,7 @@ impl<'a> Attempt<'a> {
         let info = self.database.info(route.node).await?;
         self.note_engine(&info);
         if self.spec.settings.locals.role.is_some() || self.cluster.choices.locals.role.is_some() {
-            self.database.has_tenants.store(true, Relaxed);
+            self.database.has_met_other_role.store(true, Relaxed);
         }
         Ok((route, info))
     }

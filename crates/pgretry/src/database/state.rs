@@ -29,9 +29,9 @@ pub(crate) struct Database {
     known: Vec<(Mutex<Known>, SingleFlight<Reading>)>,
     pruning: PruneSchedule,
     pub(crate) logged_replays: LoggedReplays,
-    /// A call has been in a role that may not use the tables. Until one has, no call pays for
-    /// stepping out of its role.
-    pub(crate) has_tenants: Arc<AtomicBool>,
+    /// A call has named a role, or was denied something that a role could explain. Until then, no
+    /// call pays for stepping into the tables' role.
+    pub(crate) has_met_other_role: Arc<AtomicBool>,
     witnesses: WitnessLog,
 }
 
@@ -62,7 +62,7 @@ impl Database {
             known,
             pruning: PruneSchedule::default(),
             logged_replays: LoggedReplays::default(),
-            has_tenants: Arc::default(),
+            has_met_other_role: Arc::default(),
             witnesses: WitnessLog::default(),
         }
     }

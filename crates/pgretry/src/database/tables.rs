@@ -21,7 +21,7 @@ pub(crate) const LEDGER_REPLACED: &str = "pgretry_ledger_replaced";
 /// The tables' qualified and quoted names.
 #[derive(Clone)]
 pub(crate) struct Tables {
-    pub(super) schema: String,
+    pub(crate) schema: String,
     pub(crate) installation: String,
     pub(crate) ledger: String,
     pub(crate) keys: String,

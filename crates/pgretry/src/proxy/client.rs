@@ -124,7 +124,7 @@ async fn run_session(
 ) -> Result<LastWords, LastWords> {
     // A role can stand in a parameter of its own, or among the options.
     if startup.message().windows(4).any(|word| word.eq_ignore_ascii_case(b"role")) {
-        observer.tenant.database.has_tenants.store(true, Relaxed);
+        observer.tenant.database.has_met_other_role.store(true, Relaxed);
     }
     let (shared, connector) = (&observer.shared, Connector::new(&observer, startup, could_write));
     lock(&observer.notes).node = server.node;

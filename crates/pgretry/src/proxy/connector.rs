@@ -129,7 +129,8 @@ impl<'a> Connector<'a> {
         let last_seen = *lock(&tenant.database.routes.to(server.node).engine);
         if last_seen.is_some_and(|engine| !engine.is_distributed()) {
             let asking = within(cluster.limits.step_timeout, activity::latest_recovery(upstream));
-            server.recovery = self.unless_refused(asking.await)?.flatten();
+            let answer = self.unless_refused(asking.await)?;
+            (server.tells_of_crashes, server.recovery) = (answer.is_some(), answer.flatten());
         }
         Ok(())
     }

@@ -7,8 +7,9 @@ use pgretry_core::{Answer, Engine, Finding, Outcome};
 use pgretry_wire::{CommitPlan, Event, Host, Reason, Terms};
 
 use super::observer::Observer;
+use super::tenant::Tenant;
 use crate::cluster::{AdminConn, NodeInfo};
-use crate::database::{Chosen, Database, DatabaseInfo, assume_role_sql, choose_witness};
+use crate::database::{Chosen, DatabaseInfo, assume_role_sql, choose_witness};
 use crate::error::within;
 use crate::plumbing::lock;
 use crate::settings::Witness;
@@ -57,8 +58,8 @@ pub(super) async fn choose(observer: &Observer, terms: Terms) -> (CommitPlan, Ev
         Chosen::Ledger(installation) => {
             database.prune_if_due(&info);
             let marker = Marker::new(installation, &database.tables, choices, &info);
-            let statements =
-                marker_statements(&marker, role_to_assume(database, &info, terms), terms);
+            let role = role_to_assume(&observer.tenant, node, &info, terms);
+            let statements = marker_statements(&marker, role, terms);
             (CommitPlan::Marker(statements), Evidence::Token(Ticket(Subject::Ledger(marker.token))))
         }
         // A standby gives out no id.
@@ -84,18 +85,20 @@ pub(super) async fn choose(observer: &Observer, terms: Terms) -> (CommitPlan, Ev
 }
 
 /// Stepping into the tables' role costs the server more than the marker does, so it is left out
-/// until there is a sign that it is needed. A role that a trigger has set shows as a refusal.
+/// where nothing can have taken the session out of that role.
 fn role_to_assume<'a>(
-    database: &Database,
+    Tenant { database, role_switches, .. }: &Tenant,
+    node: usize,
     info: &'a DatabaseInfo,
     terms: Terms,
 ) -> Option<&'a str> {
-    if terms.refusals > 0 {
-        database.has_tenants.store(true, Relaxed);
-    }
-    let is_needed =
-        terms.may_be_in_role || info.installed.must_switch || database.has_tenants.load(Relaxed);
-    info.installed.role.as_deref().filter(|_| is_needed)
+    info.installed.role.as_deref().filter(|_| {
+        terms.may_be_in_role
+            || info.installed.must_switch
+            || info.node.engine != Engine::Postgres
+            || database.has_met_other_role.load(Relaxed)
+            || role_switches.are_possible(database, node)
+    })
 }
 
 fn marker_statements(marker: &Marker<'_>, role: Option<&str>, terms: Terms) -> Vec<String> {

@@ -147,6 +147,8 @@ impl Host for Observer {
             }
             Event::WitnessRefused(error) => {
                 let database = &self.tenant.database;
+                let is_denied = error.sqlstate() == sqlstate::INSUFFICIENT_PRIVILEGE;
+                database.has_met_other_role.fetch_or(is_denied, Relaxed);
                 if let Some(info) = database.known_info(notes.node) {
                     let fault = Fault::server(error.clone());
                     let (tables, installed) = (&database.tables, &info.installed);

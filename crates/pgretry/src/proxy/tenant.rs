@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::credential::Credential;
+use super::role_switches::HiddenRoleSwitches;
 use super::routines::Routines;
 use crate::cluster::AdminConn;
 use crate::database::{Database, DatabaseInfo};
@@ -21,6 +22,7 @@ pub(super) struct Tenant {
     pub(super) database: Arc<Database>,
     pub(super) credential: Arc<Credential>,
     pub(super) routines: Routines,
+    pub(super) role_switches: HiddenRoleSwitches,
     /// On which node, and when.
     gave_up: Mutex<Option<(usize, Instant)>>,
 }
@@ -31,6 +33,7 @@ impl Tenant {
             database: database.into(),
             credential,
             routines: Routines::default(),
+            role_switches: HiddenRoleSwitches::default(),
             gave_up: Mutex::default(),
         }
     }

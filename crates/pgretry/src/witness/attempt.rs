@@ -60,7 +60,7 @@ impl<'a> AttemptWitness<'a> {
         let trusts_role = info.node.engine == Engine::Postgres
             && !matches!(evidence, Evidence::Key(_))
             && !info.installed.must_switch
-            && !database.has_tenants.load(Relaxed);
+            && !database.has_met_other_role.load(Relaxed);
         Self { database, info, evidence, trusts_role }
     }
 
@@ -132,7 +132,7 @@ impl<'a> AttemptWitness<'a> {
     pub(crate) fn claim_needs_role(&self, fault: &Fault) -> bool {
         let could_help = self.trusts_role && self.info.installed.role.is_some();
         let needs = could_help && fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE);
-        self.database.has_tenants.fetch_or(needs, Relaxed);
+        self.database.has_met_other_role.fetch_or(needs, Relaxed);
         needs
     }
 
@@ -155,7 +155,7 @@ impl<'a> AttemptWitness<'a> {
                 &probe(),
                 &write(false),
                 &in_role,
-                self.database.has_tenants.clone(),
+                self.database.has_met_other_role.clone(),
             ),
             false => guarded(in_role),
         }

@@ -62,17 +62,15 @@ async fn a_select_that_writes_runs_once() {
 }
 
 #[tokio::test]
-async fn a_read_costs_no_row_and_a_commit_no_round_trip() {
+async fn a_read_costs_no_row() {
     let rig = Rig::new().await;
     let mut client = rig.client().await;
     client.ask("Q SELECT now(), lower('A'), abs(-1)").await;
-    let before = rig.relay.round_trips();
     for request in ["Q BEGIN", "Q TABLE t", "Q COMMIT", "P SELECT abs(1) | B | E | S"] {
         client.ask(request).await;
     }
     assert_eq!(rig.judge.count("pgretry.commit_ledger").await, 0);
     client.play(&format!("{WRITE}\n> P END | B | D | E | S\n< 1 | 2 | n | C COMMIT | Z I")).await;
-    assert_eq!(rig.relay.round_trips() - before, 6);
     assert_eq!(rig.judge.count("pgretry.commit_ledger").await, 1);
 }
 

@@ -1,22 +1,35 @@
 //! The marker in a session that has taken a role with no grants on the ledger.
 
 use pgretry::proxy::Config;
+use pgretry_lab::wait_until;
 
 use crate::client::Client;
 use crate::rig::Rig;
 
 const INSERT: &str = "Q INSERT INTO t VALUES (1)";
+const TRIGGER: &str = "CREATE TRIGGER t AFTER INSERT ON t EXECUTE FUNCTION enter_unseen()";
 
+/// Its proxy has found nothing in the catalog that could switch roles. `enter` is made after that.
 async fn rig_with_role(role: &str, replay: bool) -> Rig {
     let rig = Rig::with(|config| Config { replay, ..config }).await;
-    let enter = format!("BEGIN SET LOCAL ROLE {role}; RETURN NULL; END");
-    let setup = format!(
-        "CREATE ROLE {role}; GRANT ALL ON t TO {role}; \
-         CREATE FUNCTION enter() RETURNS int LANGUAGE plpgsql AS '{enter}'; \
-         CREATE FUNCTION enter_unseen() RETURNS trigger LANGUAGE plpgsql AS '{enter}'"
-    );
-    rig.judge.run(&setup).await;
+    rig.judge.run(&format!("CREATE ROLE {role}; GRANT ALL ON t TO {role}")).await;
+    let skips_the_step = async || {
+        rig.relay.record();
+        commit_after(&mut rig.client().await, "Q SELECT").await;
+        let commit = rig.relay.statements().into_iter().rfind(|sql| sql.contains("mark_token("));
+        !commit.unwrap().contains("set_config")
+    };
+    wait_until("a marker goes without the step into its role", skips_the_step).await.unwrap();
+    rig.judge.run(&format!("TRUNCATE t, pgretry.commit_ledger; {}", routines(role))).await;
     rig
+}
+
+fn routines(role: &str) -> String {
+    let enter = format!("BEGIN SET LOCAL ROLE {role}; RETURN NULL; END");
+    format!(
+        "CREATE FUNCTION enter() RETURNS int LANGUAGE plpgsql AS '{enter}'; \
+         CREATE FUNCTION enter_unseen() RETURNS trigger LANGUAGE plpgsql AS '{enter}'"
+    )
 }
 
 async fn commit_after(client: &mut Client, request: &str) {
@@ -37,6 +50,7 @@ async fn each_visible_way_into_a_role_is_noticed_beforehand() {
         "Q SELECT set_config('ro' || 'le', 'entered', true)",
         "Q SELECT set_config('ro' || 'le', 'entered', false)",
         "Q SELECT enter()",
+        "Q PREPARE p AS SELECT set_config('role', 'entered', true); EXECUTE p",
         "Q DO $$ BEGIN EXECUTE 'SET LOCAL ROLE entered'; END $$",
     ];
     for way in ways {
@@ -50,12 +64,42 @@ async fn each_visible_way_into_a_role_is_noticed_beforehand() {
 }
 
 #[tokio::test]
-async fn a_role_that_a_trigger_sets_costs_one_replay() {
+async fn a_trigger_that_is_newer_than_the_search_costs_one_replay() {
     let rig = rig_with_role("triggered", true).await;
-    rig.judge.run("CREATE TRIGGER t AFTER INSERT ON t EXECUTE FUNCTION enter_unseen()").await;
+    rig.judge.run(TRIGGER).await;
     for _ in 0..3 {
         commit_after(&mut rig.client().await, "Q SELECT").await;
     }
     let marked = rig.judge.count("pgretry.commit_ledger").await;
     assert_eq!((marked, rig.judge.count("t").await, rig.proxy.tally().hidden), (3, 3, 1));
+}
+
+#[tokio::test]
+async fn without_replay_such_a_trigger_fails_only_one_transaction() {
+    let rig = rig_with_role("unreplayed", false).await;
+    rig.judge.run(TRIGGER).await;
+    let mut client = rig.client().await;
+    assert!(client.ask(INSERT).await.contains("E 40001"));
+    commit_after(&mut client, "Q SELECT").await;
+    assert_eq!(rig.judge.count("t").await, 1);
+}
+
+#[tokio::test]
+async fn a_trigger_or_view_that_switches_roles_is_found_in_the_catalog() {
+    let view = "CREATE VIEW v AS SELECT set_config('role', 'by_view', true)".to_owned();
+    let trigger = format!("{}; {TRIGGER}", routines("by_trigger"));
+    for (role, setup, request) in
+        [("by_view", view, "Q TABLE v"), ("by_trigger", trigger, "Q SELECT")]
+    {
+        let rig = Rig::with(|config| Config { replay: false, ..config }).await;
+        rig.judge.run(&format!("CREATE ROLE {role}; GRANT ALL ON t TO {role}; {setup}")).await;
+        rig.relay.record();
+        commit_after(&mut rig.client().await, request).await;
+        let has_searched = async || rig.relay.statements().iter().any(|sql| sql.contains("2078"));
+        wait_until("the catalog is being searched", has_searched).await.unwrap();
+        rig.judge.until_sessions("state = 'active' AND pid <> pg_backend_pid()", 0).await;
+
+        commit_after(&mut rig.client().await, request).await;
+        assert_eq!(rig.judge.count("pgretry.commit_ledger").await, 2);
+    }
 }

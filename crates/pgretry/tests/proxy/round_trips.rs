@@ -9,6 +9,7 @@ async fn only_an_autocommit_write_takes_one_more_round_trip() {
     for (requests, added) in [
         ("Q TABLE t", 0),
         ("P TABLE t | B | D | E | S", 0),
+        ("Q BEGIN / Q SELECT abs(-1) / Q COMMIT", 0),
         ("Q BEGIN / Q INSERT INTO t VALUES (1) RETURNING id / Q COMMIT", 0),
         ("P BEGIN | B | E | P INSERT INTO t VALUES (1) | B | E | S / P END | B | D | E | S", 0),
         ("Q INSERT INTO t VALUES (1)", 1),

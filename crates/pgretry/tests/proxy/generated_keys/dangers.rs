@@ -18,6 +18,8 @@ const TABLES: &str = "
     CREATE TABLE hidden (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, by text);
     CREATE TABLE sharing (id serial PRIMARY KEY, by text);
     CREATE TABLE also_sharing (id int DEFAULT nextval('sharing_id_seq'), by text);
+    CREATE TABLE lending (id serial PRIMARY KEY, by text);
+    CREATE FUNCTION borrow() RETURNS bigint LANGUAGE sql AS $$ SELECT nextval('Lending_id_seq') $$;
     CREATE SEQUENCE drawn;
     CREATE TABLE remembered (id serial PRIMARY KEY, by text);
     CREATE ROLE clerk; GRANT ALL ON hidden TO clerk;
@@ -34,6 +36,7 @@ async fn draw(proxy: &Proxy) -> Vec<(Shown, &'static str)> {
         (insert("unindexed"), "no_unique_index"),
         (format!("Q SET LOCAL ROLE clerk / {}", insert("hidden")), "server_changed"),
         (insert("sharing"), "server_changed"),
+        (insert("lending"), "server_changed"),
         ("Q SELECT nextval('drawn')".to_owned(), "server_changed"),
         (insert("remembered"), KEPT),
     ] {
@@ -47,7 +50,7 @@ async fn assert_no_value_is_used_twice(judge: &Judge, mut open: Vec<(Shown, &str
     for table in ["taken", "unindexed", "hidden", "also_sharing"] {
         judge.run(&format!("INSERT INTO {table} (by) VALUES ('second')")).await;
     }
-    assert_eq!(judge.text("SELECT nextval('drawn')").await, "1");
+    assert_eq!(judge.text("SELECT nextval('drawn') || ' ' || borrow()").await, "1 1");
     // Left alone, this one would draw its first value again, and be right to go on.
     judge.run("ALTER SEQUENCE waiting_id_seq MINVALUE 0 RESTART 0").await;
     for (shown, outcome) in &mut open {
@@ -143,7 +146,7 @@ async fn a_trigger_that_hides_its_currval_is_not_given_an_older_value() {
 }
 
 #[tokio::test]
-async fn the_clients_currval_is_right_or_gets_40001() {
+async fn the_clients_currval_is_right_or_fails() {
     let rig = Rig::new().await;
     // The first attempt draws from `o_id_seq` last, and a replay only from the other.
     let table = "CREATE TABLE o (other int GENERATED ALWAYS AS IDENTITY (START 900), \
@@ -151,11 +154,12 @@ async fn the_clients_currval_is_right_or_gets_40001() {
     rig.judge.run(table).await;
     for insert in in_each_protocol(INSERT) {
         for recall in ["Q SELECT lastval()", "Q SELECT currval('o_id_seq')"] {
-            for between in ["Q SELECT", "Q COMMIT"] {
+            // After a commit, 40001 would have the application insert again.
+            for (between, error) in [("Q SELECT", "E 40001"), ("Q COMMIT", "E 55000")] {
                 let mut client = Shown::after(rig.client().await, &insert).await.client;
                 rig.cut().await;
                 assert!(!client.ask(between).await.contains("E 40001"));
-                assert!(client.ask(recall).await.contains("E 40001"), "{recall}: {}", client.error);
+                assert!(client.ask(recall).await.contains(error), "{recall}: {}", client.error);
                 client.ask("Q ROLLBACK").await;
                 // The application's own retry works.
                 let again = Shown::after(client, &format!("{insert} / {recall}")).await;
@@ -195,11 +199,41 @@ async fn a_row_that_the_client_has_not_seen_is_not_left_without_a_key() {
 #[tokio::test]
 async fn a_sequence_that_was_set_back_is_not_answered_for() {
     let rig = Rig::new().await;
-    rig.judge.run("CREATE SEQUENCE s START 5 MINVALUE 1").await;
-    let mut shown = Shown::after(rig.client().await, "Q SELECT nextval('s')").await;
-    rig.cut().await;
-    rig.judge.run("SELECT setval('s', 4)").await;
-    assert_eq!(shown.commit().await, "sequence_behind");
+    for (step, moved_to, wanted) in
+        [(1, 4, "sequence_behind"), (1, 6, KEPT), (-1, 6, "sequence_behind"), (-1, 4, KEPT)]
+    {
+        let terms = format!("START 5 MINVALUE 1 MAXVALUE 9 INCREMENT {step}");
+        rig.judge.run(&format!("DROP SEQUENCE IF EXISTS s; CREATE SEQUENCE s {terms}")).await;
+        let mut shown = Shown::after(rig.client().await, "Q SELECT nextval('s')").await;
+        rig.cut().await;
+        rig.judge.run(&format!("SELECT setval('s', {moved_to})")).await;
+        assert_eq!(shown.commit().await, wanted, "{step}, {moved_to}");
+    }
+}
+
+#[tokio::test]
+async fn a_sequence_that_a_routine_restarts_is_not_left_behind_its_table() {
+    let rig = Rig::new().await;
+    let body = "'BEGIN TRUNCATE o RESTART IDENTITY; END'";
+    let wipe = format!("CREATE FUNCTION wipe() RETURNS void LANGUAGE plpgsql AS {body}");
+    rig.judge.run(&format!("{ORDERS}; {wipe}")).await;
+    for restart in ["SELECT wipe()".to_owned(), format!("DO {body}")] {
+        rig.judge.run("SELECT setval('o_id_seq', 100)").await;
+        let requests = format!("Q {INSERT} / Q {restart} / Q {INSERT}");
+        let mut shown = Shown::after(rig.client().await, &requests).await;
+        rig.cut().await;
+        assert_eq!(shown.commit().await, KEPT);
+        assert_eq!(
+            rig.judge.text("SELECT max(id) || ' ' || nextval('o_id_seq') FROM o").await,
+            "1 2"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_name_that_only_starts_like_lastval_stops_no_keeping() {
+    let routine = "CREATE FUNCTION lastvalue() RETURNS int RETURN 1";
+    check(&Rig::new().await, &[(&format!("{ORDERS}; {routine}"), INSERT, KEPT)]).await;
 }
 
 #[tokio::test]
@@ -227,4 +261,16 @@ async fn a_crash_before_the_proxy_started_is_no_change_of_server() {
     let mut shown = Shown::after(first, "Q SELECT nextval('drawn')").await;
     let cut = relay.inject(Point::Commit, Fault::CutBefore);
     assert_eq!((shown.commit().await, cut.fired()), (KEPT.to_owned(), 1));
+}
+
+#[tokio::test]
+async fn a_server_that_does_not_tell_of_its_crashes_counts_as_changed() {
+    let rig = Rig::new().await;
+    let setup = "CREATE SEQUENCE s; CREATE ROLE untold LOGIN; GRANT ALL ON s TO untold; \
+                 REVOKE EXECUTE ON FUNCTION pg_last_wal_replay_lsn FROM PUBLIC";
+    rig.judge.run(setup).await;
+    let client = Client::log_in(rig.proxy.address(), "untold", &rig.database).await;
+    let mut shown = Shown::after(client, "Q SELECT nextval('s')").await;
+    rig.cut().await;
+    assert_eq!(shown.commit().await, "server_changed");
 }

@@ -40,6 +40,9 @@ async fn each_plain_form_is_kept_and_any_other_says_why_not() {
         ("insert into public.o as x(v,id)values('),(',DEFAULT)returning x.id; -- why", KEPT),
         (by_sqlalchemy, KEPT),
         (&by_sqlalchemy.replace(", 0)", ", 2)"), "shape"),
+        ("INSERT INTO o (v) SELECT s.x FROM (VALUES ('a')) s (x) RETURNING id", KEPT),
+        ("INSERT INTO o (v) SELECT s::text FROM (VALUES ('a')) s (x) RETURNING id", "shape"),
+        ("INSERT INTO o (v) SELECT \"s\".to_json FROM (VALUES ('a')) S (x) RETURNING id", "shape"),
         (
             "INSERT INTO o (v) SELECT * FROM UNNEST(('{a,b}'::text[])::varchar(9)[]) RETURNING id",
             KEPT,
