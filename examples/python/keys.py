@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 import psycopg
+from psycopg.rows import tuple_row
 
 
 class KeyMismatchError(Exception):
@@ -45,9 +46,9 @@ def keyed(
         raise ValueError("inside a transaction, keyed could not say that the work has committed")
     fingerprint = None if request is None else hashlib.sha256(request).hexdigest()
     # A replay commits too. That is what makes it wait until a synchronous standby has the key.
-    with connection.transaction():
+    with connection.transaction(), connection.cursor(row_factory=tuple_row) as cursor:
         claim = "SELECT state, result FROM pgretry.claim_key(%s, %s, %s)"
-        [(state, result)] = connection.execute(claim, (key, scope, fingerprint))
+        [(state, result)] = cursor.execute(claim, (key, scope, fingerprint))
         if state == "mismatch":
             raise KeyMismatchError
         if state == "incomplete":
@@ -55,5 +56,5 @@ def keyed(
         if state == "claimed":
             result = json.dumps(work(), allow_nan=False)
             store = "SELECT pgretry.store_result(%s, %s, %s, %s)"
-            connection.execute(store, (key, result, scope, retention))
+            cursor.execute(store, (key, result, scope, retention))
     return Keyed(json.loads(result), replayed=state == "replayed")

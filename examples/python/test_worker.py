@@ -6,9 +6,10 @@ import unittest
 from pathlib import Path
 
 import psycopg
+from psycopg.rows import dict_row
 
 from harness.stage import StageError, environment, open_stage, output_of, url
-from keys import keyed
+from keys import Keyed, keyed
 
 HERE = Path(__file__).resolve().parent
 ORDERS = 40
@@ -59,3 +60,8 @@ class WorkerTest(unittest.TestCase):
             connection.execute("SELECT 1")
             with self.assertRaisesRegex(ValueError, "inside a transaction"):
                 keyed(connection, "k", dict)
+
+    def test_the_connections_own_kind_of_row_does_not_matter(self) -> None:
+        with psycopg.connect(url(self.server.port), row_factory=dict_row) as connection:
+            answers = [keyed(connection, "k", lambda: 5) for _ in range(2)]
+        self.assertEqual(answers, [Keyed(5, replayed=False), Keyed(5, replayed=True)])

@@ -60,7 +60,12 @@ impl DatabaseArgs {
         if self.quorum_commit {
             builder = builder.quorum_commit();
         }
-        Ok(builder.schema(&self.schema).policy(self.policy.load()?).on_event(note_retry))
+        // One command has no use for a saved round trip, so its key stays out of the server's log.
+        Ok(builder
+            .bind_keys()
+            .schema(&self.schema)
+            .policy(self.policy.load()?)
+            .on_event(note_retry))
     }
 }
 

@@ -16,7 +16,7 @@ const LAST_SECOND: Duration = Duration::from_secs(253_402_300_799);
 
 /// Show what is stored under an idempotency key
 ///
-/// It changes nothing. "absent" does not prove that the work did not commit, or will not: a call
+/// It runs no work. "absent" does not prove that the work did not commit, or will not: a call
 /// may be running with the key, and an expired key is pruned.
 #[derive(clap::Args)]
 #[command(after_help = "\

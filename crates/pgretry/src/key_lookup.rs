@@ -10,8 +10,9 @@ use crate::sql::Step;
 use crate::witness::{Claim, KeyRecord};
 
 impl<D: Driver, E> Db<D, E> {
-    /// Reads what is stored under `key`, and changes nothing. For a key in a
-    /// [scope](Options::key_scope), use [`Options::look_up_key`].
+    /// Reads what is stored under `key`. For a key in a [scope](Options::key_scope), use
+    /// [`Options::look_up_key`]. Like a replay, it rewrites the key's row as it is, so that it returns
+    /// only once a synchronous standby has the key.
     ///
     /// `None` does not mean that the work will not commit: a call may be running with the key, or
     /// the key may have been pruned. To be sure, make the [keyed](Self::keyed) call again.

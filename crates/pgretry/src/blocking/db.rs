@@ -141,7 +141,7 @@ impl<M: Manager, E> Db<M, E> {
         self.with().keyed(key, work)
     }
 
-    /// Reads what is stored under `key`, and changes nothing.
+    /// Reads what is stored under `key`.
     ///
     /// ```
     /// # fn f<M: pgretry::blocking::Manager>(db: pgretry::blocking::Db<M>) -> anyhow::Result<()> {

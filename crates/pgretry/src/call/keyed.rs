@@ -47,10 +47,11 @@ struct KeyedWork<'a, D, J> {
 impl<D: Driver, J: TxJob<D> + Replay> Work for KeyedWork<'_, D, J> {
     fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
         Box::pin(async move {
-            let (route, info) = attempt.find_route_and_info().await?;
-            let scope = attempt.spec.settings.commit_scope.as_deref();
-            let (database, on) = (attempt.database, (route, &*info));
-            let ended = loop {
+            let (database, scope) =
+                (attempt.database, attempt.spec.settings.commit_scope.as_deref());
+            // Until the key is held the work has not started, so going round spends no attempt.
+            loop {
+                let (route, info) = attempt.find_route_and_info().await?;
                 let witness = AttemptWitness::key(
                     database,
                     &info,
@@ -58,26 +59,24 @@ impl<D: Driver, J: TxJob<D> + Replay> Work for KeyedWork<'_, D, J> {
                     scope,
                     D::BEGINS_IN_ONE_MESSAGE,
                 )?;
+                let on = (route, &*info);
                 match attempt_transaction(&mut attempt, on, self.pools, self.job, &witness).await {
-                    // The work has not started, so this spends no attempt.
-                    Err(fault)
-                        if !attempt.progress.held_key && witness.claim_needs_role(&fault) =>
-                    {
-                        attempt.progress.phase = Phase::Connect;
+                    Ok(Claimed::Yes) => return Ok(()),
+                    Ok(Claimed::No(conflict)) => {
+                        return self.replay(&mut attempt, route, &info, conflict).await;
                     }
-                    ended => break ended,
+                    Err(fault)
+                        if !attempt.progress.held_key && witness.claim_needs_role(&fault) => {}
+                    Err(fault) if !self.denied && may_have_changed(&fault) => {
+                        self.denied = true;
+                        if attempt.progress.held_key {
+                            return Err(fault.seen_as(FaultKind::LedgerChanged));
+                        }
+                        database.forget_info(route.node);
+                    }
+                    Err(fault) => return Err(fault),
                 }
-            };
-            match ended {
-                Ok(Claimed::Yes) => Ok(()),
-                Ok(Claimed::No(conflict)) => {
-                    self.replay(&mut attempt, route, &info, conflict).await
-                }
-                Err(fault) if !self.denied && may_have_changed(&fault) => {
-                    self.denied = true;
-                    Err(fault.seen_as(FaultKind::LedgerChanged))
-                }
-                Err(fault) => Err(fault),
+                attempt.progress.phase = Phase::Connect;
             }
         })
     }

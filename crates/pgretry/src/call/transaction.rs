@@ -92,7 +92,7 @@ pub(crate) async fn attempt_transaction<D: Driver>(
             fault
         }
         Err(Left::Dirty(fault) | Left::Unchecked(fault)) => {
-            if attempt.progress.phase == Phase::Connect || witness.wait_in_begin().is_some() {
+            if attempt.progress.phase == Phase::Connect {
                 route.note_silence(&fault);
             }
             // After a timeout its statement may still be running.
@@ -124,12 +124,7 @@ async fn begin_to_end<D: Driver>(
     witness: &AttemptWitness<'_>,
 ) -> Result<Claimed, Left> {
     let limits = attempt.cluster.limits;
-    let mut limit = limits.step_timeout;
-    if let Some(wait) = witness.wait_in_begin() {
-        // If the link is lost from here on, the backend may be left holding the key.
-        attempt.progress.phase = Phase::Work;
-        limit = limit.saturating_add(wait);
-    }
+    let limit = limits.step_timeout.saturating_add(witness.wait_in_begin().unwrap_or_default());
     let begun = within(limit, D::begin(pooled, begin)).await;
     let open = begun.map_err(|fault| failed_begin(attempt, witness, fault))?;
     attempt.progress.phase = Phase::Work;

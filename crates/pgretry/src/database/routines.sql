@@ -34,6 +34,7 @@ BEGIN
     ON CONFLICT (key, scope) DO NOTHING
     RETURNING EXISTS (SELECT FROM "pgretry".installation WHERE only_row AND id = meant_for)
     INTO is_the_table;
+    -- Either the row went into tables that were made anew, or the key is another call's.
     IF is_the_table IS NOT TRUE THEN
         IF FOUND THEN
             RAISE 'pgretry_ledger_replaced' USING ERRCODE = '22P02';
@@ -42,6 +43,7 @@ BEGIN
                 HINT = 'A request was repeated, and gets its first result. Nothing is wrong.';
         END IF;
     END IF;
+    -- An assignment is cheaper than PERFORM, and leaves FOUND alone.
     setting := pg_catalog.set_config('lock_timeout', setting, true);
     IF restore_role THEN
         setting := pg_catalog.set_config('role', pg_catalog.current_setting('pgretry.role'), true);
@@ -119,7 +121,7 @@ BEGIN
         IF "pgretry".take_key(convert_to(key, 'UTF8'), convert_to(scope, 'UTF8'), request, caller,
             86401, millis::bigint::text, installed, false, false)
         THEN
-            stored := set_config('pgretry.claim', caller::text, true);
+            PERFORM set_config('pgretry.claim', caller::text, true);
             state := 'claimed';
             RETURN;
         END IF;
@@ -164,6 +166,7 @@ BEGIN
 END $$;
 
 -- It gives no row for a key that is free, pruned, or held by a transaction that is still running.
+-- As any SELECT can, it may show a row that a synchronous standby lacks, which claim_key waits for.
 CREATE OR REPLACE FUNCTION "pgretry".look_up_key(key text, scope text DEFAULT '')
 RETURNS TABLE (result text, fingerprint text, expires timestamptz) LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -181,6 +184,7 @@ DECLARE
     parts text[];
     found_commit boolean;
     is_fresh boolean;
+    times_out timestamptz := now() + nullif(current_setting('statement_timeout'), '0')::interval;
 BEGIN
     IF length(ticket) <= 1000 THEN
         parts := regexp_match(lower(ticket COLLATE "C"),
@@ -204,7 +208,11 @@ BEGIN
     RETURNING committed, date_part('epoch', pg_catalog.clock_timestamp()) < expires
     INTO found_commit, is_fresh;
     COMMIT;
-    -- Once the token has expired, its row may have been pruned, and a fence proves nothing.
-    outcome := CASE WHEN found_commit THEN 'committed' WHEN is_fresh THEN 'not_committed'
+    outcome := CASE
+        -- The timeout ends COMMIT's wait for a standby with no more than a warning.
+        WHEN clock_timestamp() >= times_out THEN 'unknown'
+        WHEN found_commit THEN 'committed'
+        -- Once the token has expired, its row may have been pruned, and a fence proves nothing.
+        WHEN is_fresh THEN 'not_committed'
         ELSE 'unknown' END;
 END $$;

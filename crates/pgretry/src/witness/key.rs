@@ -196,13 +196,8 @@ impl Claim {
             row_sql(engine)
         );
         conn.begin().await?;
-        let row = conn.text(&sql, &[&key.value, &scope.value]).await.map_err(|fault| {
-            match fault.sqlstate() {
-                // Other replays of the key are waiting for the standby.
-                Some(sqlstate::LOCK_NOT_AVAILABLE) => fault.seen_as(FaultKind::Queued),
-                _ => key_fault(fault, tables),
-            }
-        })?;
+        let row = conn.text(&sql, &[&key.value, &scope.value]).await;
+        let row = row.map_err(|fault| reading_fault(fault, tables))?;
         conn.commit().await?;
         row.map(|row| self.parse(&row, engine)).transpose()
     }
@@ -310,6 +305,15 @@ pub(super) fn lost_claim() -> Fault {
         FailureKind::TransactionEnded,
         "the closure ended the transaction itself, and another call took the key",
     )
+}
+
+/// For a statement that rewrites a key that has committed.
+pub(super) fn reading_fault(fault: Fault, tables: &Tables) -> Fault {
+    match fault.sqlstate() {
+        // Other readers of the key are waiting for the standby.
+        Some(sqlstate::LOCK_NOT_AVAILABLE) => fault.seen_as(FaultKind::Queued),
+        _ => key_fault(fault, tables),
+    }
 }
 
 pub(super) fn key_fault(fault: Fault, tables: &Tables) -> Fault {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use super::key::Claim;
+use super::key::{Claim, reading_fault};
 use super::key_text::{decode, encode_sql};
 use crate::cluster::AdminConn;
 use crate::database::{DatabaseInfo, Tables};
@@ -31,6 +31,7 @@ impl fmt::Debug for KeyRecord {
 }
 
 impl KeyRecord {
+    /// Reads the row by rewriting it, so that our COMMIT waits until a synchronous standby has it.
     pub(crate) async fn read(
         conn: &mut AdminConn,
         tables: &Tables,
@@ -40,16 +41,15 @@ impl KeyRecord {
         let engine = info.node.engine;
         let [key, scope] = claim.name(engine);
         let sql = format!(
-            "SELECT expires::text || ',' || coalesce(fingerprint, '') || ',' || coalesce({}, '') \
-             FROM {} WHERE key = {key} AND scope = {scope}",
+            "UPDATE {} SET token = token WHERE key = {key} AND scope = {scope} \
+             RETURNING expires::text || ',' || coalesce(fingerprint, '') || ',' || coalesce({}, '')",
+            tables.keys,
             encode_sql("result", engine),
-            tables.keys
         );
         conn.role.clone_from(&info.installed.role);
         conn.begin().await?;
         let row = conn.text(&sql, &[&key.value, &scope.value]).await;
-        let row =
-            row.map_err(|fault| fault.in_own_sql(&tables.remedy("the key could not be read")))?;
+        let row = row.map_err(|fault| reading_fault(fault, tables))?;
         conn.commit().await?;
         let Some(row) = row else { return Ok(None) };
         let mut fields = row.splitn(3, ',').map(|field| (!field.is_empty()).then_some(field));

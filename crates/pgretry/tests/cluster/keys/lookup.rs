@@ -23,10 +23,8 @@ async fn a_key_is_found_in_its_scope_once_it_has_committed<D: Pool>() {
     });
     stored.await.unwrap();
     run(&rig.judge, "UPDATE idempotency_keys SET expires = 4102444800").await;
-    let version = "SELECT xmin::text::bigint FROM idempotency_keys";
-    let before = number(&rig.judge, version).await;
 
-    let lost = rig.relay.inject(Point::statement("SELECT expires"), Fault::CutAfter);
+    let lost = rig.relay.inject(Point::statement("RETURNING expires"), Fault::CutAfter);
     let found = in_scope().look_up_key("clé").await.unwrap().unwrap();
 
     assert_eq!(found.result.as_deref(), Some("\"reçu, n° 1\""));
@@ -34,7 +32,7 @@ async fn a_key_is_found_in_its_scope_once_it_has_committed<D: Pool>() {
     assert_eq!(found.expires, SystemTime::UNIX_EPOCH + Duration::from_secs(4_102_444_800));
     assert!(!format!("{found:?}").contains("reçu"));
     assert_eq!(db.look_up_key("clé").await.unwrap(), None);
-    assert_eq!((lost.fired(), number(&rig.judge, version).await), (1, before));
+    assert_eq!(lost.fired(), 1);
 }
 
 #[tokio::test]
@@ -57,4 +55,15 @@ async fn a_bad_key_or_a_missing_table_is_an_error_and_not_an_absent_key() {
     let rig = Rig::new().await;
     assert_eq!(db(&rig).look_up_key("").await.unwrap_err().kind(), FailureKind::InvalidKey);
     mentions(db(&rig).look_up_key("k").await.unwrap_err(), "Db::install");
+}
+
+#[tokio::test]
+async fn a_key_is_looked_up_from_a_pool_that_is_in_a_role_without_grants() {
+    let rig = Rig::new().await;
+    let db = installed(rig.builder::<Sqlx>(1)).await;
+    pay_once(db.with(), "k").await.unwrap();
+    let enter = format!("CREATE ROLE {0}; SET ROLE {0}", rig.schema);
+    db.read(async |conn| Sqlx::execute_on(conn, &enter).await).await.unwrap();
+
+    assert!(db.look_up_key("k").await.unwrap().is_some());
 }

@@ -1,8 +1,10 @@
 //! The ways in which a key and its result reach the server, which must all mean the same.
 
+use std::time::Duration;
+
 use futures_util::future::BoxFuture;
 use pgretry::{Db, FailureKind, Outcome};
-use pgretry_lab::{Cluster, Fault, Point};
+use pgretry_lab::{Cluster, Fault, Point, ServerError};
 
 use crate::common::*;
 use crate::support::{PAY, Pool, Rig, Sqlx};
@@ -144,7 +146,8 @@ async fn replays_leave_few_errors_in_the_servers_log_and_bound_keys_leave_nothin
         let (log, sent) = (cluster.log(), rig.relay.statements().concat());
         assert_eq!(log.matches("ERROR:").count(), errors, "{log}");
         assert!(!log.contains("WARNING:") && !log.contains("secret"), "{log}");
-        assert_eq!(sent.contains("736563726574"), way == Way::Routines);
+        let is_shown = [sent, log].map(|text| text.contains("736563726574"));
+        assert_eq!(is_shown, [way == Way::Routines; 2]);
     }
 }
 
@@ -161,4 +164,40 @@ async fn a_key_beyond_ascii_is_found_by_the_index() {
     run(&rig.judge, "SET enable_seqscan = off").await;
     let plan = rig.judge.query(&format!("EXPLAIN {read}"), &[&"c3a9", &"c3a9"]).await.unwrap();
     assert!(plan.iter().any(|line| line.get::<_, &str>(0).contains("Index Cond: ((key =")));
+}
+
+#[tokio::test]
+async fn an_unfamiliar_error_at_begin_is_retried_since_no_work_was_sent() {
+    for way in WAYS {
+        let rig = Rig::new().await;
+        let db = db::<Sqlx>(&rig, way).await;
+        store(&db, "first", "").await;
+        let waking = ServerError::new("XX000", "the compute node is waking up");
+        let refusal = rig.relay.inject(Point::Begin, Fault::Error(waking));
+
+        assert_eq!((pay_once(db.with(), "k").await.unwrap(), refusal.fired()), ((2, false), 1));
+    }
+}
+
+#[tokio::test]
+async fn tables_that_were_made_anew_cost_a_key_no_attempt() {
+    let rig = Rig::new().await;
+    let db = db_with::<Sqlx>(&rig, patient().transient_attempts(1).conflict_attempts(1)).await;
+    store(&db, "first", "").await;
+    run(&rig.judge, "UPDATE installation SET id = gen_random_uuid()").await;
+
+    assert_eq!(pay_once(db.with(), "k").await.unwrap(), (2, false));
+}
+
+#[tokio::test]
+async fn a_claim_in_begin_may_wait_for_longer_than_a_step() {
+    let rig = Rig::new().await;
+    let policy = patient()
+        .step_timeout(Duration::from_secs(2))
+        .key_wait(Duration::from_secs(3))
+        .transient_attempts(1);
+    let db = db_with::<Sqlx>(&rig, policy).await;
+    run(&rig.judge, "BEGIN; SELECT claim_key('k')").await;
+
+    failed(pay_once(db.with(), "k").await, FailureKind::KeyInProgress, Outcome::Unknown);
 }

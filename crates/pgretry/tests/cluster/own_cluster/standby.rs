@@ -3,7 +3,7 @@
 use std::pin::pin;
 
 use pgretry::{Db, Outcome, Witness};
-use pgretry_lab::{Cluster, Replication, connect, wait_until, with_addr};
+use pgretry_lab::{Cluster, Fault, Replication, connect, wait_until, with_addr};
 
 use crate::common::*;
 use crate::support::{Rig, Sqlx};
@@ -100,4 +100,29 @@ async fn a_replay_does_not_return_until_the_standby_has_the_key() {
     pair.standby.restart().await.unwrap();
 
     assert_eq!(pair.survivors().await, 1);
+}
+
+#[tokio::test]
+async fn a_lookup_does_not_return_until_the_standby_has_the_key() {
+    let pair = Pair::start().await;
+    let db = pair.db(Witness::None);
+    pair.commit_locally(pay_once(db.with(), "k")).await;
+
+    assert!(pair.finish(db.look_up_key("k")).await.unwrap().is_some());
+}
+
+#[tokio::test]
+async fn a_ticket_resolved_in_sql_is_unknown_if_a_timeout_ends_the_wait_for_the_standby() {
+    let pair = Pair::start().await;
+    let (ticket, _) = pair.rig.ticket::<Sqlx>(Witness::Ledger, Fault::CutAfter).await;
+    let resolve = async || -> String {
+        let ticket = ticket.to_string();
+        pair.rig.judge.query_one("CALL resolve_ticket($1)", &[&ticket]).await.unwrap().get(0)
+    };
+    run(&pair.rig.judge, "SET statement_timeout = '1h'").await;
+    assert_eq!(resolve().await, "committed");
+
+    pair.standby.stop().await.unwrap();
+    run(&pair.rig.judge, "SET statement_timeout = '2s'").await;
+    assert_eq!(resolve().await, "unknown");
 }
