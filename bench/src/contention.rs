@@ -23,8 +23,6 @@ pub async fn run(fsync: bool, schedule: Schedule) -> Result<Vec<Table>> {
     let admin = &server.admin;
     // A scan reads every row, so all transfers would conflict, however many rows there are.
     admin.batch_execute("ALTER DATABASE postgres SET enable_seqscan = off").await?;
-    // The cost that this puts on a scan of a one-row table would have its plan compiled each time.
-    admin.batch_execute("ALTER DATABASE postgres SET jit = off").await?;
     server.install().await?;
     let pool = deadpool(&server.url())?;
     let mut table = Table::new("contention", "Policy");

@@ -110,6 +110,13 @@ pub enum Need {
     /// Find out when the postmaster on the lost connection's node started, if it takes a login.
     /// Answer `postmaster_started`. The session does not wait for this.
     CheckPostmaster,
+    /// Wait until few enough others are replaying after a conflict. Answer `turn_taken`.
+    Turn {
+        /// How many conflicts this request has lost.
+        conflicts: u32,
+        /// The most time to wait.
+        patience: Duration,
+    },
     /// Log in to the node that accepts writes. Answer `connected` or `not_connected`.
     Connect {
         /// Whether this is the breaker's probe.

@@ -214,6 +214,7 @@ impl Session<'_> {
             _ => return false,
         }
         let objection = self.objection().filter(|_| !recovery.is_unsettled);
+        let (has_server, window_closes) = (self.has_server(), recovery.call.window_closes());
         let Some(Recovery { call, .. }) = &mut self.recovery else { return false };
         match (objection, with_breaker(self.host, |now, breaker| call.next(now, breaker))) {
             (_, Some(Step::Finish(Ending::Committed))) => self.succeed(),
@@ -229,9 +230,29 @@ impl Session<'_> {
                 let probed = self.transaction.probed.clone();
                 self.ask(Doing::Settling, Need::Settle { probed, limit });
             }
+            (_, Some(Step::Attempt(attempt @ Attempt { conflicts: 1.., probe: false, .. })))
+                if has_server =>
+            {
+                // Half of what is left stays for the replay.
+                let patience = window_closes.saturating_sub(now) / 2;
+                let turn = Need::Turn { conflicts: attempt.conflicts, patience };
+                self.ask(Doing::AwaitingTurn(attempt), turn);
+            }
             (_, Some(Step::Attempt(attempt))) => self.replay(attempt, now),
         }
         true
+    }
+
+    /// Answers [`Need::Turn`].
+    pub fn turn_taken(&mut self) {
+        let Some(Recovery { doing: Doing::AwaitingTurn(attempt), .. }) = self.recovery else {
+            return;
+        };
+        // The connection may have been lost meanwhile.
+        match self.objection() {
+            Some(why) => self.give_up(why),
+            None => self.replay(attempt, self.host.now()),
+        }
     }
 
     /// What rules out another attempt, whatever the policy allows.

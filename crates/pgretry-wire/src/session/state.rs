@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pgretry_core::{Breaker, Call, Crashes, Effect, Engine, Plan, Policy};
+use pgretry_core::{Attempt, Breaker, Call, Crashes, Effect, Engine, Plan, Policy};
 
 use super::host::{Event, Host, Need, Options, Server};
 use super::link::{Link, Standing};
@@ -128,6 +128,7 @@ pub(super) enum Doing {
     SleepingUntil(Duration),
     CheckingNode,
     Settling,
+    AwaitingTurn(Attempt),
     Connecting,
     Restoring,
     Replaying,

@@ -128,6 +128,7 @@ fn a_session_survives_anything_from_either_side() {
                     Need::Witness(_) => session.witness(CommitPlan::Marker(vec!["MARK".into()])),
                     Need::Settle { .. } => session.settled(Answer::Final(outcome), None),
                     Need::CheckPostmaster => session.postmaster_started(None),
+                    Need::Turn { .. } => session.turn_taken(),
                     Need::CheckNode => session.node_checked(random.bool()),
                     Need::Connect { .. } => session.connected(Server::default()),
                 }

@@ -34,7 +34,7 @@ fn play_with(options: Options, script: &str) {
     let mut need = None;
     for line in script.lines().map(str::trim).filter(|line| !line.is_empty()) {
         let (verb, rest) = line.split_once(' ').unwrap_or((line, ""));
-        if ["connect", "refuse", "settle", "wait"].contains(&verb) && need.is_none() {
+        if ["connect", "refuse", "settle", "wait", "queue"].contains(&verb) && need.is_none() {
             rig.pass_time_until(session.deadline().unwrap_or_else(|| panic!("no sleep: {line}")));
             need = session.advance();
         }
@@ -58,13 +58,18 @@ fn play_with(options: Options, script: &str) {
                 session.wrote_to_server(usize::MAX);
                 need = waiting;
             }
-            ("cut", None) => session.server_closed(),
+            ("cut", waiting @ (None | Some(Need::Turn { .. }))) => {
+                session.server_closed();
+                need = waiting;
+            }
             ("gone", None) => session.client_closed(),
             ("cancel", waiting) => {
                 assert_eq!(session.cancel(), rest == "passed on");
                 need = waiting.filter(|need| matches!(need, Need::Settle { .. }));
             }
             ("wait", None) => {}
+            ("wait", Some(Need::Turn { .. })) => session.turn_taken(),
+            ("queue", waiting @ Some(Need::Turn { .. })) => need = waiting,
             ("over", None) => assert!(session.is_over()),
             ("mark", Some(Need::Witness(_))) => {
                 session.witness(CommitPlan::Marker(vec!["MARK".into()]))
@@ -219,6 +224,21 @@ fn a_conflict_is_replayed_on_the_same_connection() {
         << C DELETE 1 | Z T
         < C DELETE 1 | Z T"
     ));
+}
+
+#[test]
+fn a_replay_after_a_conflict_waits_for_its_turn() {
+    let conflict = "> Q DELETE FROM t
+        << E 40001 | Z E
+        >> Q DELETE FROM t | Q ROLLBACK
+        << C ROLLBACK | Z I
+        queue
+        >>";
+    play(&format!("{OPEN}\n{conflict}\nwait {REPLAY}"));
+    play(&format!("{OPEN}\n{conflict}\ncancel\n< E 57014 | Z E"));
+    play(&format!("{OPEN}\n{conflict}\ncut\nwait\nconnect {REPLAY}"));
+    let pin = "> Q LISTEN c\n<< C LISTEN | Z I\n>> Q LISTEN c\n< C LISTEN | Z I";
+    play(&format!("{pin}{OPEN}\n{conflict}\ncut\nwait\n< E 40001 | Z E | E 08006 FATAL\nover"));
 }
 
 #[test]

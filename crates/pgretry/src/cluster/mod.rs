@@ -23,3 +23,4 @@ pub(crate) use routes::{Certainty, Routes};
 pub(crate) use settler::{Awaited, Case, SettlerOwner};
 pub(crate) use single_flight::SingleFlight;
 pub(crate) use state::Cluster;
+pub(crate) use turns::Turns;

@@ -17,6 +17,7 @@ mod key_report;
 mod listener;
 mod observer;
 mod pump;
+mod replay_turn;
 mod role_switches;
 mod routines;
 mod scram;

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use pgretry_core::{Breaker, Cause, Class, Engine, Phase, sqlstate};
 use pgretry_wire::{Event, Host, Reason, Traits};
+use tokio::time::Instant;
 
+use super::replay_turn::ReplayTurn;
 use super::shared::Shared;
 use super::tally::Trouble;
 use super::tenant::Tenant;
@@ -29,12 +31,23 @@ pub(super) struct Notes {
     /// Of a commit in doubt, until it is settled or the client has been told.
     pub(super) ticket: Option<Ticket>,
     latest: Option<Fault>,
+    /// When the open transaction first failed.
+    first_failed: Option<Instant>,
+    turn: Option<ReplayTurn>,
     /// The worst that the recovery under way has met.
     trouble: Option<Trouble>,
     /// The first reason for which the open transaction has less protection.
     unprotected: Option<Reason>,
     /// Those whose consequences for the node have not been drawn.
     unreported: Vec<Fault>,
+}
+
+impl Notes {
+    fn end_turn(&mut self, conflicted: bool) {
+        if let Some(turn) = self.turn.take() {
+            turn.end(conflicted);
+        }
+    }
 }
 
 impl Observer {
@@ -52,6 +65,12 @@ impl Observer {
             self.tenant.database.note_fault(node, fault).await;
         }
         node
+    }
+
+    pub(super) async fn take_turn(&self, conflicts: u32, patience: Duration) {
+        let first_failed = lock(&self.notes).first_failed.unwrap_or_else(Instant::now);
+        let turn = ReplayTurn::take(&self.tenant.turns, first_failed, conflicts, patience).await;
+        lock(&self.notes).turn = Some(turn);
     }
 
     fn leave_unknown(&self, ticket: Option<Ticket>, dropped: bool) {
@@ -104,6 +123,8 @@ impl Host for Observer {
             Event::Failed { cause, phase, attempt } => {
                 let fault = fault_of(cause);
                 let class = cluster.class_of(&fault);
+                notes.first_failed.get_or_insert_with(Instant::now);
+                notes.end_turn(class == Class::Conflict);
                 if class == Class::Unfamiliar {
                     let (rule, node) = (self.rule_of(&fault), Some(notes.node));
                     self.observed().unfamiliar(&fault, rule, phase, attempt, node);
@@ -139,7 +160,8 @@ impl Host for Observer {
             Event::KeyKept => self.shared.keys.kept(),
             Event::KeyNotKept { refusal, table } => self.shared.keys.not_kept(refusal, table),
             Event::Ended { ran_sql, is_pinned } => {
-                notes.trouble = None;
+                (notes.trouble, notes.first_failed) = (None, None);
+                notes.end_turn(false);
                 let reason = notes.unprotected.take();
                 if ran_sql {
                     counts.transaction(reason.or(is_pinned.then_some(Reason::Pinned)));

@@ -27,6 +27,7 @@ enum Met {
     Routines,
     Witness(CommitPlan, Evidence),
     Settled(Answer, Option<String>),
+    Turn,
     NodeChecked(bool),
     PostmasterStarted(Option<String>),
     Connected(Box<Result<Connected, Fault>>),
@@ -192,6 +193,9 @@ impl<'a> Pump<'a> {
                 let settling = evidence::settle(observer, self.evidence.clone(), probed, limit);
                 Box::pin(settling.map(|(answer, ticket)| Met::Settled(answer, ticket)))
             }
+            Need::Turn { conflicts, patience } => {
+                Box::pin(observer.take_turn(conflicts, patience).map(|()| Met::Turn))
+            }
             Need::CheckNode => Box::pin(connector.still_accepts_writes().map(Met::NodeChecked)),
             Need::CheckPostmaster => {
                 Box::pin(connector.postmaster_started().map(Met::PostmasterStarted))
@@ -211,6 +215,7 @@ impl<'a> Pump<'a> {
                 session.witness(plan);
             }
             Met::Settled(answer, ticket) => session.settled(answer, ticket),
+            Met::Turn => session.turn_taken(),
             Met::NodeChecked(accepts_writes) => session.node_checked(accepts_writes),
             Met::PostmasterStarted(started) => session.postmaster_started(started.as_deref()),
             Met::Connected(result) => match *result {

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::credential::Credential;
 use super::role_switches::HiddenRoleSwitches;
 use super::routines::Routines;
-use crate::cluster::AdminConn;
+use crate::cluster::{AdminConn, Turns};
 use crate::database::{Database, DatabaseInfo};
 use crate::error::{Fault, FaultKind};
 use crate::plumbing::lock;
@@ -23,6 +23,7 @@ pub(super) struct Tenant {
     pub(super) credential: Arc<Credential>,
     pub(super) routines: Routines,
     pub(super) role_switches: HiddenRoleSwitches,
+    pub(super) turns: Turns,
     /// On which node, and when.
     gave_up: Mutex<Option<(usize, Instant)>>,
 }
@@ -34,6 +35,7 @@ impl Tenant {
             credential,
             routines: Routines::default(),
             role_switches: HiddenRoleSwitches::default(),
+            turns: Turns::default(),
             gave_up: Mutex::default(),
         }
     }

@@ -151,6 +151,7 @@ impl<'r> World<'r> {
         match need {
             Need::Routines(_) => self.session.routines_known(),
             Need::CheckPostmaster => self.session.postmaster_started(None),
+            Need::Turn { .. } => self.session.turn_taken(),
             Need::CheckNode => self.session.node_checked(true),
             Need::Witness(_) if self.meets(1.0) => self.session.witness(CommitPlan::None),
             Need::Witness(_) => {
