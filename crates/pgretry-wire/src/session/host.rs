@@ -73,6 +73,8 @@ pub struct Server {
     pub started: Option<String>,
     /// A text that changes whenever it recovers from a crash.
     pub recovery: Option<String>,
+    /// It has answered the question for `recovery`, whose absence then means a clean start.
+    pub tells_of_crashes: bool,
     /// The ParameterStatus messages of the login.
     pub parameters: Vec<Frame>,
 }
@@ -82,6 +84,8 @@ impl Server {
     pub(super) fn has_run_since(&self, earlier: &Self) -> bool {
         self.engine == Engine::Postgres
             && self.started.is_some()
+            && self.tells_of_crashes
+            && earlier.tells_of_crashes
             && (self.node, &self.started, &self.recovery)
                 == (earlier.node, &earlier.started, &earlier.recovery)
     }
@@ -106,6 +110,13 @@ pub enum Need {
     /// Find out when the postmaster on the lost connection's node started, if it takes a login.
     /// Answer `postmaster_started`. The session does not wait for this.
     CheckPostmaster,
+    /// Wait until few enough others are replaying after a conflict. Answer `turn_taken`.
+    Turn {
+        /// How many conflicts this request has lost.
+        conflicts: u32,
+        /// The most time to wait.
+        patience: Duration,
+    },
     /// Log in to the node that accepts writes. Answer `connected` or `not_connected`.
     Connect {
         /// Whether this is the breaker's probe.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pgretry_core::{Breaker, Call, Crashes, Effect, Engine, Plan, Policy};
+use pgretry_core::{Attempt, Breaker, Call, Crashes, Effect, Engine, Plan, Policy};
 
 use super::host::{Event, Host, Need, Options, Server};
 use super::link::{Link, Standing};
@@ -32,8 +32,6 @@ pub struct Session<'h> {
     pub(super) server: Server,
     /// How often a new connection has led to a server that may have forgotten a draw from a sequence.
     pub(super) server_changes: u32,
-    /// A replay has taken their values from `currval` and `lastval`, and the client is yet to learn so.
-    pub(super) has_discarded_sequences: bool,
     /// The session as the client knows it.
     pub(super) restorable: Restorable,
     /// What it has that a new connection cannot be given.
@@ -130,6 +128,7 @@ pub(super) enum Doing {
     SleepingUntil(Duration),
     CheckingNode,
     Settling,
+    AwaitingTurn(Attempt),
     Connecting,
     Restoring,
     Replaying,

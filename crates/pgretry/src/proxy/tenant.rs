@@ -6,8 +6,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::credential::Credential;
+use super::role_switches::HiddenRoleSwitches;
 use super::routines::Routines;
-use crate::cluster::AdminConn;
+use crate::cluster::{AdminConn, Turns};
 use crate::database::{Database, DatabaseInfo};
 use crate::error::{Fault, FaultKind};
 use crate::plumbing::lock;
@@ -21,6 +22,8 @@ pub(super) struct Tenant {
     pub(super) database: Arc<Database>,
     pub(super) credential: Arc<Credential>,
     pub(super) routines: Routines,
+    pub(super) role_switches: HiddenRoleSwitches,
+    pub(super) turns: Turns,
     /// On which node, and when.
     gave_up: Mutex<Option<(usize, Instant)>>,
 }
@@ -31,6 +34,8 @@ impl Tenant {
             database: database.into(),
             credential,
             routines: Routines::default(),
+            role_switches: HiddenRoleSwitches::default(),
+            turns: Turns::default(),
             gave_up: Mutex::default(),
         }
     }

@@ -40,6 +40,9 @@ async fn each_plain_form_is_kept_and_any_other_says_why_not() {
         ("insert into public.o as x(v,id)values('),(',DEFAULT)returning x.id; -- why", KEPT),
         (by_sqlalchemy, KEPT),
         (&by_sqlalchemy.replace(", 0)", ", 2)"), "shape"),
+        ("INSERT INTO o (v) SELECT s.x FROM (VALUES ('a')) s (x) RETURNING id", KEPT),
+        ("INSERT INTO o (v) SELECT s::text FROM (VALUES ('a')) s (x) RETURNING id", "shape"),
+        ("INSERT INTO o (v) SELECT \"s\".to_json FROM (VALUES ('a')) S (x) RETURNING id", "shape"),
         (
             "INSERT INTO o (v) SELECT * FROM UNNEST(('{a,b}'::text[])::varchar(9)[]) RETURNING id",
             KEPT,
@@ -234,7 +237,7 @@ async fn the_first_attempt_and_a_key_that_was_never_shown_are_left_alone() {
     rig.judge.run(SERIAL).await;
     rig.relay.record();
     for (request, second_id) in in_each_protocol(INSERT).iter().zip(["D 2", "D 4"]) {
-        let cut = rig.relay.inject(Point::Commit, Fault::CutBefore);
+        let cut = rig.relay.inject(Point::statement("mark_token("), Fault::CutBefore);
         let replies = rig.client().await.ask(request).await;
         assert!(replies.contains(second_id) && cut.fired() == 1, "{replies}");
     }
