@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::lease::{Lease, State, Stopping};
 use super::route::Route;
-use crate::error::{FailureKind, Fault, FaultKind, within};
+use crate::error::{Fault, FaultKind, within};
 use crate::settings::Isolation;
 use crate::sql::{Begin, Session, Sql, Step};
 
@@ -29,11 +29,7 @@ impl AdminConn {
             Ok(session) => Ok(Self::new(Lease::new(route.clone(), Box::new(session)))),
             // The pool's connections may work although no new one can be had.
             Err(_) if route.source.usage().idle > 0 || !route.health().is_down() => {
-                Self::pooled(route).await.map_err(|fault| match fault.blame {
-                    // A call gives up here, but a commit in doubt must be asked about again.
-                    Some((FailureKind::PoolBusy, _)) => fault.seen_as(FaultKind::Queued),
-                    _ => fault,
-                })
+                Self::pooled(route).await
             }
             Err(fault) => Err(fault),
         }

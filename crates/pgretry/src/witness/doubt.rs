@@ -8,7 +8,7 @@ use super::key::KeyDoubt;
 use super::{camo, ledger, xid};
 use crate::cluster::{AdminConn, Certainty};
 use crate::database::Database;
-use crate::error::{Fault, FaultKind};
+use crate::error::{FailureKind, Fault, FaultKind};
 use crate::ticket::{Subject, Ticket};
 
 pub(crate) enum Doubt {
@@ -69,7 +69,10 @@ impl Doubt {
 
     /// Whether a question has failed in a way that asking again cannot mend.
     pub(crate) fn ends_with(fault: &Fault) -> bool {
-        fault.kind == FaultKind::Refused || fault.sqlstate().is_some_and(sqlstate::ends_the_asking)
+        // A call gives up on a busy pool, but a commit in doubt must be asked about again.
+        let is_busy = matches!(fault.blame, Some((FailureKind::PoolBusy, _)));
+        (fault.kind == FaultKind::Refused && !is_busy)
+            || fault.sqlstate().is_some_and(sqlstate::ends_the_asking)
     }
 
     /// What a question that failed says of the commit.
