@@ -20,9 +20,11 @@ pub(crate) struct Insert {
     head_end: usize,
     has_overriding: bool,
     source: Source,
-    /// Each item is its place in the text if it is `DEFAULT`.
-    rows: Vec<List<Option<Range<usize>>>>,
+    rows: Vec<Row>,
 }
+
+/// Each item is its place in the text if it is `DEFAULT`.
+type Row = List<Option<Range<usize>>>;
 
 enum Source {
     DefaultValues(Range<usize>),
@@ -142,7 +144,7 @@ impl<'a, I: Iterator<Item = Token<'a>>> Parser<I> {
     }
 
     /// The rows must come out in the order in which they stand.
-    fn selected(&mut self) -> Option<(Source, Vec<List<Option<Range<usize>>>>)> {
+    fn selected(&mut self) -> Option<(Source, Vec<Row>)> {
         let select = self.word("SELECT")?;
         if self.word("*").is_some() {
             return Some((Source::Arrays(self.arrays()?), Vec::new()));
@@ -303,7 +305,7 @@ impl Insert {
     }
 }
 
-impl List<Option<Range<usize>>> {
+impl Row {
     fn default(&self, at: usize) -> Option<Range<usize>> {
         self.items.get(at)?.clone()
     }

@@ -166,8 +166,8 @@ impl Installed {
             installed.role = (hints["can_switch"] != false).then(|| role_to_set.to_owned());
             let locked = |table: &str| hints["locked"][table] == true;
             let may_call = |name| engine == Engine::Postgres && hints["routines"][name] == true;
-            installed.can_mark = may_call(MARK_COMMIT);
             installed.has_routines = ROUTINES.into_iter().all(may_call);
+            installed.can_mark = may_call(MARK_COMMIT);
             (installed.unread, installed.keys_locked) = (locked(INSTALLATION), locked(KEYS));
             installed.ledger_locked = AtomicBool::new(locked(LEDGER) || installed.unread);
             installed.must_switch = *role != access["current"];

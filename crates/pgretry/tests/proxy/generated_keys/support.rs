@@ -22,7 +22,7 @@ impl Shown {
         for request in requests.split(" / ") {
             let replies = client.ask(request).await;
             assert!(replies.ends_with("Z T"), "{request}: {replies}: {}", client.error);
-            keys.extend(client.first_columns.drain(..));
+            keys.append(&mut client.first_columns);
         }
         Self { client, keys }
     }
