@@ -48,7 +48,7 @@ impl Driver for Pool {
                 builder = builder.read_only(true);
             }
             let tx = builder.start().await.map_err(fault)?;
-            if begin.sets_scope {
+            if begin.may_be_refused {
                 tx.batch_execute(&begin.locals).await.map_err(fault)?;
             } else if !begin.locals.is_empty() {
                 // Not waiting saves a round trip. A failure would abort the transaction.

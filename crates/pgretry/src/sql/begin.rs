@@ -13,7 +13,7 @@ pub struct Begin {
     /// `SET LOCAL` statements, each with its semicolon.
     pub(crate) locals: String,
     /// One of the locals can fail in a way that the caller must hear of.
-    pub(crate) sets_scope: bool,
+    pub(crate) may_be_refused: bool,
     /// The timeouts among the application's locals, which stand in for the session's.
     pub(crate) own_timeouts: Vec<(String, Duration)>,
 }
@@ -40,7 +40,7 @@ impl Begin {
     pub(crate) fn commit_scope(&mut self, scope: Option<&str>) {
         if let Some(scope) = scope {
             self.set("bdr.commit_scope", scope);
-            self.sets_scope = true;
+            self.may_be_refused = true;
         }
     }
 

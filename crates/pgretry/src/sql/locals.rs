@@ -24,7 +24,7 @@ pub(crate) fn add_locals(begin: &mut Begin, of_db: &Locals, of_call: &Locals) {
     if let Some(role) = of_call.role.as_ref().or(of_db.role.as_ref()) {
         begin.set("role", role);
     }
-    begin.sets_scope |= !(of_db.is_empty() && of_call.is_empty());
+    begin.may_be_refused |= !(of_db.is_empty() && of_call.is_empty());
 }
 
 /// Explains an error of BEGIN's message. It is not `Setup`, which would have the node read again
