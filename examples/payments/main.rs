@@ -33,8 +33,9 @@ async fn main() -> anyhow::Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
     let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
     println!("listening on http://{}", listener.local_addr()?);
-    // A clean stop lets each commit in doubt be settled.
     axum::serve(listener, api::router(bank, metrics)).with_graceful_shutdown(stop_signal()).await?;
+    // Tickets that are still unsettled after this are logged.
+    let _ = tokio::time::timeout(Duration::from_secs(5), db.until_settled()).await;
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Diesel without async, pooled by r2d2. pgretry's feature is `diesel`, and Diesel needs libpq.
+//! Diesel without async, pooled by r2d2. pgretry's feature is `diesel-2`, and Diesel needs libpq.
 
 use diesel::r2d2::{ConnectionManager, Pool};
 use diesel::{ExpressionMethods, PgConnection, QueryDsl, RunQueryDsl};

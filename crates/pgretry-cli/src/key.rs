@@ -60,7 +60,12 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
         None if problem.is_some() => {
             (Exit::Unknown, DOUBTFUL, "unknown", ": the key could not be read")
         }
-        None => (Exit::Failure, BAD, "absent", ": it is unused, still running, or pruned"),
+        None => (
+            Exit::Failure,
+            BAD,
+            "absent",
+            ": it is unused, still running, pruned, or in another --key-scope",
+        ),
     };
     let expires = record.as_ref().map(|record| {
         let expires = record.expires.min(SystemTime::UNIX_EPOCH + LAST_SECOND);

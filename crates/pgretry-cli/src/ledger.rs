@@ -5,6 +5,7 @@ use pgretry::{Db, Engine, Failure, FailureKind, NodeReport};
 use serde_json::{Value, json};
 
 use crate::database::DatabaseArgs;
+use crate::doctor::publications;
 use crate::exit::Exit;
 use crate::output::{self, Format};
 use crate::problem::Problem;
@@ -86,7 +87,7 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
         Action::Install { grantees, database } => {
             // A name that is not allowed is wrong usage.
             grantees.sql(Engine::default(), &database.schema)?;
-            ask(database, async |db| install(db, &grantees.roles).await).await?
+            ask(database, async |db| install(db, &database.schema, &grantees.roles).await).await?
         }
         Action::Status(database) => ask(database, status).await?,
         Action::Prune(database) => ask(database, prune).await?,
@@ -111,7 +112,7 @@ async fn ask(
     }))
 }
 
-async fn install(db: &Db<Pool>, roles: &[String]) -> Result<Said, Failure> {
+async fn install(db: &Db<Pool>, schema: &str, roles: &[String]) -> Result<Said, Failure> {
     let installed = db.install_for(&roles.iter().map(String::as_str).collect::<Vec<_>>()).await;
     let may_lack_grants = match &installed {
         Ok(()) => true,
@@ -127,6 +128,7 @@ async fn install(db: &Db<Pool>, roles: &[String]) -> Result<Said, Failure> {
         return Ok(Said(Exit::Failure, mending(missing_grants), json));
     }
     installed?;
+    publications::warn(db.pool(), schema).await;
     // Only the owner can add them, and earlier releases let any role run this command.
     let routines_problem = node.and_then(|node| node.routines_problem);
     if let Some(problem) = &routines_problem {

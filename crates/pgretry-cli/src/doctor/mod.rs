@@ -3,7 +3,7 @@
 mod finding;
 mod findings;
 mod proxy;
-mod publications;
+pub(crate) mod publications;
 mod server;
 
 use std::slice;

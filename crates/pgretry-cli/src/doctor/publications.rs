@@ -1,9 +1,11 @@
 //! Publications that would carry pgretry's tables to a subscriber or to change-data-capture.
 
+use deadpool_postgres::Pool;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Error};
 
 use super::finding::{Finding, problem, warning};
+use crate::output;
 
 const TOPIC: &str = "publication";
 const OURS: &str = "'installation', 'commit_ledger', 'idempotency_keys'";
@@ -56,6 +58,16 @@ pub(super) async fn read(client: &Client, schema: &str) -> Result<Vec<Publicatio
     Ok(found)
 }
 
+/// For `ledger install`, which may just have stopped a subscriber. It says nothing if it cannot ask.
+pub(crate) async fn warn(pool: &Pool, schema: &str) {
+    let Ok(client) = pool.get().await else { return };
+    let publications = read(&client, schema).await.unwrap_or_default();
+    for Finding { message, remedy, .. } in publications.iter().flat_map(|p| p.findings(schema)) {
+        output::note(format_args!("warning: {message}"));
+        output::note(format_args!("Remedy: {}", remedy.unwrap_or_default()));
+    }
+}
+
 impl Publication {
     pub(super) fn findings(&self, schema: &str) -> impl Iterator<Item = Finding> {
         let name = &self.name;
@@ -63,7 +75,8 @@ impl Publication {
             Reach::AllTables => (
                 "FOR ALL TABLES",
                 format!(
-                    "publish only your own schemas or tables, or have the consumer skip schema {schema}"
+                    "publish only your own schemas or tables, or have the consumer skip schema \
+                     {schema}; a subscriber goes on once it has the tables too"
                 ),
             ),
             Reach::Schema => (

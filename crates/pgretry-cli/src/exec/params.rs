@@ -35,7 +35,7 @@ impl Params {
                     );
                 };
                 used[index] = true;
-                size += self.literals[index].len();
+                size += self.literals[index].len() + "()".len();
                 ensure!(size <= MAX_BOUND, "with its parameters, the SQL is larger than 64 MiB");
             }
         }
@@ -52,11 +52,13 @@ impl Params {
         if self.values.is_empty() {
             return statement.sql.into();
         }
+        // SET takes a constant, and no expression.
+        let (open, close) = if statement.lexed.first.is("SET") { (" ", " ") } else { ("(", ")") };
         let (mut sql, mut copied) = (String::new(), 0);
         for token in placeholders(statement) {
             if let Some(index) = self.index_of(&token) {
                 let start = statement.offset_of(&token);
-                sql.extend([&statement.sql[copied..start], &self.literals[index]]);
+                sql.extend([&statement.sql[copied..start], open, &self.literals[index], close]);
                 copied = start + token.text.len();
             }
         }
@@ -98,15 +100,15 @@ fn placeholders<'a>(statement: &Statement<'a>) -> impl Iterator<Item = Token<'a>
 /// Like a parameter, it takes its type from its place. Every sign is escaped, so the value stays
 /// text even where the server, under a setting that we do not know, finds other quotes than we did.
 fn literal(value: Option<&str>) -> String {
-    let Some(text) = value else { return "(NULL)".to_owned() };
-    let mut literal = "(E'".to_owned();
+    let Some(text) = value else { return "NULL".to_owned() };
+    let mut literal = "E'".to_owned();
     for c in text.chars() {
         match c.is_ascii() && !c.is_ascii_alphanumeric() {
             true => drop(write!(literal, "\\x{:02x}", u32::from(c))),
             false => literal.push(c),
         }
     }
-    literal + "')"
+    literal + "'"
 }
 
 // Not derived, since the order between the two flags matters.

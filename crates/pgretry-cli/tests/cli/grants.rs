@@ -182,7 +182,7 @@ async fn doctor_warns_of_each_publication_that_takes_the_tables_in() {
     let sql = async |sql: &str| database.judge.batch_execute(sql).await.unwrap();
     sql("CREATE PUBLICATION own FOR TABLE payment; CREATE PUBLICATION a FOR ALL TABLES").await;
     assert_eq!(about_publications(&database, 0).await.len(), 1, "before the install");
-    run(&mut database.pgretry(&["ledger", "install"])).await.exits(0);
+    run(&mut database.pgretry(&["ledger", "install"])).await.exits(0).says("FOR ALL TABLES");
     sql(r#"CREATE PUBLICATION b FOR TABLES IN SCHEMA pgretry;
         CREATE PUBLICATION "c D" FOR TABLE payment, pgretry.idempotency_keys;
         CREATE PUBLICATION others FOR TABLES IN SCHEMA public"#)

@@ -132,3 +132,14 @@ async fn a_key_lasts_as_long_as_the_flag_says() {
     let days = "round((expires - date_part('epoch', now())) / 86400)";
     assert_eq!(database.count(&format!("pgretry.idempotency_keys WHERE {days} = 40")).await, 1);
 }
+
+#[tokio::test]
+async fn a_value_can_name_the_tenant() {
+    let database = Database::new().await;
+    let sql = "SET LOCAL app.tenant = $1; SELECT current_setting('app.tenant')";
+    let mut exec = database.pgretry(&["exec", "--json", "-c", sql, "--param", "o'hara; --"]);
+
+    let report = run(&mut exec).await.exits(0).json();
+
+    assert_eq!(report["results"][1]["rows"], json!([["o'hara; --"]]));
+}

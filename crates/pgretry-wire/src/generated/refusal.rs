@@ -17,7 +17,7 @@ pub enum KeyRefusal {
     NoUniqueIndex,
     /// The sequence may give the value to another session.
     SequenceBehind,
-    /// The server has crashed, restarted or changed, and the sequence cannot be checked.
+    /// A crash, a failover or DDL may have set the sequence back, and that cannot be checked.
     ServerChanged,
     /// Something in the database may ask for the value that the session last drew.
     Currval,
@@ -102,7 +102,8 @@ impl KeyRefusal {
             }
             Self::ServerChanged => (
                 "server_changed",
-                "the server has crashed or changed, and another session may have drawn the value",
+                "the server has crashed or changed, or the transaction holds DDL, so the value may be \
+                 given out twice",
                 "draw the key in the column's default, from a sequence of its own on which the role \
                  has USAGE",
             ),

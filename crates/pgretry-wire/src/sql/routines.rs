@@ -137,7 +137,7 @@ fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Traits, depth: usize)
         let follows = |words| previous.is_some_and(|previous| previous.is_any(words));
         let starts = previous.is_none() || follows(&[";", "BEGIN", "THEN", "ELSE", "LOOP"]);
         let is_local = next.is_some_and(|next| next.is_any(&["LOCAL", "CONSTRAINTS"]));
-        if starts && token.is_any(&["ALTER", "CREATE", "DROP", "TRUNCATE"]) {
+        if starts && token.is_any(&["ALTER", "DROP", "TRUNCATE"]) {
             traits |= Traits::CALLS_DDL;
         } else if starts && token.is_any(&["PREPARE", "DEALLOCATE"]) {
             traits |= Traits::PINS_AT_ONCE;

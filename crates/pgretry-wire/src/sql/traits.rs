@@ -54,7 +54,7 @@ bitflags::bitflags! {
         const SHOWS_KEYS = 1 << 23;
         /// It may put the session or the transaction in another role.
         const SWITCHES_ROLE = 1 << 24;
-        /// It runs a routine or a DO block that holds DDL or TRUNCATE.
+        /// It runs a routine or a DO block with ALTER, DROP or TRUNCATE, which can restart a sequence.
         const CALLS_DDL = 1 << 25;
     }
 }

@@ -274,3 +274,17 @@ async fn a_server_that_does_not_tell_of_its_crashes_counts_as_changed() {
     rig.cut().await;
     assert_eq!(shown.commit().await, "server_changed");
 }
+
+/// The definition of a routine with an SQL body, as `date_part` has, starts with CREATE.
+#[tokio::test]
+async fn a_keyed_transaction_keeps_an_identity_whose_sequence_it_cannot_read() {
+    let rig = Rig::new().await;
+    let setup = "CREATE TABLE o (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY); \
+                 CREATE ROLE keyer; GRANT ALL ON o TO keyer";
+    rig.judge.run(setup).await;
+    let requests = format!("Q SELECT pgretry.claim_key('k'); SET LOCAL ROLE keyer / Q {INSERT}");
+    let mut shown = Shown::after(rig.client().await, &requests).await;
+    rig.cut().await;
+    assert_eq!(shown.commit().await, KEPT);
+    assert_eq!(rig.judge.text("SELECT id FROM o").await, "1");
+}
