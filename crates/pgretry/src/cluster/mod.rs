@@ -23,4 +23,5 @@ pub(crate) use routes::{Certainty, Routes};
 pub(crate) use settler::{Awaited, Case, SettlerOwner};
 pub(crate) use single_flight::SingleFlight;
 pub(crate) use state::Cluster;
+#[cfg(feature = "proxy")]
 pub(crate) use turns::Turns;
