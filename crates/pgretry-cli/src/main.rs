@@ -101,10 +101,10 @@ impl Command {
 
 fn main() -> ExitCode {
     let cli = arguments::parse::<Cli>(&std::env::args_os().collect::<Vec<_>>());
-    // Each thread costs address space, and only the proxy has work for every core.
+    // Each thread costs address space, and the proxy starts its own for its clients.
     let mut builder = runtime::Builder::new_multi_thread();
     match cli.as_ref().map(|cli| &cli.command) {
-        Ok(Command::Proxy(_) | Command::Run(_)) => {}
+        Ok(Command::Proxy(_) | Command::Run(_)) => _ = builder.worker_threads(1),
         Ok(Command::Drill(_) | Command::Relay(_)) => _ = builder.worker_threads(2),
         _ => builder = runtime::Builder::new_current_thread(),
     }

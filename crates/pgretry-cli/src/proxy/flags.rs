@@ -60,6 +60,7 @@ impl Flags {
     pub(crate) fn config(&self, settings: &Settings) -> anyhow::Result<Config> {
         let database = &self.database;
         Ok(Config {
+            threads: std::thread::available_parallelism().map_or(1, usize::from),
             max_clients: self.max_clients as usize,
             replay_memory: self.replay_memory,
             transaction_memory: self.transaction_memory,

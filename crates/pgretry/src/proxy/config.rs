@@ -21,6 +21,8 @@ pub struct Config {
     pub socket: Option<SocketOptions>,
     /// For the logins to them.
     pub channel_binding: ChannelBinding,
+    /// How many threads of its own serve the clients. With none, the caller's runtime does.
+    pub threads: usize,
     /// Where it also listens on a Unix socket.
     pub socket_dir: Option<PathBuf>,
     /// Who may log in to the proxy.
@@ -86,6 +88,7 @@ impl Config {
             channel_binding: ChannelBinding::Prefer,
             socket_dir: None,
             access: Access::default(),
+            threads: 0,
             max_clients: 400,
             login_timeout: Duration::from_secs(10),
             replay_memory: 256 << 20,

@@ -7,6 +7,7 @@ use pgretry_core::sqlstate;
 use pgretry_wire::{Frame, Opening, Severity, own_error};
 use postgres_protocol::authentication::sasl::{SCRAM_SHA_256, SCRAM_SHA_256_PLUS};
 use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use uuid::Uuid;
 
@@ -56,9 +57,11 @@ type Opened = (Door, Result<Opening, LastWords>);
 impl Door {
     pub(super) async fn open(client: Arrival, identity: Option<&Identity>) -> io::Result<Opened> {
         let tcp = match client {
-            Arrival::Tcp(tcp) => tcp,
+            Arrival::Tcp(tcp) => TcpStream::from_std(tcp)?,
             // As with PostgreSQL, a Unix socket has no TLS.
-            Arrival::Local(stream) => return Self::negotiate(stream, true, None).await,
+            Arrival::Local(local) => {
+                return Self::negotiate(local.into_stream()?, true, None).await;
+            }
         };
         drop(tune(&tcp, None));
         let (mut first, is_private) = ([0], is_loopback(tcp.peer_addr()?));

@@ -18,6 +18,7 @@ use super::config::{Access, Config, Node, is_loopback};
 use super::shared::Shared;
 use super::sockets::Sockets;
 use super::tally::{Counts, Tally};
+use super::threads::{Runtimes, Threads};
 use super::tickets::{Settled, Standing};
 use crate::plumbing::lock;
 use crate::ticket::Ticket;
@@ -35,6 +36,8 @@ pub struct Proxy {
     shared: Arc<Shared>,
     stop: watch::Sender<bool>,
     task: JoinHandle<()>,
+    /// They outlive the sessions, since the settler's tasks run on them too.
+    _threads: Threads,
 }
 
 impl Proxy {
@@ -55,10 +58,11 @@ impl Proxy {
                 "{address} is the proxy's own address, and not a server's"
             )));
         }
+        let (_threads, runtimes) = Threads::start(config.threads)?;
         let shared = Arc::new(Shared::new(config, address).map_err(|why| refuse(why.to_string()))?);
         let (stop, stopping) = watch::channel(false);
-        let task = tokio::spawn(accept(listener, shared.clone(), stopping));
-        Ok(Self { address, shared, stop, task })
+        let task = tokio::spawn(accept(listener, runtimes, shared.clone(), stopping));
+        Ok(Self { address, shared, stop, task, _threads })
     }
 
     /// Where it listens.
@@ -185,13 +189,18 @@ async fn leads_to(nodes: &[Node], own: SocketAddr) -> bool {
     false
 }
 
-async fn accept(listener: Sockets, shared: Arc<Shared>, mut stopping: watch::Receiver<bool>) {
+async fn accept(
+    listener: Sockets,
+    runtimes: Runtimes,
+    shared: Arc<Shared>,
+    mut stopping: watch::Receiver<bool>,
+) {
     let mut clients = JoinSet::new();
     loop {
         tokio::select! {
             accepted = listener.accept(), if clients.len() < shared.max_clients + SPARE_CONNECTIONS => match accepted {
                 Ok(client) => {
-                    clients.spawn(client::serve(shared.clone(), client, stopping.clone()));
+                    runtimes.spawn(&mut clients, client::serve(shared.clone(), client, stopping.clone()));
                 }
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             },

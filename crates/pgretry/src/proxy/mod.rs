@@ -27,6 +27,7 @@ mod stream;
 mod survey;
 mod tally;
 mod tenant;
+mod threads;
 mod tickets;
 mod upstream;
 mod users;

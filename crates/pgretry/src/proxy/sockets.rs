@@ -1,17 +1,17 @@
 //! The sockets at which clients arrive.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 
-use self::local::LocalListener;
-use super::stream::Stream;
+use self::local::{LocalArrival, LocalListener};
 
+/// It belongs to no runtime, so that the thread that serves it can watch it.
 pub(super) enum Arrival {
     Tcp(TcpStream),
-    Local(Stream),
+    Local(LocalArrival),
 }
 
 pub(super) struct Sockets {
@@ -35,7 +35,7 @@ impl Sockets {
     pub(super) async fn accept(&self) -> io::Result<Arrival> {
         let local = async { Some(self.local.as_ref()?.accept().await) };
         tokio::select! {
-            accepted = self.tcp.accept() => Ok(Arrival::Tcp(accepted?.0)),
+            accepted = self.tcp.accept() => accepted?.0.into_std().map(Arrival::Tcp),
             Some(accepted) = local => accepted.map(Arrival::Local),
         }
     }
@@ -61,6 +61,14 @@ mod local {
 
     pub(super) struct LocalListener(UnixListener, PathBuf);
 
+    pub(in crate::proxy) struct LocalArrival(UnixStream);
+
+    impl LocalArrival {
+        pub(in crate::proxy) fn into_stream(self) -> io::Result<Stream> {
+            tokio::net::UnixStream::from_std(self.0).map(Stream::new)
+        }
+    }
+
     impl LocalListener {
         /// Replaces only a socket at which nobody listens, as a killed process leaves.
         pub(super) fn bind(path: &Path) -> io::Result<Self> {
@@ -75,8 +83,8 @@ mod local {
             fs::set_permissions(path, Permissions::from_mode(0o777)).map(|()| listener)
         }
 
-        pub(super) async fn accept(&self) -> io::Result<Stream> {
-            Ok(Stream::new(self.0.accept().await?.0))
+        pub(super) async fn accept(&self) -> io::Result<LocalArrival> {
+            self.0.accept().await?.0.into_std().map(LocalArrival)
         }
     }
 
@@ -93,12 +101,20 @@ mod local {
 
     pub(super) enum LocalListener {}
 
+    pub(in crate::proxy) enum LocalArrival {}
+
+    impl LocalArrival {
+        pub(in crate::proxy) fn into_stream(self) -> io::Result<crate::proxy::stream::Stream> {
+            match self {}
+        }
+    }
+
     impl LocalListener {
         pub(super) fn bind(_: &std::path::Path) -> io::Result<Self> {
             Err(io::ErrorKind::Unsupported.into())
         }
 
-        pub(super) async fn accept(&self) -> io::Result<crate::proxy::stream::Stream> {
+        pub(super) async fn accept(&self) -> io::Result<LocalArrival> {
             match *self {}
         }
     }
