@@ -58,6 +58,8 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
     let real = connect::Node::all(&settings)?.iter().map(connect::Node::password).collect();
     let (users, password) = Users::with_one_time_password(&login.user, real);
     config.access.users = Some(users.into());
+    // Each takes a few file descriptors, whose limit is left as it is for the command to inherit.
+    config.threads = config.threads.min(8);
     args.flags.logs.start();
     let passed_on = [SignalKind::user_defined1(), SignalKind::user_defined2()];
     let mut signals = Interrupts::catch_also(&passed_on)?;

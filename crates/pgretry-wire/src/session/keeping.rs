@@ -218,11 +218,12 @@ impl Session<'_> {
     }
 
     /// What the client gets for `error`, if that is the server's way to say that `currval` or
-    /// `lastval` has lost its value to a replay. Once that transaction has committed, 40001 would
-    /// have the application repeat it, so the server's error stands.
+    /// `lastval` has lost its value to a replay. Once that transaction may have committed, 40001
+    /// would have the application repeat it, so the server's error stands.
     pub(super) fn forgotten_draw(&self, error: &ServerError) -> Option<Frame> {
         let is_forgotten = error.sqlstate() == OBJECT_NOT_IN_PREREQUISITE_STATE
             && self.work.sum.traits.contains(Traits::RECALLS_SEQUENCE)
+            && self.work.exposed.is_none()
             && self.transaction.keys.has_discarded_sequences;
         let message = "a replay kept a generated key, so currval and lastval have no value; the \
                        transaction did not commit";

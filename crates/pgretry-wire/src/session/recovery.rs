@@ -41,8 +41,14 @@ impl Session<'_> {
             (Trouble::Server(_, frame), None) if !is_retried => self.close(Some(frame)),
             _ => {
                 let is_waiting = self.recovery.is_some() || self.next.awaits_catalog;
-                if trouble.has_code(ADMIN_SHUTDOWN) && !is_waiting {
-                    self.need = Some(Need::CheckPostmaster);
+                match &mut self.recovery {
+                    _ if !trouble.has_code(ADMIN_SHUTDOWN) => {}
+                    // An operator may end a session between two attempts too.
+                    Some(recovery) if !recovery.is_unsettled => {
+                        recovery.stand.trouble = trouble.clone();
+                    }
+                    _ if is_waiting => {}
+                    _ => self.need = Some(Need::CheckPostmaster),
                 }
                 self.last_loss = trouble;
             }
@@ -211,6 +217,11 @@ impl Session<'_> {
         match recovery.doing {
             Doing::Deciding => {}
             Doing::SleepingUntil(until) if now >= until => {}
+            // A session that is pinned, or was killed, must learn of that at once.
+            Doing::AwaitingTurn(_) if !self.has_server() => {
+                self.turn_taken();
+                return true;
+            }
             _ => return false,
         }
         let objection = self.objection().filter(|_| !recovery.is_unsettled);
@@ -243,12 +254,16 @@ impl Session<'_> {
         true
     }
 
+    /// Whether a [`Need::Turn`] is still wanted.
+    pub fn awaits_turn(&self) -> bool {
+        matches!(self.recovery, Some(Recovery { doing: Doing::AwaitingTurn(_), .. }))
+    }
+
     /// Answers [`Need::Turn`].
     pub fn turn_taken(&mut self) {
         let Some(Recovery { doing: Doing::AwaitingTurn(attempt), .. }) = self.recovery else {
             return;
         };
-        // The connection may have been lost meanwhile.
         match self.objection() {
             Some(why) => self.give_up(why),
             None => self.replay(attempt, self.host.now()),

@@ -40,7 +40,7 @@ fn play_with(options: Options, script: &str) {
         }
         match (verb, need.take()) {
             (">", None) => session.client_sent(&requests(rest)),
-            ("<<", None) => {
+            ("<<", None | Some(Need::Turn { .. })) => {
                 let bytes = replies(&rest.replace("OWN", "3 | 1 | 2 | C OWN | 3 | 3"));
                 bytes.chunks(1).for_each(|byte| session.server_sent(byte));
             }
@@ -58,10 +58,7 @@ fn play_with(options: Options, script: &str) {
                 session.wrote_to_server(usize::MAX);
                 need = waiting;
             }
-            ("cut", waiting @ (None | Some(Need::Turn { .. }))) => {
-                session.server_closed();
-                need = waiting;
-            }
+            ("cut", None | Some(Need::Turn { .. })) => session.server_closed(),
             ("gone", None) => session.client_closed(),
             ("cancel", waiting) => {
                 assert_eq!(session.cancel(), rest == "passed on");
@@ -236,9 +233,12 @@ fn a_replay_after_a_conflict_waits_for_its_turn() {
         >>";
     play(&format!("{OPEN}\n{conflict}\nwait {REPLAY}"));
     play(&format!("{OPEN}\n{conflict}\ncancel\n< E 57014 | Z E"));
-    play(&format!("{OPEN}\n{conflict}\ncut\nwait\nconnect {REPLAY}"));
+    play(&format!("{OPEN}\n{conflict}\ncut\nconnect {REPLAY}"));
+    let known = "cut\n> Q SHOW a\nconnect first\n>> Q SHOW a\n<< C SHOW | Z I\n< C SHOW | Z I";
+    let killed = "<< E 57P01 FATAL\nconnect first\n< E 57P01 FATAL\nover";
+    play(&format!("{known}{OPEN}\n{conflict}\n{killed}"));
     let pin = "> Q LISTEN c\n<< C LISTEN | Z I\n>> Q LISTEN c\n< C LISTEN | Z I";
-    play(&format!("{pin}{OPEN}\n{conflict}\ncut\nwait\n< E 40001 | Z E | E 08006 FATAL\nover"));
+    play(&format!("{pin}{OPEN}\n{conflict}\ncut\n< E 40001 | Z E | E 08006 FATAL\nover"));
 }
 
 #[test]

@@ -45,6 +45,7 @@ enum Halt {
 #[derive(Default)]
 struct Waits<'a> {
     meeting: Option<BoxFuture<'a, Met>>,
+    is_meeting_a_turn: bool,
     alarm: Alarm,
     is_stopping: bool,
 }
@@ -93,9 +94,12 @@ impl<'a> Pump<'a> {
         loop {
             // The session waits for one need at a time, so a new one replaces the last.
             while let Some(need) = self.session.advance() {
+                waits.is_meeting_a_turn = matches!(need, Need::Turn { .. });
                 waits.meeting = Some(self.meet(need));
                 self.hear(cx, &mut waits.meeting);
             }
+            // A replay that was cancelled must not keep its place in the queue.
+            waits.meeting.take_if(|_| waits.is_meeting_a_turn && !self.session.awaits_turn());
             if self.session.take_interrupt() {
                 return Poll::Ready(Ok(Halt::Interrupt));
             }

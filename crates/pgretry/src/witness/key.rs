@@ -312,6 +312,7 @@ pub(super) fn reading_fault(fault: Fault, tables: &Tables) -> Fault {
     match fault.sqlstate() {
         // Other readers of the key are waiting for the standby.
         Some(sqlstate::LOCK_NOT_AVAILABLE) => fault.seen_as(FaultKind::Queued),
+        Some(sqlstate::READ_ONLY_SQL_TRANSACTION) => fault.seen_as(FaultKind::NodeReadOnly),
         _ => key_fault(fault, tables),
     }
 }

@@ -23,7 +23,7 @@ pub(crate) fn config(nodes: impl IntoIterator<Item = SocketAddr>) -> Config {
         .transient_max_delay(Duration::from_millis(250))
         .transient_attempts(200)
         .breaker_min_attempts(1_000_000);
-    Config { policy: policy.build().unwrap(), ..Config::new(nodes) }
+    Config { policy: policy.build().unwrap(), threads: 2, ..Config::new(nodes) }
 }
 
 pub(crate) async fn start(config: Config) -> Proxy {

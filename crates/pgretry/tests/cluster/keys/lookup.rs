@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use pgretry::{Engine, FailureKind};
-use pgretry_lab::{Fault, Point};
+use pgretry_lab::{Fault, Point, ServerError};
 
 use crate::common::*;
 use crate::support::{Pool, Rig, Sqlx};
@@ -66,4 +66,15 @@ async fn a_key_is_looked_up_from_a_pool_that_is_in_a_role_without_grants() {
     db.read(async |conn| Sqlx::execute_on(conn, &enter).await).await.unwrap();
 
     assert!(db.look_up_key("k").await.unwrap().is_some());
+}
+
+#[tokio::test]
+async fn a_lookup_tries_again_after_a_node_has_turned_read_only() {
+    let rig = Rig::new().await;
+    let db = db_with::<Sqlx>(&rig, patient()).await;
+    pay_once(db.with(), "k").await.unwrap();
+    let demoted = Fault::Error(ServerError::new("25006", "cannot execute UPDATE"));
+    let refusal = rig.relay.inject(Point::statement("RETURNING expires"), demoted);
+
+    assert_eq!((db.look_up_key("k").await.unwrap().is_some(), refusal.fired()), (true, 1));
 }

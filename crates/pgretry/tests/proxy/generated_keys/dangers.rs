@@ -171,6 +171,22 @@ async fn the_clients_currval_is_right_or_fails() {
 }
 
 #[tokio::test]
+async fn a_lastval_right_behind_the_commit_does_not_deny_it() {
+    let rig = Rig::new().await;
+    rig.judge.run(ORDERS).await;
+    for request in
+        ["Q COMMIT; SELECT lastval()", "P COMMIT | B | E | P SELECT lastval() | B | E | S"]
+    {
+        let mut client = Shown::after(rig.client().await, &format!("Q {INSERT}")).await.client;
+        rig.cut().await;
+        assert!(client.ask("Q SELECT").await.ends_with("Z T"));
+        let replies = client.ask(request).await;
+        assert!(replies.contains("C COMMIT") && replies.contains("E 55000"), "{replies}");
+    }
+    assert_eq!(rig.judge.count("o").await, 2);
+}
+
+#[tokio::test]
 async fn a_value_that_looks_like_sql_is_never_sent() {
     let rig = Rig::with(|config| Config { keep: Keep::KeysAndTimes, ..config }).await;
     rig.relay.record();
