@@ -14,8 +14,8 @@ use super::routes::url;
 use crate::meter::Subject;
 use crate::server::Server;
 
-/// After the first transactions are logged, so that new backends have filled their caches.
-const WARM_UP: Duration = Duration::from_millis(100);
+/// New backends are slow until they have mapped the shared buffers, and PgBouncer reuses warm ones.
+const WARM_UP: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Script {

@@ -93,7 +93,7 @@ impl Bench<'_> {
         let again = Route { kind: Kind::Again, ..routes[base] };
         let mut routes = routes.to_vec();
         routes.extend(self.filter.goes_through(Kind::Again).then_some(again));
-        let schedule = self.length.or(21, 300);
+        let schedule = self.length.or(13, 600);
         let lap = async |route: &Route| {
             let running = self.load(script, CLIENTS).start(route.port).await?;
             let sides = [Some(running.processes()), route.proxy, Some(self.server.processes)];
@@ -125,7 +125,7 @@ impl Bench<'_> {
     /// With one client, since with more a latency is mostly the wait for a core.
     async fn latency(&self, table: &mut Table) -> Result<()> {
         let routes = Routes::start(self.server.port(), Kind::Direct, self.filter).await?;
-        let schedule = self.length.or(9, 300);
+        let schedule = self.length.or(5, 500);
         for script in [Script::Select, Script::TpcB] {
             eprintln!("{}, latency", script.name());
             let lap = async |route: &Route| {
