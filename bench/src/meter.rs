@@ -50,9 +50,16 @@ impl Subject {
             let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
             return Ok(Duration::try_from(time)?.as_secs_f64() * 1e6);
         };
-        let stat = self.process()?.stat()?;
-        let ended = (stat.cutime + stat.cstime) as f64 / procfs::ticks_per_second() as f64;
-        Ok((ended + self.cpu_by_thread()?.iter().sum::<Duration>().as_secs_f64()) * 1e6)
+        let ended_ticks = || anyhow::Ok(self.process()?.stat().map(|it| it.cutime + it.cstime)?);
+        loop {
+            let ticks = ended_ticks()?;
+            let alive: Duration = self.cpu_by_thread()?.iter().sum();
+            // A child that ended between the two readings is in neither.
+            if ticks == ended_ticks()? {
+                let ended = ticks as f64 / procfs::ticks_per_second() as f64;
+                return Ok((ended + alive.as_secs_f64()) * 1e6);
+            }
+        }
     }
 
     /// Of the first process, in millions of bytes.
