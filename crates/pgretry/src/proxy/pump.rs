@@ -130,7 +130,7 @@ impl<'a> Pump<'a> {
         true
     }
 
-    /// Makes the first write or read that can be made, and returns whether there was one.
+    /// Makes the first write that can be made, or else reads. Returns whether anything moved.
     fn move_bytes(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
         let session = &mut self.session;
         let server = self.upstream.as_ref().map(|upstream| &upstream.stream);
@@ -144,26 +144,38 @@ impl<'a> Pump<'a> {
             session.wrote_to_server(written.unwrap_or(usize::MAX));
             return Ok(true);
         }
-        if session.wants_client_bytes() {
-            let take = |bytes: &[u8]| match bytes {
-                [] => session.client_closed(),
-                _ => session.client_sent(bytes),
-            };
-            if client.poll_lend(cx, take)?.is_ready() {
-                return Ok(true);
-            }
+        if !self.read_client(cx, client)? {
+            return Ok(self.read_server(cx));
         }
-        let Some(server) = server.filter(|_| session.wants_server_bytes()) else {
+        // The server's close may have come too, perhaps behind a notice. A request that was sent
+        // before the session knew of it would be in doubt for no reason.
+        while self.read_server(cx) {}
+        Ok(true)
+    }
+
+    fn read_client(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
+        if !self.session.wants_client_bytes() {
             return Ok(false);
-        };
-        let read = server.poll_lend(cx, |bytes| match bytes {
+        }
+        let read = client.poll_lend(cx, |bytes| match bytes {
+            [] => self.session.client_closed(),
+            _ => self.session.client_sent(bytes),
+        });
+        Ok(read?.is_ready())
+    }
+
+    fn read_server(&mut self, cx: &mut Context<'_>) -> bool {
+        let session = &mut self.session;
+        let is_wanted = session.has_server() && !session.is_over() && session.wants_server_bytes();
+        let Some(upstream) = self.upstream.as_ref().filter(|_| is_wanted) else { return false };
+        let read = upstream.stream.poll_lend(cx, |bytes| match bytes {
             [] => session.server_closed(),
             _ => session.server_sent(bytes),
         });
         if let Poll::Ready(Err(_)) = read {
             session.server_closed();
         }
-        Ok(read.is_ready())
+        read.is_ready()
     }
 
     async fn cancel(&mut self, _acknowledged_on_drop: Cancel) {

@@ -1,5 +1,6 @@
 //! The proxy between real clients and real PostgreSQL, judged by the rows.
 
+mod busy_thread;
 mod client;
 mod clusters;
 mod differential;

@@ -187,8 +187,9 @@ async fn what_cannot_be_restored_pins() {
     ] {
         let mut client = after(&rig, requests).await;
         rig.cut().await;
-        if client.ask("Q SELECT 1").await != "E 08006 FATAL | closed" {
-            unpinned.push(requests.chars().take(80).collect::<String>());
+        let replies = client.ask("Q SELECT 1").await;
+        if replies != "E 08006 FATAL | closed" {
+            unpinned.push(format!("{requests:.80}: {replies}"));
         }
     }
     assert_eq!(unpinned, [""; 0]);
