@@ -57,7 +57,7 @@ impl Session<'_> {
         let Some(end) = self.work.end.as_mut().filter(|end| end.stage == Stage::Due) else {
             return;
         };
-        if self.link.standing != Standing::InStep {
+        if self.is_over || self.link.standing != Standing::InStep {
             return;
         }
         self.transaction.probed = None;

@@ -59,7 +59,10 @@ fn play_with(options: Options, script: &str) {
                 need = waiting;
             }
             ("cut", None | Some(Need::Turn { .. })) => session.server_closed(),
-            ("gone", None) => session.client_closed(),
+            ("gone", waiting) => {
+                session.client_closed();
+                need = waiting;
+            }
             ("cancel", waiting) => {
                 assert_eq!(session.cancel(), rest == "passed on");
                 need = waiting.filter(|need| matches!(need, Need::Settle { .. }));
@@ -152,6 +155,21 @@ fn a_commit_that_did_not_happen_is_replayed() {
         >> P COMMIT | B | D | own MARK | E | S
         << 1 | 2 | n | OWN | C COMMIT | Z I
         < 1 | 2 | n | C COMMIT | Z I"
+    ));
+}
+
+#[test]
+fn a_witness_that_comes_after_the_client_has_gone_commits_no_replay() {
+    play(&format!(
+        "{OPEN}
+        cut
+        > Q COMMIT
+        connect {REPLAY}
+        << D 1 | C UPDATE 1 | Z T
+        gone
+        mark
+        >>
+        over"
     ));
 }
 

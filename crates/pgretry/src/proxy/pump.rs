@@ -22,6 +22,9 @@ use super::upstream::Upstream;
 use crate::error::Fault;
 use crate::plumbing::lock;
 
+/// Enough to find a close behind a reply, while a long result still lets the writes have their turn.
+const SERVER_READS_IN_A_ROW: usize = 4;
+
 /// The answer to a need.
 enum Met {
     Routines,
@@ -91,6 +94,8 @@ impl<'a> Pump<'a> {
         client: &Stream,
         waits: &mut Waits<'a>,
     ) -> Poll<io::Result<Halt>> {
+        self.read(cx, client)?;
+        self.hear(cx, &mut waits.meeting);
         loop {
             // The session waits for one need at a time, so a new one replaces the last.
             while let Some(need) = self.session.advance() {
@@ -108,8 +113,11 @@ impl<'a> Pump<'a> {
             if session.is_over() || (waits.is_stopping && session.is_idle()) {
                 return Poll::Ready(Ok(Halt::Over));
             }
+            let has_written = self.write(cx, client)?;
+            let has_read = self.read(cx, client)?;
             let has_moved = self.hear(cx, &mut waits.meeting)
-                || self.move_bytes(cx, client)?
+                || has_written
+                || has_read
                 || self
                     .session
                     .deadline()
@@ -130,27 +138,29 @@ impl<'a> Pump<'a> {
         true
     }
 
-    /// Makes the first write that can be made, or else reads. Returns whether anything moved.
-    fn move_bytes(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
-        let session = &mut self.session;
-        let server = self.upstream.as_ref().map(|upstream| &upstream.stream);
-        if let Poll::Ready(written) = client.poll_write(cx, session.for_client())? {
+    /// Returns whether either side took anything.
+    fn write(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
+        let (session, mut has_written) = (&mut self.session, false);
+        while let Poll::Ready(written) = client.poll_write(cx, session.for_client())? {
             session.wrote_to_client(written);
-            return Ok(true);
+            has_written = true;
         }
-        if let Some(Poll::Ready(written)) = server.map(|to| to.poll_write(cx, session.for_server()))
+        while let Some(Upstream { stream, .. }) = &self.upstream
+            && let Poll::Ready(written) = stream.poll_write(cx, session.for_server())
         {
             // What the server said before it closed is still to be read.
             session.wrote_to_server(written.unwrap_or(usize::MAX));
-            return Ok(true);
+            has_written = true;
         }
-        if !self.read_client(cx, client)? {
-            return Ok(self.read_server(cx));
-        }
-        // The server's close may have come too, perhaps behind a notice. A request that was sent
-        // before the session knew of it would be in doubt for no reason.
-        while self.read_server(cx) {}
-        Ok(true)
+        Ok(has_written)
+    }
+
+    /// The session hears both sides before it acts. Otherwise, after a busy spell, it could send a
+    /// request into a connection that has closed, or give up on a reply that has come.
+    fn read(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
+        let from_client = self.read_client(cx, client)?;
+        let from_server = (0..SERVER_READS_IN_A_ROW).take_while(|_| self.read_server(cx)).count();
+        Ok(from_client || from_server > 0)
     }
 
     fn read_client(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
