@@ -57,7 +57,8 @@ impl Session<'_> {
         let Some(end) = self.work.end.as_mut().filter(|end| end.stage == Stage::Due) else {
             return;
         };
-        if self.is_over || self.link.standing != Standing::InStep {
+        // If this commit has yet to ask, the plan was made for an earlier one.
+        if self.need.is_some() || self.is_over || self.link.standing != Standing::InStep {
             return;
         }
         self.transaction.probed = None;

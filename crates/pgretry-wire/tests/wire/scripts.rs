@@ -174,6 +174,22 @@ fn a_witness_that_comes_after_the_client_has_gone_commits_no_replay() {
 }
 
 #[test]
+fn a_commit_takes_no_witness_that_was_chosen_before_it_asked() {
+    let rig = Rig::new();
+    let mut session = rig.session(Options::default());
+    session.client_sent(&requests("Q DELETE FROM t"));
+    assert_eq!(session.advance(), None);
+    session.wrote_to_server(usize::MAX);
+    session.server_sent(&replies("C BEGIN | Z T | C DELETE 1 | Z T"));
+
+    session.witness(CommitPlan::Marker(vec!["EARLIER".into()]));
+    assert!(matches!(session.advance(), Some(Need::Witness(_))));
+    session.witness(CommitPlan::Marker(vec!["MARK".into()]));
+
+    assert_eq!(session.for_server(), requests("Q MARK; COMMIT"));
+}
+
+#[test]
 fn a_commit_that_cannot_be_settled_is_an_error_and_the_session_goes_on() {
     for witness in ["mark\ncut\nsettle unknown", "unwitnessed\ncut"] {
         play(&format!(

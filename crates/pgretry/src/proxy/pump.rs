@@ -95,7 +95,6 @@ impl<'a> Pump<'a> {
         waits: &mut Waits<'a>,
     ) -> Poll<io::Result<Halt>> {
         self.read(cx, client)?;
-        self.hear(cx, &mut waits.meeting);
         loop {
             // The session waits for one need at a time, so a new one replaces the last.
             while let Some(need) = self.session.advance() {
@@ -113,10 +112,13 @@ impl<'a> Pump<'a> {
             if session.is_over() || (waits.is_stopping && session.is_idle()) {
                 return Poll::Ready(Ok(Halt::Over));
             }
+            // Not between a read and `advance`, since the read may have outdated the need.
+            if self.hear(cx, &mut waits.meeting) {
+                continue;
+            }
             let has_written = self.write(cx, client)?;
             let has_read = self.read(cx, client)?;
-            let has_moved = self.hear(cx, &mut waits.meeting)
-                || has_written
+            let has_moved = has_written
                 || has_read
                 || self
                     .session
