@@ -112,14 +112,10 @@ impl<'a> Pump<'a> {
             if session.is_over() || (waits.is_stopping && session.is_idle()) {
                 return Poll::Ready(Ok(Halt::Over));
             }
-            // Not between a read and `advance`, since the read may have outdated the need.
-            if self.hear(cx, &mut waits.meeting) {
-                continue;
-            }
-            let has_written = self.write(cx, client)?;
-            let has_read = self.read(cx, client)?;
-            let has_moved = has_written
-                || has_read
+            // An answer is never heard between a read and `advance`: the read may have outdated it.
+            let has_moved = self.hear(cx, &mut waits.meeting)
+                || self.write(cx, client)?
+                || self.read(cx, client)?
                 || self
                     .session
                     .deadline()
