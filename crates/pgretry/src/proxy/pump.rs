@@ -136,21 +136,21 @@ impl<'a> Pump<'a> {
         true
     }
 
-    /// Returns whether either side took anything.
+    /// Makes the first write that can be made, and returns whether there was one.
     fn write(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
-        let (session, mut has_written) = (&mut self.session, false);
-        while let Poll::Ready(written) = client.poll_write(cx, session.for_client())? {
+        let session = &mut self.session;
+        let server = self.upstream.as_ref().map(|upstream| &upstream.stream);
+        if let Poll::Ready(written) = client.poll_write(cx, session.for_client())? {
             session.wrote_to_client(written);
-            has_written = true;
+            return Ok(true);
         }
-        while let Some(Upstream { stream, .. }) = &self.upstream
-            && let Poll::Ready(written) = stream.poll_write(cx, session.for_server())
+        if let Some(Poll::Ready(written)) = server.map(|to| to.poll_write(cx, session.for_server()))
         {
             // What the server said before it closed is still to be read.
             session.wrote_to_server(written.unwrap_or(usize::MAX));
-            has_written = true;
+            return Ok(true);
         }
-        Ok(has_written)
+        Ok(false)
     }
 
     /// The session hears both sides before it acts. Otherwise, after a busy spell, it could send a
@@ -174,8 +174,9 @@ impl<'a> Pump<'a> {
 
     fn read_server(&mut self, cx: &mut Context<'_>) -> bool {
         let session = &mut self.session;
-        let is_wanted = session.has_server() && !session.is_over() && session.wants_server_bytes();
-        let Some(upstream) = self.upstream.as_ref().filter(|_| is_wanted) else { return false };
+        let Some(upstream) = self.upstream.as_ref().filter(|_| session.wants_server_bytes()) else {
+            return false;
+        };
         let read = upstream.stream.poll_lend(cx, |bytes| match bytes {
             [] => session.server_closed(),
             _ => session.server_sent(bytes),
