@@ -22,6 +22,10 @@ pub(crate) struct DatabaseArgs {
     #[arg(long, value_name = "NAME", default_value = "pgretry")]
     pub(crate) schema: String,
 
+    /// Use pgretry's tables although this role controls them, and so could run code as the login
+    #[arg(long = "trust-role", value_name = "ROLE")]
+    pub(crate) trusted_roles: Vec<String>,
+
     /// What the server is, if a proxy hides it
     #[arg(long, value_parser = input::engine())]
     pub(crate) engine: Option<Engine>,
@@ -60,12 +64,10 @@ impl DatabaseArgs {
         if self.quorum_commit {
             builder = builder.quorum_commit();
         }
-        // One command has no use for a saved round trip, so its key stays out of the server's log.
-        Ok(builder
-            .bind_keys()
-            .schema(&self.schema)
-            .policy(self.policy.load()?)
-            .on_event(note_retry))
+        for role in &self.trusted_roles {
+            builder = builder.trust_role(role);
+        }
+        Ok(builder.schema(&self.schema).policy(self.policy.load()?).on_event(note_retry))
     }
 }
 

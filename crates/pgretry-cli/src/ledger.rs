@@ -1,11 +1,14 @@
 //! `pgretry ledger`
 
+use std::convert::identity;
+
 use deadpool_postgres::Pool;
-use pgretry::{Db, Engine, Failure, FailureKind, NodeReport};
+use pgretry::{Builder, Db, Engine, Failure, FailureKind, NodeReport};
 use serde_json::{Value, json};
 
+use crate::connect::Node;
 use crate::database::DatabaseArgs;
-use crate::doctor::publications;
+use crate::doctor::{dumps, publications};
 use crate::exit::Exit;
 use crate::output::{self, Format};
 use crate::problem::Problem;
@@ -39,13 +42,17 @@ enum Action {
         grantees: Grantees,
     },
 
-    /// Create the tables, unless they are there, and let roles use them
+    /// Create the tables or migrate them, and let roles use them
     #[command(
         after_help = "Example:\n  pgretry ledger install --url postgres://owner@db/shop --grant app"
     )]
     Install {
         #[command(flatten)]
         grantees: Grantees,
+
+        /// Create the tables although a publication will send them to its subscribers
+        #[arg(long)]
+        allow_publication: bool,
 
         #[command(flatten)]
         database: DatabaseArgs,
@@ -84,13 +91,15 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
             let sql = pgretry::install_sql(*engine, schema)? + &grantees.sql(*engine, schema)?;
             Said(Exit::Success, sql.trim_end().to_owned(), json!({ "sql": sql }))
         }
-        Action::Install { grantees, database } => {
+        Action::Install { grantees, allow_publication, database } => {
             // A name that is not allowed is wrong usage.
             grantees.sql(Engine::default(), &database.schema)?;
-            ask(database, async |db| install(db, &database.schema, &grantees.roles).await).await?
+            let configure = if *allow_publication { Builder::allow_publication } else { identity };
+            let action = async |db: &_| install(db, &database.schema, &grantees.roles).await;
+            ask(database, configure, action).await?
         }
-        Action::Status(database) => ask(database, status).await?,
-        Action::Prune(database) => ask(database, prune).await?,
+        Action::Status(database) => ask(database, identity, status).await?,
+        Action::Prune(database) => ask(database, identity, prune).await?,
     };
     match format {
         Format::Text if text.is_empty() => {}
@@ -102,9 +111,11 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
 
 async fn ask(
     database: &DatabaseArgs,
+    configure: fn(Builder<Pool>) -> Builder<Pool>,
     action: impl AsyncFnOnce(&Db<Pool>) -> Result<Said, Failure>,
 ) -> anyhow::Result<Said> {
-    let (db, nodes) = database.db()?;
+    let nodes = database.server.nodes()?;
+    let db = configure(database.builder(nodes.iter().map(Node::pool))?).build()?;
     Ok(action(&db).await.unwrap_or_else(|failure| {
         let problem = connect::problem(&failure, &nodes);
         problem.note();
@@ -129,16 +140,18 @@ async fn install(db: &Db<Pool>, schema: &str, roles: &[String]) -> Result<Said, 
     }
     installed?;
     publications::warn(db.pool(), schema).await;
-    // Only the owner can add them, and earlier releases let any role run this command.
-    let routines_problem = node.and_then(|node| node.routines_problem);
-    if let Some(problem) = &routines_problem {
+    // Only the owner can migrate, and any role may run this command.
+    let (routines_problem, protection_problem) =
+        node.map(|node| (node.routines_problem, node.protection_problem)).unwrap_or_default();
+    for problem in routines_problem.iter().chain(&protection_problem) {
         output::note(format_args!("warning: {problem}"));
     }
+    output::note(format_args!("note: {}", dumps::advice(schema)));
     let text = match roles {
         [] => "The tables are installed.".to_owned(),
         _ => format!("The tables are installed, and usable by {}.", roles.join(", ")),
     };
-    let json = json!({ "installed": true, "granted": roles, "routines_problem": routines_problem });
+    let json = json!({ "installed": true, "granted": roles, "routines_problem": routines_problem, "protection_problem": protection_problem });
     Ok(Said(Exit::Success, text, json))
 }
 
@@ -165,12 +178,19 @@ async fn status(db: &Db<Pool>) -> Result<Said, Failure> {
         ledger_problem,
         keys_problem,
         routines_problem,
+        tables_owner,
+        trust_problem,
+        protection_problem,
         missing_grants,
         backlog,
         ..
     } = main_node(db).await?;
     let usable = ledger_problem.is_none() && keys_problem.is_none() && missing_grants.is_empty();
-    let absent = if missing_grants.is_empty() { "none" } else { "not readable by this role" };
+    let absent = match (&trust_problem, &missing_grants[..]) {
+        (Some(_), _) => "not read",
+        (None, []) => "none",
+        (None, _) => "not readable by this role",
+    };
     let or_absent = |number: Option<u64>| number.map_or(absent.to_owned(), |n| n.to_string());
     let mut text = format!(
         "Version       {}\nLedger        {}\nKeys          {}\nExpired rows  {}",
@@ -179,8 +199,14 @@ async fn status(db: &Db<Pool>) -> Result<Said, Failure> {
         keys_problem.as_deref().unwrap_or("usable"),
         or_absent(backlog),
     );
-    if let Some(problem) = &routines_problem {
-        text = format!("{text}\nRoutines      {problem}");
+    for (label, value) in [
+        ("Owner", &tables_owner),
+        ("Routines", &routines_problem),
+        ("Unprotected", &protection_problem),
+    ] {
+        if let Some(value) = value {
+            text = format!("{text}\n{label:14}{}", output::one_line(value));
+        }
     }
     if !missing_grants.is_empty() {
         text = format!("{text}\n\n{}", mending(&missing_grants));
@@ -191,6 +217,9 @@ async fn status(db: &Db<Pool>) -> Result<Said, Failure> {
         "ledger_problem": ledger_problem,
         "keys_problem": keys_problem,
         "routines_problem": routines_problem,
+        "tables_owner": tables_owner,
+        "trust_problem": trust_problem,
+        "protection_problem": protection_problem,
         "missing_grants": missing_grants,
         "backlog": backlog,
     });

@@ -21,6 +21,7 @@ pub struct Builder<D> {
     policy: Policy,
     choices: Choices,
     schema: Option<String>,
+    trusted_roles: Vec<String>,
     name: &'static str,
     listener: Option<Listener>,
 }
@@ -53,6 +54,7 @@ impl<D: Driver> Builder<D> {
             policy: Policy::default(),
             choices: Choices::default(),
             schema: None,
+            trusted_roles: Vec::new(),
             name: "default",
             listener: None,
         }
@@ -169,13 +171,39 @@ impl<D: Driver> Builder<D> {
         self
     }
 
-    /// Sends the keys, scopes and results of [keyed](Db::keyed) calls only as bind parameters, at
-    /// the cost of more round trips.
+    /// Has no effect: keys, scopes and results always travel as bind parameters.
+    pub fn bind_keys(self) -> Self {
+        self
+    }
+
+    /// Uses pgretry's tables although `role` controls them. Call it once for each role.
     ///
-    /// Without this, on PostgreSQL, they travel in hexadecimal in the text of BEGIN's and COMMIT's
-    /// messages, which `pg_stat_activity`, the server's log and the driver's own log can show.
-    pub fn bind_keys(mut self) -> Self {
-        self.choices.bind_keys = true;
+    /// The owner of the tables can attach code to them, which then runs with the rights of the
+    /// pool's login. So pgretry leaves them alone unless the login depends on that owner anyway, as
+    /// an ordinary login does on a superuser or on the role that runs its migrations.
+    /// [`NodeReport::trust_problem`](crate::NodeReport::trust_problem) says when this is needed.
+    ///
+    /// ```
+    /// # fn f(superusers_pool: sqlx::PgPool) -> Result<(), pgretry::ConfigError> {
+    /// let db = pgretry::Db::builder(superusers_pool).trust_role("migrations").build()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn trust_role(mut self, role: impl Into<String>) -> Self {
+        self.trusted_roles.push(role.into());
+        self
+    }
+
+    /// Lets [`Db::install`] create the tables although a publication will take them in. Its
+    /// subscribers then get every stored result, and stop unless they have the tables too.
+    pub fn allow_publication(mut self) -> Self {
+        self.choices.allow_publication = true;
+        self
+    }
+
+    /// Logs the message of each unfamiliar error as it is, with any values in it. Without this, only
+    /// that of an internal error (XX000) is logged, masked.
+    pub fn log_error_text(mut self) -> Self {
+        self.choices.log_error_text = true;
         self
     }
 
@@ -190,7 +218,7 @@ impl<D: Driver> Builder<D> {
     /// # Errors
     ///
     /// A schema, commit scope, address, setting or role that is not allowed.
-    pub fn build(self) -> Result<Db<D>, ConfigError> {
+    pub fn build(mut self) -> Result<Db<D>, ConfigError> {
         if let Some(scope) = &self.choices.commit_scope {
             check_scope_name(scope).map_err(ConfigError)?;
         }
@@ -199,6 +227,7 @@ impl<D: Driver> Builder<D> {
         }
         self.choices.locals.check().map_err(ConfigError)?;
         let tables = self.schema.as_deref().map_or_else(|| Ok(Tables::default()), Tables::new)?;
+        let tables = tables.trusting(std::mem::take(&mut self.trusted_roles))?;
         Ok(self.build_with(tables))
     }
 
@@ -208,7 +237,7 @@ impl<D: Driver> Builder<D> {
                 self.choices.addresses.entry(node).or_insert(address);
             }
         }
-        let telemetry = Telemetry::new(self.name, self.listener);
+        let telemetry = Telemetry::new(self.name, self.listener, self.choices.log_error_text);
         let cluster = Cluster::new(self.pools.len(), self.policy, self.choices, telemetry);
         let settler = Arc::new(SettlerOwner(cluster.settler.clone()));
         let sources = self.pools.iter().map(|pool| Box::new(pool.clone()) as _).collect();

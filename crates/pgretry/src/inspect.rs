@@ -7,16 +7,16 @@ use pgretry_core::{Engine, Outcome};
 
 use crate::cluster::{AdminConn, Route};
 use crate::database::{
-    Chosen, Database, DatabaseInfo, check_quorum, choose_witness, count_expired, default_scope,
-    missing_grants,
+    Chosen, Database, DatabaseInfo, VERSION, check_quorum, choose_witness, count_expired,
+    default_scope, missing_grants,
 };
 use crate::error::{Details, Failure, Fault};
 use crate::settings::Witness;
 use crate::witness::camo;
 
 const BACKLOG_COUNTED: u64 = 100_000;
-const ABSENT_ROUTINES: &str = "some of the SQL routines for keys and tickets are not installed; \
-    have the tables' owner run `pgretry ledger install` on the primary, with --grant for each role";
+const ABSENT_ROUTINES: &str = "some of the SQL routines for keys and tickets are not installed, or \
+    are out of date; have the tables' owner run `pgretry ledger install` on the primary, with --grant for each role";
 
 /// What [`Db::inspect`](crate::Db::inspect) found on one node. Each problem is a sentence that
 /// names its remedy.
@@ -38,6 +38,13 @@ pub struct NodeReport {
     /// Set if the tables are there without all of this release's SQL routines. Calls work without
     /// them, but other languages cannot use keys or settle tickets.
     pub routines_problem: Option<String>,
+    /// The role that owns the tables, or else their schema.
+    pub tables_owner: Option<String>,
+    /// Set if a role that this login does not trust could put code behind the tables, which are then
+    /// left alone. See [`Builder::trust_role`](crate::Builder::trust_role).
+    pub trust_problem: Option<String>,
+    /// Set if the tables work, but others than their owner can change or remove live rows.
+    pub protection_problem: Option<String>,
     /// The GRANT statements that this role lacks, for the tables' owner to run. It is empty if
     /// nothing is installed.
     pub missing_grants: Vec<String>,
@@ -82,10 +89,36 @@ async fn report(database: &Database, route: &Arc<Route>) -> Result<NodeReport, F
         ledger_problem: not_quorum.clone().or(installed.ledger.clone().err()),
         keys_problem: not_quorum.or(installed.keys.clone().err()),
         routines_problem: routines_are_absent.then(|| ABSENT_ROUTINES.to_owned()),
+        tables_owner: installed.owner.clone(),
+        trust_problem: installed.distrust.clone(),
+        protection_problem: protection_problem(&info),
         missing_grants,
         backlog,
         commit_scope: default_scope(choices, node).map(str::to_owned),
         partner_ready,
         may_degrade,
     })
+}
+
+fn protection_problem(DatabaseInfo { node, installed, .. }: &DatabaseInfo) -> Option<String> {
+    const RISK: &str =
+        "a granted role can change or delete a live marker or key, and so have work applied twice";
+    const REMEDY: &str = "have the tables' owner run `pgretry ledger install` on the primary";
+    let version = installed.version.filter(|version| installed.complete && *version <= VERSION)?;
+    match node.engine {
+        Engine::Cockroach => {
+            Some(format!("on CockroachDB {RISK}; grant the tables only to roles that you trust"))
+        }
+        Engine::Postgres if version < VERSION => Some(format!(
+            "the tables have format {version}, so {RISK}, and their SQL routines resolve names \
+             through their caller's search_path; {REMEDY}"
+        )),
+        _ if version < VERSION => {
+            Some(format!("the tables have format {version}, so {RISK}; {REMEDY}"))
+        }
+        _ if installed.is_protected => None,
+        _ => Some(format!(
+            "a trigger of the tables is missing or off, or another role may replace it, so {RISK}; {REMEDY}"
+        )),
+    }
 }

@@ -8,6 +8,7 @@ use deadpool_postgres::{Manager, ManagerConfig, Pool, PoolBuilder, Runtime};
 use pgretry::Failure;
 use pgretry_connect::Settings;
 use tokio_postgres::error::DbError;
+use tokio_postgres::{Client, Error};
 
 pub(crate) use node::Node;
 
@@ -52,6 +53,18 @@ pub(crate) fn problem(failure: &Failure, nodes: &[Node]) -> Problem {
     }
     problem.message = sentences.join("; ");
     problem
+}
+
+/// Runs `queries` where no other role's function, operator or type can stand in for a built-in one.
+/// The setting ends with their transaction, so that it does not reach a pooler's next client.
+pub(crate) async fn with_secure_path<T>(
+    client: &Client,
+    queries: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    client.batch_execute("BEGIN; SET LOCAL search_path = pg_catalog, pg_temp").await?;
+    let result = queries.await;
+    let ended = client.batch_execute("ROLLBACK").await;
+    result.and_then(|value| ended.map(|()| value))
 }
 
 impl Node {

@@ -2,10 +2,11 @@
 
 use std::error::Error as _;
 use std::future::poll_fn;
-use std::io;
 
 use futures_util::future::BoxFuture;
-use pgretry_connect::{Encryption, Host, Login, PasswordFile, Settings, SocketOptions, Tls};
+use pgretry_connect::{
+    Encryption, Host, Login, PasswordFile, Settings, SocketOptions, Tls, libpq_fails_too,
+};
 use tokio::task::JoinHandle;
 use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 use tokio_postgres::error::{DbError, SqlState};
@@ -149,10 +150,9 @@ impl deadpool_postgres::Connect for Node {
     }
 }
 
-/// A failed handshake, or a refusal by pg_hba.conf. A wrong password is not sent twice.
+/// A refused certificate, or a refusal by pg_hba.conf. A wrong password is not sent twice.
 fn may_depend_on_tls(error: &Error) -> bool {
-    let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
-    cause.and_then(io::Error::get_ref).is_some_and(|inner| inner.is::<rustls::Error>())
+    error.source().and_then(|cause| cause.downcast_ref()).is_some_and(libpq_fails_too)
         || error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
 }
 

@@ -2,6 +2,7 @@
 
 use pgretry::{Engine, NodeReport, Witness};
 
+use super::dumps;
 use super::finding::{Finding, Level, ok, problem, warning};
 use super::server::Server;
 use crate::problem::Problem;
@@ -29,7 +30,12 @@ pub(super) fn of_node(report: &NodeReport, server: Result<&Server, &Problem>) ->
     findings
         .extend(server.ok().map(|s| ok("role", format!("{} in database {}", s.role, s.database))));
     findings.push(witness(report));
-    findings.extend(tables(report));
+    findings.extend(owner(report));
+    // The owner's finding has the reason why the tables are not used.
+    if report.trust_problem.is_none() {
+        findings.extend(tables(report));
+    }
+    findings.extend(protection(report));
     findings.extend(routines(report));
     findings.extend(grants(report));
     findings.extend(camo(report));
@@ -38,6 +44,9 @@ pub(super) fn of_node(report: &NodeReport, server: Result<&Server, &Problem>) ->
             findings.extend(durability(server));
             findings.extend(replication(server).filter(|_| report.writable));
             findings.extend(timeouts(server));
+            if report.tables_owner.is_some() {
+                findings.push(dumps::finding(&server.schema, &server.shut_out_of_dumps));
+            }
             findings.extend(server.publications.iter().flat_map(|p| p.findings(&server.schema)));
         }
         Err(why) => findings.push(warning(
@@ -52,6 +61,7 @@ pub(super) fn of_node(report: &NodeReport, server: Result<&Server, &Problem>) ->
 fn witness(report: &NodeReport) -> Finding {
     const TOPIC: &str = "witness";
     let remedy = match report.missing_grants[..] {
+        _ if report.trust_problem.is_some() => "see the finding about the owner",
         [] => "run `pgretry ledger install` as the owner, with --grant and this role's name",
         _ => "see the finding about grants",
     };
@@ -97,6 +107,21 @@ fn tables(report: &NodeReport) -> [Finding; 2] {
         None => ok("keys", "usable by this role"),
     };
     [ledger, keys]
+}
+
+fn owner(report: &NodeReport) -> Option<Finding> {
+    const TOPIC: &str = "owner";
+    let owner = report.tables_owner.as_ref()?;
+    let Some(sentence) = &report.trust_problem else {
+        return Some(ok(TOPIC, format!("{owner}, whom this login trusts")));
+    };
+    let sentence = format!("{owner}; this login uses neither the ledger nor keys: {sentence}");
+    let (message, remedy) = sentence.rsplit_once("; ")?;
+    Some(warning(TOPIC, message, remedy))
+}
+
+fn protection(report: &NodeReport) -> Option<Finding> {
+    Some(from_library(Level::Warning, "protection", report.protection_problem.as_ref()?))
 }
 
 fn routines(report: &NodeReport) -> Option<Finding> {

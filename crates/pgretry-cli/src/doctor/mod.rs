@@ -1,5 +1,6 @@
 //! `pgretry doctor`
 
+pub(crate) mod dumps;
 mod finding;
 mod findings;
 mod proxy;
@@ -101,6 +102,8 @@ impl Examined {
             "role": server.map(|server| &server.role),
             "witness": report.and_then(|report| Some(report.witness.as_ref().ok()?.as_str())),
             "tables_version": report.and_then(|report| report.tables_version),
+            "tables_owner": report.and_then(|report| report.tables_owner.as_ref()),
+            "trusts_owner": report.and_then(|report| report.tables_owner.as_ref().map(|_| report.trust_problem.is_none())),
             "missing_grants": report.map(|report| &report.missing_grants),
             "backlog": report.and_then(|report| report.backlog),
             "pinning_routines": self.survey.as_ref().map(|survey| &survey.pinning),

@@ -27,10 +27,14 @@ pub(super) fn findings(report: &NodeReport, survey: &anyhow::Result<Survey>) -> 
         }
     };
     let mut findings = vec![commits(report), ok(TOPIC, limits(report.engine))];
-    if survey.needs_trust {
+    if survey.needs_own_user {
+        let refused =
+            if survey.needs_trust { "its clients" } else { "clients of other system users" };
         findings.push(warning(
             TOPIC,
-            "the server asks this role for no password, so the proxy would refuse its clients",
+            format!(
+                "the server asks this role for no password, so the proxy would refuse {refused}"
+            ),
             "have the server ask for one, or start the proxy with --users or --trust-clients",
         ));
     }

@@ -5,6 +5,7 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Error};
 
 use super::finding::{Finding, problem, warning};
+use crate::connect::with_secure_path;
 use crate::output;
 
 const TOPIC: &str = "publication";
@@ -28,7 +29,8 @@ enum Reach {
     Named(Vec<String>),
 }
 
-/// Also those that will take the tables in once they are installed.
+/// Also those that will take the tables in once they are installed. The caller has set a secure
+/// `search_path`.
 pub(super) async fn read(client: &Client, schema: &str) -> Result<Vec<Publication>, Error> {
     let knows_schemas = client.query_typed_one(KNOWS_SCHEMAS, &[]).await?.try_get(0)?;
     let has_schema = if knows_schemas { HAS_SCHEMA } else { "false" };
@@ -58,10 +60,10 @@ pub(super) async fn read(client: &Client, schema: &str) -> Result<Vec<Publicatio
     Ok(found)
 }
 
-/// For `ledger install`, which may just have stopped a subscriber. It says nothing if it cannot ask.
+/// For `ledger install`, which creates them only if told to, but may find them there. It says nothing if it cannot ask.
 pub(crate) async fn warn(pool: &Pool, schema: &str) {
     let Ok(client) = pool.get().await else { return };
-    let publications = read(&client, schema).await.unwrap_or_default();
+    let publications = with_secure_path(&client, read(&client, schema)).await.unwrap_or_default();
     for Finding { message, remedy, .. } in publications.iter().flat_map(|p| p.findings(schema)) {
         output::note(format_args!("warning: {message}"));
         output::note(format_args!("Remedy: {}", remedy.unwrap_or_default()));

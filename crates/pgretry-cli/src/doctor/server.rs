@@ -6,8 +6,9 @@ use std::time::Duration;
 use pgretry::Engine;
 use tokio_postgres::{Client, Error};
 
+use super::dumps;
 use super::publications::{self, Publication};
-use crate::connect::Node;
+use crate::connect::{Node, with_secure_path};
 use crate::problem::Problem;
 
 /// For the TCP settings, `setting` would describe this connection's socket.
@@ -32,6 +33,7 @@ pub(super) struct Server {
     /// Of pgretry's tables.
     pub(super) schema: String,
     pub(super) publications: Vec<Publication>,
+    pub(super) shut_out_of_dumps: Vec<String>,
 }
 
 impl Server {
@@ -41,7 +43,10 @@ impl Server {
         schema: &str,
         limit: Duration,
     ) -> Result<Self, Problem> {
-        let read = async { Self::ask(&node.open().await?.0, engine, schema).await };
+        let read = async {
+            let (client, _) = node.open().await?;
+            with_secure_path(&client, Self::ask(&client, engine, schema)).await
+        };
         match tokio::time::timeout(limit, read).await {
             Ok(read) => read.map_err(|error| Problem::of("rejected", &error)),
             Err(elapsed) => Err(Problem::of("deadline_exceeded", &elapsed)),
@@ -68,6 +73,8 @@ impl Server {
                 Engine::Cockroach => Vec::new(),
                 _ => publications::read(client, schema).await?,
             },
+            // Last, since a server that hides its roles aborts the transaction here.
+            shut_out_of_dumps: dumps::shut_out_roles(client, schema).await.unwrap_or_default(),
         })
     }
 

@@ -38,9 +38,11 @@ impl Bank {
         let Self { schema, accounts, .. } = self;
         for sql in [
             format!("CREATE SCHEMA {schema}"),
-            format!("CREATE TABLE {schema}.account (id int4 PRIMARY KEY, balance int8 NOT NULL)"),
-            format!("CREATE TABLE {schema}.payment (id int8 NOT NULL, account int4 NOT NULL)"),
-            format!("INSERT INTO {schema}.account SELECT generate_series(1, {accounts}), 0"),
+            format!("CREATE TABLE {schema}.account (id int PRIMARY KEY, balance bigint NOT NULL)"),
+            format!("CREATE TABLE {schema}.payment (id bigint NOT NULL, account int NOT NULL)"),
+            format!(
+                "INSERT INTO {schema}.account SELECT pg_catalog.generate_series(1, {accounts}), 0"
+            ),
         ] {
             client.batch_execute(&sql).await.context("cannot create the drill's tables")?;
         }
@@ -56,8 +58,11 @@ impl Bank {
         // Without the fork, neighbouring payments would almost never share an account.
         let mut rng = Rng::with_seed(self.seed.rotate_left(32) ^ u64::from(payment)).fork();
         let (id, account) = (i64::from(payment), rng.i32(1..=self.accounts));
-        let debit =
-            format!("UPDATE {}.account SET balance = balance - 1 WHERE id = $1", self.schema);
+        let debit = format!(
+            "UPDATE {}.account SET balance = balance OPERATOR(pg_catalog.-) 1 \
+             WHERE id OPERATOR(pg_catalog.=) $1",
+            self.schema
+        );
         tx.query_typed(&debit, &[(&account, Type::INT4)]).await?;
         let record = format!("INSERT INTO {}.payment VALUES ($1, $2)", self.schema);
         tx.query_typed(&record, &[(&id, Type::INT8), (&account, Type::INT4)]).await?;

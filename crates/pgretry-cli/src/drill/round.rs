@@ -38,7 +38,7 @@ pub(super) async fn play(
     let server_version = stage
         .directly(async |client| {
             bank.create(client).await?;
-            let sql = "SELECT current_setting('server_version')";
+            let sql = "SELECT pg_catalog.current_setting('server_version')";
             Ok(client.query_typed_one(sql, &[]).await?.try_get(0)?)
         })
         .await?;

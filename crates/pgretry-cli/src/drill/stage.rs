@@ -3,14 +3,14 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail, ensure};
 use pgretry_lab::{Cluster, PgBouncer, Relay, Replication};
 use tokio_postgres::config::TargetSessionAttrs;
 use tokio_postgres::{Client, Config};
 
 use super::args::Args;
 use super::bank::Bank;
-use crate::connect::Node;
+use crate::connect::{Node, with_secure_path};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -42,6 +42,7 @@ impl Stage {
                 node.tcp_address().context("--url needs a TCP host, not a Unix socket")?;
             let relay = Relay::start(&format!("postgres://{address}")).await?;
             let direct = Box::new(open(node).await?);
+            check_server(&direct).await?;
             return Ok(Self::Borrowed { node: Box::new(node.clone()), relay, direct });
         }
         let primary = LabNode::new(Cluster::start().await?, args.pgbouncer).await?;
@@ -111,6 +112,27 @@ impl Stage {
         // The first try can deadlock with a payment that was just cut off.
         if remove().await.is_err() { remove().await } else { Ok(()) }
     }
+}
+
+/// Refuses a server on which the drill would do harm.
+async fn check_server(client: &Client) -> anyhow::Result<()> {
+    const SQL: &str = "SELECT EXISTS (SELECT 1 FROM pg_stat_ssl WHERE pid = pg_backend_pid() AND ssl), \
+        (SELECT min(pubname::text) FROM pg_publication WHERE puballtables)";
+    // Not every engine has these catalogs.
+    let Ok(row) = with_secure_path(client, client.query_typed_one(SQL, &[])).await else {
+        return Ok(());
+    };
+    ensure!(
+        !row.try_get::<_, bool>(0)?,
+        "the server offers TLS, which the drill's relay does not speak; give sslmode=disable to \
+         log in without it"
+    );
+    if let Some(name) = row.try_get::<_, Option<&str>>(1)? {
+        bail!(
+            "publication {name} would stop its subscribers at the drill's tables; use another database"
+        );
+    }
+    Ok(())
 }
 
 async fn open(node: &Node) -> anyhow::Result<Client> {

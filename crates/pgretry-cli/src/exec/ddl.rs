@@ -13,8 +13,8 @@ use crate::connect::Node;
 use crate::database::DatabaseArgs;
 
 /// `Db::inspect` tells the engine too, but waits for every node. PostgreSQL is spared that.
-const ENGINE: &str =
-    "SELECT version(), EXISTS (SELECT 1 FROM pg_catalog.pg_extension WHERE extname = 'bdr')";
+const ENGINE: &str = "SELECT pg_catalog.version(), \
+    EXISTS (SELECT 1 FROM pg_catalog.pg_extension WHERE extname OPERATOR(pg_catalog.=) 'bdr')";
 
 /// For a script that has DDL or TRUNCATE.
 pub(super) struct DdlCheck {

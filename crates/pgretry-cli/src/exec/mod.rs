@@ -1,6 +1,7 @@
 //! `pgretry exec`
 
 mod begin;
+mod bound;
 mod cells;
 mod ddl;
 mod interrupt;
@@ -138,11 +139,11 @@ async fn apply(
 ) -> anyhow::Result<Report> {
     let ended = match key {
         Some(key) => {
-            let keyed = call.keyed(key, async |tx| work.attempt(tx.client()).await).await;
+            let keyed = call.keyed(key, async |tx| work.attempt(tx).await).await;
             keyed.map(|keyed| Report::committed(keyed.value, keyed.replayed))
         }
         None => {
-            let results = call.transaction(async |tx| work.attempt(tx.client()).await).await;
+            let results = call.transaction(async |tx| work.attempt(tx).await).await;
             results.map(|results| Report::committed(results, false))
         }
     };

@@ -1,5 +1,4 @@
-//! Values for `$1`, `$2` and so on. The driver reads rows as text only from a simple query, which
-//! takes no parameters, so each value is sent as a literal that cannot be read as anything else.
+//! Values for `$1`, `$2` and so on.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -13,11 +12,29 @@ use super::statement::Statement;
 use crate::input::MIB;
 
 const MAX_BOUND: usize = 64 * MIB;
+/// The driver's limit on a statement's parameters.
+const MAX_PLACEHOLDERS: usize = i16::MAX as usize;
+/// The commands that take bind parameters. Of CREATE, only `CREATE TABLE .. AS` does.
+const BINDING_COMMANDS: [&str; 12] = [
+    "SELECT", "INSERT", "UPDATE", "DELETE", "MERGE", "WITH", "VALUES", "TABLE", "(", "CALL",
+    "EXPLAIN", "DECLARE",
+];
+
+/// One statement, as it is sent.
+pub(super) struct Bound<'a> {
+    /// With as many lines as the script's.
+    pub(super) sql: Cow<'a, str>,
+    /// One for each placeholder, so that each takes its type from its own place.
+    pub(super) values: Vec<Option<&'a str>>,
+    /// False for a SET, which is sent as a query.
+    pub(super) shows_rows: bool,
+}
 
 /// In the order of their flags.
 pub(super) struct Params {
     values: Vec<Option<String>>,
-    literals: Vec<String>,
+    /// The same as SQL constants, if they are to be sent that way.
+    literals: Option<Vec<String>>,
 }
 
 impl Params {
@@ -25,7 +42,7 @@ impl Params {
     pub(super) fn check(&self, script: &Script) -> anyhow::Result<()> {
         let (mut used, mut size) = (vec![false; self.values.len()], 0);
         for statement in script.statements() {
-            for token in placeholders(&statement) {
+            for (count, token) in placeholders(&statement).enumerate() {
                 let Some(index) = self.index_of(&token) else {
                     let name: String = statement.text_of(&token).chars().take(20).collect();
                     bail!(
@@ -35,7 +52,19 @@ impl Params {
                     );
                 };
                 used[index] = true;
-                size += self.literals[index].len() + "()".len();
+                let sent =
+                    self.literals.as_ref().map(|all| &all[index]).or(self.values[index].as_ref());
+                size += sent.map_or(0, String::len) + "()".len();
+                if self.literals.is_none() {
+                    let line = statement.line;
+                    ensure!(count < MAX_PLACEHOLDERS, "line {line}: more than 32,767 placeholders");
+                    ensure!(
+                        count > 0 || takes_parameters(&statement),
+                        "line {line}: this {} cannot take bind parameters; --inline-params sends \
+                         all values as quoted literals, which the server's log can show",
+                        statement.command()
+                    );
+                }
                 ensure!(size <= MAX_BOUND, "with its parameters, the SQL is larger than 64 MiB");
             }
         }
@@ -47,22 +76,32 @@ impl Params {
         }
     }
 
-    /// The statement's text, with as many lines as before.
-    pub(super) fn bind<'a>(&self, statement: &Statement<'a>) -> Cow<'a, str> {
+    pub(super) fn bind<'a>(&'a self, statement: &Statement<'a>) -> Bound<'a> {
+        let mut bound = Bound { sql: statement.sql.into(), values: Vec::new(), shows_rows: true };
         if self.values.is_empty() {
-            return statement.sql.into();
+            return bound;
         }
         // SET takes a constant, and no expression.
         let (open, close) = if statement.lexed.first.is("SET") { (" ", " ") } else { ("(", ")") };
         let (mut sql, mut copied) = (String::new(), 0);
         for token in placeholders(statement) {
-            if let Some(index) = self.index_of(&token) {
-                let start = statement.offset_of(&token);
-                sql.extend([&statement.sql[copied..start], open, &self.literals[index], close]);
-                copied = start + token.text.len();
+            let Some(index) = self.index_of(&token) else { continue };
+            let start = statement.offset_of(&token);
+            sql += &statement.sql[copied..start];
+            copied = start + token.text.len();
+            if let Some(literals) = &self.literals {
+                sql.extend([open, &literals[index], close]);
+            } else {
+                bound.values.push(self.values[index].as_deref());
+                sql += &format!("${}", bound.values.len());
             }
         }
-        (sql + &statement.sql[copied..]).into()
+        bound.sql = (sql + &statement.sql[copied..]).into();
+        if let Some(query) = as_set_config(statement).filter(|_| !bound.values.is_empty()) {
+            bound.sql = query.into();
+            bound.shows_rows = false;
+        }
+        bound
     }
 
     /// What follows the SQL in a key's fingerprint. Without values it is empty, so that keys from
@@ -81,6 +120,47 @@ impl Params {
     }
 }
 
+fn takes_parameters(statement: &Statement<'_>) -> bool {
+    let lexed = &statement.lexed;
+    let creates_table_as = || {
+        let mut before_list = lexed.tokens().take_while(|token| !token.is("("));
+        lexed.first.is("CREATE")
+            && lexed.tokens().take(4).any(|token| token.is("TABLE"))
+            && before_list.any(|token| token.is("AS"))
+    };
+    lexed.first.is_any(&BINDING_COMMANDS)
+        || creates_table_as()
+        || as_set_config(statement).is_some()
+}
+
+/// `SET [LOCAL] name = $1` or `SET [LOCAL] ROLE $1`, as a query. SET takes no parameter.
+fn as_set_config(statement: &Statement<'_>) -> Option<String> {
+    const MAX_TOKENS: usize = 16;
+    let mut tokens = statement.lexed.tokens().peekable();
+    tokens.next_if(|token| token.is("SET"))?;
+    let is_local =
+        tokens.next_if(|token| token.is_any(&["LOCAL", "SESSION"])).is_some_and(|t| t.is("LOCAL"));
+    let rest: Vec<_> = tokens.take(MAX_TOKENS).collect();
+    let name = match &rest[..] {
+        [.., value]
+            if value.kind != Kind::Parameter || value.start != statement.lexed.last.start =>
+        {
+            return None;
+        }
+        [role, _] if role.is("ROLE") => "role".to_owned(),
+        [time, zone, _] if time.is("TIME") && zone.is("ZONE") => "timezone".to_owned(),
+        [name @ .., sign, _] if sign.is_any(&["=", "TO"]) => {
+            name.iter().map(|part| statement.text_of(part).trim_matches('"')).collect()
+        }
+        _ => return None,
+    };
+    // SET takes the value for one name, where `set_config` would read a list.
+    let is_list =
+        ["search_path", "temp_tablespaces"].iter().any(|list| name.eq_ignore_ascii_case(list));
+    let value = if is_list { "pg_catalog.quote_ident($1)" } else { "$1" };
+    Some(format!("SELECT pg_catalog.set_config({}, {value}, {is_local})", literal(Some(&name))))
+}
+
 /// Those in a routine's definition, in PREPARE and in a generic plan are the statement's own.
 fn placeholders<'a>(statement: &Statement<'a>) -> impl Iterator<Item = Token<'a>> + use<'a> {
     let lexed = &statement.lexed;
@@ -97,7 +177,7 @@ fn placeholders<'a>(statement: &Statement<'a>) -> impl Iterator<Item = Token<'a>
     lexed.tokens().take_while(move |_| has_ours).filter(|token| token.kind == Kind::Parameter)
 }
 
-/// Like a parameter, it takes its type from its place. Every sign is escaped, so the value stays
+/// Like a parameter, a literal takes its type from its place. Every sign is escaped, so the value stays
 /// text even where the server, under a setting that we do not know, finds other quotes than we did.
 fn literal(value: Option<&str>) -> String {
     let Some(text) = value else { return "NULL".to_owned() };
@@ -120,7 +200,11 @@ impl clap::Args for Params {
              SQL, and takes its type from its place",
         );
         let null = flag("param-null").num_args(0).default_missing_value("");
-        command.arg(param).arg(null.help("As --param, with NULL for the value"))
+        let inline = flag("inline-params").action(ArgAction::SetTrue).help(
+            "Send the values as quoted literals, for DDL and other statements that take no bind \
+             parameters. The server's log can then show them",
+        );
+        command.arg(param).arg(null.help("As --param, with NULL for the value")).arg(inline)
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -137,7 +221,9 @@ impl clap::FromArgMatches for Params {
         placed.sort();
         let values: Vec<_> = placed.into_iter().map(|(_, value)| value).collect();
         Ok(Self {
-            literals: values.iter().map(|value| literal(value.as_deref())).collect(),
+            literals: matches
+                .get_flag("inline-params")
+                .then(|| values.iter().map(|value| literal(value.as_deref())).collect()),
             values,
         })
     }

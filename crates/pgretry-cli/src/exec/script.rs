@@ -15,6 +15,8 @@ pub(super) struct Script {
     has_begin: bool,
     /// From the outer BEGIN.
     pub(super) modes: Modes,
+    /// It is from a file whose lines all end in CRLF.
+    pub(super) is_crlf: bool,
 }
 
 pub(super) fn parse(text: String) -> anyhow::Result<Script> {
@@ -28,7 +30,7 @@ pub(super) fn parse(text: String) -> anyhow::Result<Script> {
         bail!("line {line}: BEGIN has no COMMIT; is the SQL cut short?");
     }
     ensure!(length > 0, "there is no statement to run");
-    Ok(Script { text, length, has_begin: begin.is_some(), modes })
+    Ok(Script { text, length, has_begin: begin.is_some(), modes, is_crlf: false })
 }
 
 impl Script {
@@ -51,7 +53,7 @@ impl Script {
             }
             canonical.push(';');
         }
-        canonical
+        if self.is_crlf { canonical.replace("\r\n", "\n") } else { canonical }
     }
 }
 

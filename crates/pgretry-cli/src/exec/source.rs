@@ -40,8 +40,11 @@ impl Source {
     }
 }
 
-/// If every line ends in CRLF, that is how the file was saved. If only some do, it is data.
+/// If every line ends in CRLF, that is how the file was saved, and its key is that of the same file
+/// with LF. The server gets the text as it is, as it does from psql.
 fn parse_saved(text: String) -> anyhow::Result<Script> {
     let is_crlf = text.matches('\n').count() == text.matches("\r\n").count();
-    script::parse(if is_crlf { text.replace("\r\n", "\n") } else { text })
+    let mut script = script::parse(text)?;
+    script.is_crlf = is_crlf;
+    Ok(script)
 }

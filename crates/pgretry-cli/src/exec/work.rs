@@ -8,11 +8,12 @@ use futures_util::TryStreamExt;
 use pgretry_connect::SessionDefault;
 use postgres_protocol::escape::escape_literal;
 use tokio_postgres::error::ErrorPosition;
-use tokio_postgres::{CancelToken, Client, Error, SimpleQueryMessage};
+use tokio_postgres::{CancelToken, Client, Error, SimpleQueryMessage, Transaction};
 
+use super::bound::{self, Started};
 use super::cells::Cells;
 use super::ddl::DdlCheck;
-use super::params::Params;
+use super::params::{Bound, Params};
 use super::rows::{Reply, Results};
 use super::script::Script;
 
@@ -61,21 +62,21 @@ impl<'a> Work<'a> {
         self.progress.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) async fn attempt(&self, client: &Client) -> Result<Results, Failed> {
-        *self.progress() = Progress { running: Some(client.cancel_token()), finished: None };
-        let results = self.run_all(client).await;
+    pub(super) async fn attempt(&self, tx: &Transaction<'_>) -> Result<Results, Failed> {
+        *self.progress() = Progress { running: Some(tx.cancel_token()), finished: None };
+        let results = self.run_all(tx).await;
         *self.progress() = Progress { running: None, finished: results.as_ref().ok().cloned() };
         results
     }
 
-    async fn run_all(&self, client: &Client) -> Result<Results, Failed> {
-        self.prepare(client).await?;
+    async fn run_all(&self, tx: &Transaction<'_>) -> Result<Results, Failed> {
+        self.prepare(tx.client()).await?;
         let mut results = Results::with_room(self.room);
         for statement in self.script.statements() {
-            let sql = self.params.bind(&statement);
-            let ran = run(client, &sql, statement.command(), &mut results).await;
+            let bound = self.params.bind(&statement);
+            let ran = run(tx, &bound, statement.command(), &mut results).await;
             ran.map_err(|error| {
-                Failed::Statement(statement.line + lines_before(&error, &sql), error)
+                Failed::Statement(statement.line + lines_before(&error, &bound.sql), error)
             })?;
         }
         Ok(results)
@@ -102,18 +103,40 @@ impl<'a> Work<'a> {
 }
 
 async fn run(
-    client: &Client,
-    sql: &str,
+    tx: &Transaction<'_>,
+    bound: &Bound<'_>,
     command: String,
     results: &mut Results,
 ) -> Result<(), Error> {
-    // Only a simple query returns every type as text, but it would also run a second command that
-    // the lexer, not knowing the session's settings, took for part of a string. The server refuses to prepare two.
-    if sql.contains(';') {
-        client.prepare(sql).await?;
-    }
     let mut reply = Reply { command, ..Reply::default() };
     let is_kept = results.admits(&reply);
+    if bound.values.is_empty() {
+        // Only a simple query returns every type as text, but it would also run a second command
+        // that the lexer, not knowing the session's settings, took for part of a string. The server
+        // refuses to prepare two.
+        if bound.sql.contains(';') {
+            tx.prepare(&bound.sql).await?;
+        }
+        read_rows(tx.client(), &bound.sql, &mut reply, results).await?;
+    } else {
+        match bound::start(tx, bound).await? {
+            Started::Done(count) if bound.shows_rows => reply.count = count,
+            Started::Done(_) => {}
+            Started::Fetch(sql, _portal) => {
+                read_rows(tx.client(), &sql, &mut reply, results).await?
+            }
+        }
+    }
+    results.results.extend(is_kept.then_some(reply));
+    Ok(())
+}
+
+async fn read_rows(
+    client: &Client,
+    sql: &str,
+    reply: &mut Reply,
+    results: &mut Results,
+) -> Result<(), Error> {
     let mut messages = pin!(client.simple_query_raw(sql).await?);
     while let Some(message) = messages.try_next().await? {
         match message {
@@ -135,7 +158,6 @@ async fn run(
             _ => {}
         }
     }
-    results.results.extend(is_kept.then_some(reply));
     Ok(())
 }
 

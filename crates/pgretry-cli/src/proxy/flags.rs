@@ -66,6 +66,8 @@ impl Flags {
             transaction_memory: self.transaction_memory,
             policy: database.policy.load()?,
             schema: database.schema.clone(),
+            trusted_roles: database.trusted_roles.clone(),
+            log_error_text: self.logs.log_error_text,
             witness: self.witness,
             engine: database.engine,
             commit_scope: database.commit_scope.clone(),

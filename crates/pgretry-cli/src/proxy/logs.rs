@@ -21,6 +21,10 @@ pub(crate) struct LogArgs {
     /// Write each line of the log as a JSON object
     #[arg(long)]
     json_logs: bool,
+
+    /// Log the messages of unfamiliar errors as they are, with any values in them
+    #[arg(long)]
+    pub(super) log_error_text: bool,
 }
 
 impl LogArgs {

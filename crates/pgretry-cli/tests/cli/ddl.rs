@@ -46,7 +46,7 @@ async fn an_error_while_asking_for_the_engine_lets_no_ddl_through() {
     let error = Fault::Error(ServerError::new("40001", "Catalog Version Mismatch"));
     let fault = yugabyte
         .relay()
-        .inject_with(Plan::new(Point::statement("SELECT version(), EXISTS"), error).always());
+        .inject_with(Plan::new(Point::statement("pg_catalog.version(), EXISTS"), error).always());
     let folder = tempfile::tempdir().unwrap();
     let hasty = write(&folder, "retry.toml", "transient_attempts = 2");
     run(pay_and(CREATE, &yugabyte.url()).args(["--policy", &hasty])).await.exits(1);

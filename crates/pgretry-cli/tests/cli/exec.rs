@@ -38,7 +38,8 @@ async fn flags_a_file_and_standard_input_give_the_same_sql() {
     run(&mut database.pgretry(&["exec", "-f", &from_windows])).await.exits(0);
     run_with_input(&mut database.pgretry(&["exec"]), sql).await.exits(0);
     run_with_input(&mut database.pgretry(&["exec", "-f", "-"]), sql).await.exits(0);
-    assert_eq!(database.count("payment WHERE note = E'a\\né'").await, 4);
+    assert_eq!(database.count("payment WHERE note = E'a\\né'").await, 3);
+    assert_eq!(database.count("payment WHERE note = E'a\\r\\né'").await, 1);
 
     let dumped = "INSERT INTO payment VALUES (2, 'a\r\nb');\n";
     run_with_input(&mut database.pgretry(&["exec"]), dumped).await.exits(0);

@@ -24,7 +24,7 @@ async fn run_as(role: &str, database: &Database, args: &[&str]) -> Ran {
 
 async fn routines_denied(database: &Database, role: &str, schema: &str) -> Vec<String> {
     let sql = "SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace = $2::text::regnamespace \
-               AND NOT has_function_privilege($1::name, oid, 'EXECUTE') ORDER BY 1";
+               AND prorettype <> 'trigger'::regtype AND NOT has_function_privilege($1::name, oid, 'EXECUTE') ORDER BY 1";
     let rows = database.judge.query(sql, &[&role, &schema]).await.unwrap();
     rows.iter().map(|row| row.get(0)).collect()
 }
@@ -73,7 +73,7 @@ async fn whatever_is_missing_is_named_with_the_sql_that_mends_it() {
     for (revoked, named) in [
         ("SELECT ON payment", "USAGE ON SCHEMA"),
         ("DELETE ON pgretry.idempotency_keys", "DELETE ON \"pgretry\".idempotency_keys"),
-        ("EXECUTE ON ROUTINE pgretry.mark_commit", "EXECUTE ON ROUTINE pgretry.mark_commit("),
+        ("EXECUTE ON ROUTINE pgretry.mark_token", "EXECUTE ON ROUTINE pgretry.mark_token("),
         ("EXECUTE ON ROUTINE pgretry.claim_key", "EXECUTE ON ROUTINE pgretry.claim_key("),
         ("EXECUTE ON ROUTINE pgretry.resolve_ticket", "EXECUTE ON ROUTINE pgretry.resolve_ticket("),
     ] {
@@ -182,7 +182,8 @@ async fn doctor_warns_of_each_publication_that_takes_the_tables_in() {
     let sql = async |sql: &str| database.judge.batch_execute(sql).await.unwrap();
     sql("CREATE PUBLICATION own FOR TABLE payment; CREATE PUBLICATION a FOR ALL TABLES").await;
     assert_eq!(about_publications(&database, 0).await.len(), 1, "before the install");
-    run(&mut database.pgretry(&["ledger", "install"])).await.exits(0).says("FOR ALL TABLES");
+    let mut install = database.pgretry(&["ledger", "install", "--allow-publication"]);
+    run(&mut install).await.exits(0).says("FOR ALL TABLES");
     sql(r#"CREATE PUBLICATION b FOR TABLES IN SCHEMA pgretry;
         CREATE PUBLICATION "c D" FOR TABLE payment, pgretry.idempotency_keys;
         CREATE PUBLICATION others FOR TABLES IN SCHEMA public"#)

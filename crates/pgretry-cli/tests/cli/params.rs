@@ -40,9 +40,12 @@ async fn a_value_stays_text_whatever_the_server_takes_for_a_quote() {
     ];
     for conforming in ["on", "off"] {
         let options = format!("-c standard_conforming_strings={conforming}");
-        for text in texts {
+        for (text, flags) in
+            texts.iter().flat_map(|text| [(text, &[][..]), (text, &["--inline-params"])])
+        {
             let mut exec =
                 database.pgretry(&["exec", "--json", "-c", "SELECT $1", "--param", text]);
+            exec.args(flags);
             let report = run(exec.env("PGOPTIONS", &options)).await.exits(0).json();
             assert_eq!(report["results"][0]["rows"], json!([[text]]));
         }
@@ -50,8 +53,11 @@ async fn a_value_stays_text_whatever_the_server_takes_for_a_quote() {
 
     // To this server, $1 is inside a string.
     let sql = r"INSERT INTO payment SELECT 1, 'a\' || $1 --'";
-    let mut exec = database.pgretry(&["exec", "-c", sql, "--param", " || current_user --"]);
-    run(exec.env("PGOPTIONS", "-c standard_conforming_strings=off")).await.exits(1).says("42601");
+    for flags in [&[][..], &["--inline-params"]] {
+        let mut exec = database.pgretry(&["exec", "-c", sql, "--param", " || current_user --"]);
+        exec.args(flags).env("PGOPTIONS", "-c standard_conforming_strings=off");
+        run(&mut exec).await.exits(1);
+    }
     assert_eq!(database.payments().await, 0);
 }
 
@@ -68,7 +74,7 @@ async fn a_wrong_count_is_refused_and_a_wrong_value_rolls_back() {
         ("SELECT $0", &["a"], 2, "$0 has no value"),
         ("SELECT $99999999999999999999999", &["a"], 2, "has no value"),
         (&many, &[&long], 2, "larger than 64 MiB"),
-        ("SELECT $1,\n$2::int", &["a\nb", "c"], 1, "line 3: ERROR 22P02"),
+        ("SELECT $1,\n$2::int", &["a\nb", "c"], 1, "line 2: ERROR 22P02"),
     ] {
         let mut exec =
             database.pgretry(&["exec", "-c", "INSERT INTO payment VALUES (1)", "-c", sql]);

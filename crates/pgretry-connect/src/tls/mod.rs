@@ -1,20 +1,22 @@
 //! `sslmode` and the settings around it, as libpq reads them.
 
 mod binding;
+mod provider;
 mod revocation;
 mod verifier;
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::version::{TLS12, TLS13};
-use rustls::{ClientConfig, ServerConfig, SupportedProtocolVersion};
+use rustls::{CertificateError, ClientConfig, ServerConfig, SupportedProtocolVersion};
 
 pub use self::binding::end_point_hash;
+use self::provider::provider;
 use self::revocation::RevocationList;
 use self::verifier::Verifier;
 use crate::host::Host;
@@ -61,7 +63,7 @@ pub struct Tls {
     pub config: ClientConfig,
     /// What to try first.
     pub first: Encryption,
-    /// What to try after a failed handshake, or a refusal by pg_hba.conf.
+    /// What to try after a refusal by pg_hba.conf, or a handshake that [`libpq_fails_too`].
     pub second: Option<Encryption>,
     /// Whether the handshake starts at once, without an SSLRequest.
     pub is_direct: bool,
@@ -95,6 +97,25 @@ impl Tls {
     }
 }
 
+/// Whether a handshake failed at a certificate that libpq would refuse as well. After any other
+/// failure libpq may have encrypted, since it has more algorithms, so plain text is no way out.
+pub fn libpq_fails_too(error: &io::Error) -> bool {
+    use CertificateError::{
+        Expired, ExpiredContext, NotValidYet, NotValidYetContext, Revoked, UnknownIssuer,
+    };
+    matches!(
+        error.get_ref().and_then(|inner| inner.downcast_ref()),
+        Some(rustls::Error::InvalidCertificate(
+            UnknownIssuer
+                | Revoked
+                | Expired
+                | ExpiredContext { .. }
+                | NotValidYet
+                | NotValidYetContext { .. }
+        ))
+    )
+}
+
 /// The certificate and key with which a server of pgretry's own accepts TLS.
 #[derive(Clone, Debug)]
 pub struct Identity {
@@ -117,12 +138,6 @@ impl Identity {
         config.alpn_protocols = vec![ALPN.to_vec()];
         Ok(Self { config: config.into(), end_point_hash })
     }
-}
-
-fn provider() -> Arc<CryptoProvider> {
-    // Deprecated for its lack of post-quantum key exchange; the other provider needs a long C build.
-    #[allow(deprecated)]
-    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn config(settings: &Settings, mode: Mode) -> anyhow::Result<ClientConfig> {

@@ -12,6 +12,11 @@ use crate::sql::insert::MOST_COLUMNS;
 /// In a stored expression, `currval` and `lastval` stand as numbers.
 const RECALLS: &str = "(currval|lastval)[[:>:]]|:funcid (1575|2559) ";
 
+// The query runs in the client's session, where a bare operator could be another role's.
+const EQ: &str = "OPERATOR(pg_catalog.=)";
+const NE: &str = "OPERATOR(pg_catalog.<>)";
+const GT: &str = "OPERATOR(pg_catalog.>)";
+
 /// One row for each column, or one alone if there is no such table. `other` is a table that this
 /// replay has read, which saves searching the whole database again.
 pub(crate) fn table_sql(oid: u32, other: Option<&Table>) -> String {
@@ -20,31 +25,32 @@ pub(crate) fn table_sql(oid: u32, other: Option<&Table>) -> String {
         None => any_expression_matches_sql(RECALLS, ""),
     };
     format!(
-        "SELECT {recalls}, t.relname, t.relkind IN ('r', 'p') AND NOT t.relhasrules, \
+        "SELECT {recalls}, t.relname, (t.relkind {EQ} 'r' OR t.relkind {EQ} 'p') AND NOT t.relhasrules, \
          a.attnum, a.attname, a.attidentity, pg_catalog.pg_get_expr(d.adbin, d.adrelid), \
          a.attnotnull, pg_catalog.has_column_privilege(t.oid, a.attnum, 'INSERT'), \
-         EXISTS (SELECT FROM pg_catalog.pg_index WHERE indrelid = t.oid AND indnkeyatts = 1 \
-             AND indkey[0] = a.attnum AND indisunique AND indisvalid AND indimmediate \
+         EXISTS (SELECT FROM pg_catalog.pg_index WHERE indrelid {EQ} t.oid AND indnkeyatts {EQ} 1 \
+             AND indkey[0] {EQ} a.attnum AND indisunique AND indisvalid AND indimmediate \
              AND indpred IS NULL), \
-         s.seqincrement > 0, \
+         s.seqincrement {GT} 0, \
          CASE WHEN pg_catalog.has_sequence_privilege(s.seqrelid, 'SELECT, USAGE') \
-             THEN coalesce(pg_catalog.pg_sequence_last_value(s.seqrelid)::text, '') END, \
+             THEN coalesce(pg_catalog.pg_sequence_last_value(s.seqrelid)::pg_catalog.text, '') END, \
          EXISTS (SELECT FROM pg_catalog.pg_depend o \
-             JOIN pg_catalog.pg_attrdef od ON od.oid = o.objid \
-             JOIN pg_catalog.pg_class ot ON ot.oid = od.adrelid \
-             WHERE o.refclassid = {class} AND o.refobjid = s.seqrelid AND o.classid = {default} \
-             AND ot.oid <> t.oid AND NOT (ot.relispartition AND t.relkind = 'p')) \
+             JOIN pg_catalog.pg_attrdef od ON od.oid {EQ} o.objid \
+             JOIN pg_catalog.pg_class ot ON ot.oid {EQ} od.adrelid \
+             WHERE o.refclassid {EQ} {class} AND o.refobjid {EQ} s.seqrelid AND o.classid {EQ} {default} \
+             AND ot.oid {NE} t.oid AND NOT (ot.relispartition AND t.relkind {EQ} 'p')) \
          OR EXISTS (SELECT FROM pg_catalog.pg_proc p, pg_catalog.pg_class q \
-             WHERE q.oid = s.seqrelid AND p.oid >= {FIRST_USER_OID} \
-             AND strpos(lower(p.prosrc), lower(q.relname::text)) > 0) \
-         FROM (VALUES (1)) AS one LEFT JOIN pg_catalog.pg_class t ON t.oid = '{oid}' \
+             WHERE q.oid {EQ} s.seqrelid AND p.oid OPERATOR(pg_catalog.>=) {FIRST_USER_OID} \
+             AND pg_catalog.strpos(pg_catalog.lower(p.prosrc), \
+             pg_catalog.lower(q.relname::pg_catalog.text)) {GT} 0) \
+         FROM (VALUES (1)) AS one LEFT JOIN pg_catalog.pg_class t ON t.oid {EQ} '{oid}' \
          LEFT JOIN pg_catalog.pg_attribute a \
-             ON a.attrelid = t.oid AND a.attnum > 0 AND NOT a.attisdropped \
-         LEFT JOIN pg_catalog.pg_attrdef d ON d.adrelid = t.oid AND d.adnum = a.attnum \
-         LEFT JOIN LATERAL (SELECT * FROM pg_catalog.pg_sequence WHERE seqrelid IN ( \
-             SELECT refobjid FROM pg_catalog.pg_depend WHERE classid = {default} AND objid = d.oid \
-             UNION ALL SELECT objid FROM pg_catalog.pg_depend WHERE refclassid = {class} \
-             AND refobjid = t.oid AND refobjsubid = a.attnum AND deptype = 'i') LIMIT 1) s ON true \
+             ON a.attrelid {EQ} t.oid AND a.attnum {GT} 0 AND NOT a.attisdropped \
+         LEFT JOIN pg_catalog.pg_attrdef d ON d.adrelid {EQ} t.oid AND d.adnum {EQ} a.attnum \
+         LEFT JOIN LATERAL (SELECT * FROM pg_catalog.pg_sequence WHERE seqrelid {EQ} ANY ( \
+             SELECT refobjid FROM pg_catalog.pg_depend WHERE classid {EQ} {default} AND objid {EQ} d.oid \
+             UNION ALL SELECT objid FROM pg_catalog.pg_depend WHERE refclassid {EQ} {class} \
+             AND refobjid {EQ} t.oid AND refobjsubid {EQ} a.attnum AND deptype {EQ} 'i') LIMIT 1) s ON true \
          ORDER BY a.attnum",
         class = "'pg_catalog.pg_class'::pg_catalog.regclass",
         default = "'pg_catalog.pg_attrdef'::pg_catalog.regclass",

@@ -11,7 +11,8 @@ pub fn any_expression_matches_sql(pattern: &str, of_routines: &str) -> String {
     let matches = CATALOGS.map(|catalog| {
         format!(
             "EXISTS (SELECT FROM pg_catalog.{catalog} e \
-             WHERE e.oid >= {FIRST_USER_OID} AND e::text ~* '{pattern}' {})",
+             WHERE e.oid OPERATOR(pg_catalog.>=) {FIRST_USER_OID} \
+             AND e::pg_catalog.text OPERATOR(pg_catalog.~*) '{pattern}' {})",
             if catalog == "pg_proc" { of_routines } else { "" }
         )
     });

@@ -36,9 +36,11 @@ impl<'a> Nextval<'a> {
     /// A statement that answers with `constant`, or with NULL if the sequence has been set back.
     pub(crate) fn answering(&self, constant: &str) -> Vec<u8> {
         let start = format!(
-            "SELECT CASE WHEN (SELECT CASE WHEN seqincrement > 0 THEN drawn >= {constant} \
-             ELSE drawn <= {constant} END FROM pg_catalog.pg_sequence, \
-             pg_catalog.pg_sequence_last_value(seqrelid) AS drawn WHERE seqrelid = ("
+            "SELECT CASE WHEN (SELECT CASE WHEN seqincrement OPERATOR(pg_catalog.>) 0 \
+             THEN drawn OPERATOR(pg_catalog.>=) {constant} \
+             ELSE drawn OPERATOR(pg_catalog.<=) {constant} END FROM pg_catalog.pg_sequence, \
+             pg_catalog.pg_sequence_last_value(seqrelid) AS drawn \
+             WHERE seqrelid OPERATOR(pg_catalog.=) ("
         );
         let rest = format!(")::pg_catalog.regclass) THEN {constant} END AS ");
         [start.as_bytes(), self.sequence, rest.as_bytes(), self.column].concat()

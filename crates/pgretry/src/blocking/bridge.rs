@@ -51,7 +51,6 @@ impl<M: Manager> Driver for Bridge<M> {
     const CONNECTION_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
     const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> =
         if M::STATEMENT_IN_TRANSACTION { Self::CONNECTION_IN_TRANSACTION } else { None };
-    const BEGINS_IN_ONE_MESSAGE: bool = true;
     const LOOKS_UP_TYPES_LATE: bool = M::LOOKS_UP_TYPES_LATE;
 
     fn checkout(&self, _: bool) -> Step<'_, Box<Link<M>>> {

@@ -70,6 +70,9 @@ impl<M: Manager> Builder<M> {
         allow_degraded_camo();
         quorum_commit();
         bind_keys();
+        trust_role(role: impl Into<String>);
+        allow_publication();
+        log_error_text();
     }
 
     /// Calls `listener` with each [`Event`], on the thread of the call or on one of pgretry's own.

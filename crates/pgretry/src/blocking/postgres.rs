@@ -54,7 +54,8 @@ where
     // The pool only drops a client that has seen its connection close, which takes one statement
     // more. If the server will not end the session, it at least goes back outside any transaction.
     fn spoil(client: &mut Client) {
-        let end = "SET LOCAL role = 'none'; SELECT pg_terminate_backend(pg_backend_pid())";
+        let end = "SET LOCAL role = 'none'; \
+                   SELECT pg_catalog.pg_terminate_backend(pg_catalog.pg_backend_pid())";
         let run = |client: &mut Client, all: &[&str]| {
             all.iter().for_each(|sql| drop(client.batch_execute(sql)));
         };

@@ -53,10 +53,6 @@ pub trait Driver: Source + Clone {
     /// False for a driver that cannot send a cancel request.
     #[doc(hidden)]
     const CANCELS: bool = true;
-    /// The driver sends BEGIN and what follows it as one message. After a server's error, the
-    /// transaction is rolled back before the connection's next statement.
-    #[doc(hidden)]
-    const BEGINS_IN_ONE_MESSAGE: bool = false;
     /// The driver may look a column's type up after the statement has committed.
     #[doc(hidden)]
     const LOOKS_UP_TYPES_LATE: bool = false;

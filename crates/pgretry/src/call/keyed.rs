@@ -7,7 +7,7 @@ use pgretry_core::{Outcome, Phase, sqlstate};
 
 use super::{Attempt, Driver, Ended, Replay, TxJob, Work, attempt_transaction, run};
 use crate::cluster::{AdminConn, Route};
-use crate::database::{Database, DatabaseInfo, LEDGER_REPLACED};
+use crate::database::{Database, DatabaseInfo};
 use crate::error::{Details, FailureKind, Fault, FaultKind};
 use crate::settings::Spec;
 use crate::sql::Step;
@@ -52,21 +52,13 @@ impl<D: Driver, J: TxJob<D> + Replay> Work for KeyedWork<'_, D, J> {
             // Until the key is held the work has not started, so going round spends no attempt.
             loop {
                 let (route, info) = attempt.find_route_and_info().await?;
-                let witness = AttemptWitness::key(
-                    database,
-                    &info,
-                    &self.claim,
-                    scope,
-                    D::BEGINS_IN_ONE_MESSAGE,
-                )?;
+                let witness = AttemptWitness::key(database, &info, &self.claim, scope)?;
                 let on = (route, &*info);
                 match attempt_transaction(&mut attempt, on, self.pools, self.job, &witness).await {
                     Ok(Claimed::Yes) => return Ok(()),
                     Ok(Claimed::No(conflict)) => {
                         return self.replay(&mut attempt, route, &info, conflict).await;
                     }
-                    Err(fault)
-                        if !attempt.progress.held_key && witness.claim_needs_role(&fault) => {}
                     Err(fault) if !self.denied && may_have_changed(&fault) => {
                         self.denied = true;
                         if attempt.progress.held_key {
@@ -113,11 +105,10 @@ impl<D: Driver, J: TxJob<D> + Replay> KeyedWork<'_, D, J> {
     }
 }
 
-/// Since the node was read, the login may have been given its first role, a routine may have gone,
-/// or the tables may have been made anew. An error of the closure's own carries no blame.
+/// Since the node was read, the login may have been given its first role, or the schema
+/// may have been made anew. An error of the closure's own carries no blame.
 fn may_have_changed(fault: &Fault) -> bool {
     matches!(fault.blame, Some((FailureKind::Setup, _)))
         && (fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE)
-            || fault.has_code(sqlstate::UNDEFINED_FUNCTION)
-            || fault.mentions(LEDGER_REPLACED))
+            || fault.kind == FaultKind::LedgerChanged)
 }

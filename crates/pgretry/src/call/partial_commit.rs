@@ -84,7 +84,8 @@ async fn ask_the_server<D: Driver>(
         recent.backends.iter().filter(|b| commits_inside(&b.sql, engine)).collect();
     if !suspects.is_empty() && D::LENDS_CONNECTIONS {
         // Not before, since it replaces the connection's latest statement.
-        let asked = lease.mark_dirty().sql().text("SELECT pg_backend_pid()::text", &[]);
+        let query = "SELECT pg_catalog.pg_backend_pid()::pg_catalog.text";
+        let asked = lease.mark_dirty().sql().text(query, &[]);
         let pid = within(limit, asked).await?;
         if let Some(ours) = recent.backends.iter().find(|b| Some(&b.pid) == pid.as_ref()) {
             return Ok(commits_inside(&ours.sql, engine));

@@ -78,11 +78,6 @@ pub(crate) async fn attempt_transaction<D: Driver>(
             lease.state = State::Clean;
             return Ok(claimed);
         }
-        Err(Left::Unclaimed(claimed)) => {
-            let answers = attempt.answers(lease.mark_dirty()).await;
-            lease.state = if answers { State::Clean } else { State::Spent };
-            return Ok(claimed);
-        }
         Err(Left::Unchecked(fault)) if !attempt.spends_connection(&fault) => {
             // Diesel hides the severity, and an error is only proof if the session outlived it.
             if !attempt.answers(lease.mark_dirty()).await {
@@ -109,10 +104,8 @@ pub(crate) async fn attempt_transaction<D: Driver>(
 /// How a fault left the connection.
 enum Left {
     RolledBack(Fault),
-    /// COMMIT's message failed, or a BEGIN's with a claim, and the driver has been told to roll back.
+    /// COMMIT's message failed, and the driver has been told to roll back.
     Unchecked(Fault),
-    /// The same, because the key is another call's.
-    Unclaimed(Claimed),
     Dirty(Fault),
 }
 
@@ -124,9 +117,10 @@ async fn begin_to_end<D: Driver>(
     witness: &AttemptWitness<'_>,
 ) -> Result<Claimed, Left> {
     let limits = attempt.cluster.limits;
-    let limit = limits.step_timeout.saturating_add(witness.wait_in_begin().unwrap_or_default());
-    let begun = within(limit, D::begin(pooled, begin)).await;
-    let open = begun.map_err(|fault| failed_begin(attempt, witness, fault))?;
+    let begun = within(limits.step_timeout, D::begin(pooled, begin)).await;
+    let open = begun.map_err(|fault| {
+        Left::Dirty(blame_locals(witness.read_begin_error(fault), attempt.has_locals()))
+    })?;
     attempt.progress.phase = Phase::Work;
     let mut tx = Tx { open, attempt: attempt.terms.number };
     let worked = work(attempt, &mut tx, job, witness).await;
@@ -142,10 +136,6 @@ async fn begin_to_end<D: Driver>(
                 }
                 Ok(()) => Ok(Claimed::Yes),
                 Err(fault) if guarded => {
-                    if found_no_transaction(&fault) {
-                        let result = job.result_to_store().unwrap_or_default();
-                        Box::pin(witness.spend_key(pooled.sql(), &result)).await;
-                    }
                     Err(Left::Unchecked(read_guard(witness.read_commit_error(fault))))
                 }
                 Err(fault) => Err(Left::Unchecked(fault)),
@@ -167,17 +157,6 @@ async fn begin_to_end<D: Driver>(
                 (Halt::Closure(error), Err(_)) => Err(Left::Dirty(judge(error, FaultKind::Lost))),
             }
         }
-    }
-}
-
-fn failed_begin(attempt: &Attempt<'_>, witness: &AttemptWitness<'_>, fault: Fault) -> Left {
-    if witness.wait_in_begin().is_none() || fault.kind != FaultKind::Server {
-        return Left::Dirty(blame_locals(fault, attempt.has_locals()));
-    }
-    match witness.read_begin_error(fault) {
-        Ok(claimed) => Left::Unclaimed(claimed),
-        Err(fault) if fault.blame.is_some() => Left::Unchecked(fault),
-        Err(fault) => Left::Unchecked(blame_locals(fault, attempt.has_locals())),
     }
 }
 

@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use super::{Attempt, Work, refuse, run};
 use crate::cluster::{AdminConn, Certainty};
-use crate::database::{
-    Database, check_grantee, grant, grants_for, install_tables, refuse_unreadable,
-};
+use crate::database::{Database, Installer, check_role_name, grant, grants_for, refuse_unreadable};
 use crate::error::{Failure, Fault};
 use crate::settings::Spec;
 use crate::sql::Step;
@@ -17,7 +15,7 @@ pub(crate) async fn install(
     spec: Spec,
     roles: Vec<String>,
 ) -> Result<(), Failure> {
-    if let Err(why) = roles.iter().try_for_each(|role| check_grantee(role)) {
+    if let Err(why) = roles.iter().try_for_each(|role| check_role_name(role)) {
         return Err(refuse(&database.cluster.telemetry, &spec, Fault::setup(why)).into_failure());
     }
     let ended = run(database, &spec, &mut Install { roles }).await;
@@ -45,7 +43,13 @@ impl Work for Install {
             refuse_unreadable(&mut conn, tables, &info).await?;
             // A mistyped role must stop it before anything is made.
             grants_for(&mut conn, tables, info.node.engine, &self.roles).await?;
-            install_tables(&mut conn, tables, &info, phase).await?;
+            let installer = Installer {
+                tables,
+                info: &info,
+                allow_publication: attempt.cluster.choices.allow_publication,
+                attempt: attempt.terms.number,
+            };
+            installer.run(&mut conn, phase).await?;
             grant(&mut conn, tables, info.node.engine, &self.roles, phase).await
         })
     }

@@ -91,7 +91,7 @@ pub(super) async fn stage_of_those_begun_in(
 /// Changes each time that the server recovers from a crash; `None` after a clean start.
 pub(crate) async fn latest_recovery(sql: &mut dyn Sql) -> Result<Option<String>, Fault> {
     let query = "SELECT CASE WHEN NOT pg_is_in_recovery() THEN pg_last_wal_replay_lsn()::text END";
-    sql.text(query, &[]).await
+    sql.secure_text(query).await
 }
 
 /// Selects JSON outside a transaction. The view hides the login's sessions from a role that it has
@@ -101,7 +101,7 @@ async fn ask_as_login(sql: &mut dyn Sql, selection: &str) -> Result<Value, Fault
         "SELECT CASE WHEN CASE WHEN current_user = session_user THEN '' \
          ELSE set_config('role', 'none', true) END IS NOT NULL THEN (SELECT {selection}) END"
     );
-    sql.text(&query, &[]).await.map(json)
+    sql.secure_text(&query).await.map(json)
 }
 
 fn items(array: &Value) -> impl Iterator<Item = &Value> {

@@ -7,14 +7,23 @@ use super::lease::{Lease, State, Stopping};
 use super::route::Route;
 use crate::error::{Fault, FaultKind, within};
 use crate::settings::Isolation;
-use crate::sql::{Begin, Session, Sql, Step};
+use crate::sql::{Begin, SECURE_PATH, Session, Sql, Step};
 
-/// Each step has a time limit. After a step that fails, the connection is of no further use.
+/// Its queries and transactions have a secure `search_path`, so only a `batch` outside a transaction
+/// must qualify its names. Each step has a time limit. After a step that fails, the connection is of no further use.
 pub(crate) struct AdminConn {
     lease: Lease<dyn Session>,
-    in_transaction: bool,
+    transaction: Transaction,
     /// The role that its transactions take, if the session may be in another.
     pub(crate) role: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Transaction {
+    None,
+    /// It only holds the secure `search_path` for a run of queries.
+    ForQueries,
+    Open,
 }
 
 impl AdminConn {
@@ -45,7 +54,7 @@ impl AdminConn {
     }
 
     fn new(lease: Lease<dyn Session>) -> Self {
-        Self { lease, in_transaction: false, role: None }
+        Self { lease, transaction: Transaction::None, role: None }
     }
 
     async fn step<'a, T>(
@@ -58,17 +67,41 @@ impl AdminConn {
         *state = State::InUse(stopping);
         let result = within(limit, run(session.sql())).await;
         match &result {
-            Ok(_) if !self.in_transaction => *state = State::Clean,
+            Ok(_) if self.transaction == Transaction::None => *state = State::Clean,
             Err(fault) if fault.kind == FaultKind::Lost => *state = State::Spent,
             _ => {}
         }
         result
     }
 
+    /// Some drivers need a transaction around each query. Until [`end_queries`](Self::end_queries),
+    /// they use one for all.
+    pub(crate) async fn begin_queries(&mut self) -> Result<(), Fault> {
+        if self.lease.mark_dirty().sql().reads_batches() {
+            return Ok(());
+        }
+        self.transaction = Transaction::ForQueries;
+        self.run(&format!("BEGIN; {SECURE_PATH}")).await
+    }
+
+    pub(crate) async fn end_queries(&mut self) -> Result<(), Fault> {
+        match self.transaction {
+            Transaction::ForQueries => self.rollback().await,
+            _ => Ok(()),
+        }
+    }
+
+    /// For statements that commit nothing.
+    async fn run(&mut self, sql: &str) -> Result<(), Fault> {
+        let limit = self.lease.route.cluster.limits.step_timeout;
+        self.step(limit, Stopping::Cancel, |session| session.batch(sql)).await
+    }
+
     /// Begins at READ COMMITTED, where an upsert that had to wait sees what it waited for.
     pub(crate) async fn begin(&mut self) -> Result<(), Fault> {
         let limit = self.lease.route.cluster.limits.step_timeout;
         let mut begin = Begin { isolation: Some(Isolation::ReadCommitted), ..Begin::default() };
+        begin.locals.extend([SECURE_PATH, ";"]);
         begin.commit_scope(self.lease.route.cluster.choices.commit_scope.as_deref());
         if let Some(role) = &self.role {
             begin.set("role", role);
@@ -76,18 +109,32 @@ impl AdminConn {
         // If our link is lost, this backend must not queue for ever or block the next try.
         begin.limit("lock_timeout", limit / 2, None);
         begin.limit("idle_in_transaction_session_timeout", limit, None);
-        self.in_transaction = true;
-        let sql = begin.sql();
-        self.step(limit, Stopping::Cancel, |session| session.batch(&sql)).await
+        let sql = match std::mem::replace(&mut self.transaction, Transaction::Open) {
+            Transaction::ForQueries => format!("ROLLBACK; {}", begin.sql()),
+            _ => begin.sql(),
+        };
+        self.run(&sql).await
     }
 
     pub(crate) async fn commit(&mut self) -> Result<(), Fault> {
-        self.in_transaction = false;
+        self.transaction = Transaction::None;
         self.batch("COMMIT").await
     }
 
+    /// Sends `statements` and COMMIT as one message.
+    pub(crate) async fn commit_with(&mut self, statements: &str) -> Result<(), Fault> {
+        self.transaction = Transaction::None;
+        self.batch(&format!("{statements}; COMMIT")).await
+    }
+
+    /// Runs a query that qualifies its names in autocommit, and in one round trip on every driver.
+    pub(crate) async fn qualified_text(&mut self, sql: &str) -> Result<Option<String>, Fault> {
+        let limit = self.lease.route.cluster.limits.step_timeout;
+        self.step(limit, Stopping::Cancel, |session| session.text(sql, &[])).await
+    }
+
     pub(crate) async fn rollback(&mut self) -> Result<(), Fault> {
-        self.in_transaction = false;
+        self.transaction = Transaction::None;
         self.batch("ROLLBACK").await
     }
 
@@ -105,7 +152,31 @@ impl Sql for AdminConn {
     }
 
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+        debug_assert!(params.is_empty() || self.transaction == Transaction::Open);
         let limit = self.lease.route.cluster.limits.step_timeout;
-        Box::pin(self.step(limit, Stopping::Cancel, |session| session.text(sql, params)))
+        if self.transaction == Transaction::None {
+            return Box::pin(
+                self.step(limit, Stopping::Cancel, |session| session.secure_text(sql)),
+            );
+        }
+        Box::pin(async move {
+            let reply =
+                self.step(limit, Stopping::Cancel, |session| session.text(sql, params)).await;
+            match reply {
+                // The caller may go on without this answer.
+                Err(fault)
+                    if fault.kind == FaultKind::Server
+                        && self.transaction == Transaction::ForQueries =>
+                {
+                    let begun = self.run(&format!("ROLLBACK; BEGIN; {SECURE_PATH}")).await;
+                    Err(if begun.is_ok() { fault } else { fault.fatal() })
+                }
+                reply => reply,
+            }
+        })
+    }
+
+    fn secure_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
+        self.text(sql, &[])
     }
 }

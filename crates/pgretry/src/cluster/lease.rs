@@ -14,7 +14,7 @@ use super::activity::{self, Stage};
 use super::route::Route;
 use crate::error::{Fault, FaultKind, within};
 use crate::plumbing::{lock, spawn};
-use crate::sql::{Session, Step};
+use crate::sql::{SECURE_PATH, Session, Step};
 
 /// How long an interrupted statement has to end by itself.
 const GRACE: Duration = Duration::from_millis(250);
@@ -157,7 +157,10 @@ impl<S: Session + ?Sized> Drop for Lease<S> {
 fn checks(route: &Route, in_autocommit: bool) -> String {
     let has_pg_locks = !lock(&route.engine).is_some_and(Engine::is_distributed);
     let locks = if has_pg_locks { NO_ADVISORY_LOCKS } else { "" };
-    [locks, if in_autocommit { NO_ROLE } else { "" }].concat()
+    match [locks, if in_autocommit { NO_ROLE } else { "" }].concat() {
+        none if none.is_empty() => none,
+        checks => format!("; {SECURE_PATH}{checks}"),
+    }
 }
 
 async fn clean<S: Session + ?Sized>(session: &mut S, checks: &str) -> Result<(), Fault> {

@@ -8,8 +8,8 @@ use super::pgd::Scopes;
 use crate::error::Fault;
 use crate::sql::{Begin, Guard, Sql, json};
 
-const ACCEPTS_WRITES: &str =
-    "(NOT pg_is_in_recovery() AND current_setting('transaction_read_only') = 'off')";
+const ACCEPTS_WRITES: &str = "(NOT pg_catalog.pg_is_in_recovery() \
+    AND NOT pg_catalog.current_setting('transaction_read_only')::boolean)";
 
 /// It asks the catalog, because merely calling an xid function has crashed YugabyteDB.
 const XID_FUNCTIONS_USABLE: &str = "\
@@ -56,14 +56,14 @@ impl NodeInfo {
              WHERE name IN ('statement_timeout', 'lock_timeout', 'autocommit_before_ddl', \
              'idle_in_transaction_session_timeout', 'client_connection_check_interval')))::text"
         );
-        let facts = json(conn.text(&sql, &[]).await?);
+        let facts = json(conn.secure_text(&sql).await?);
         let version = facts["version"].as_str().ok_or_else(|| Fault::odd_reply("its version"))?;
         let found = Engine::recognise(version, facts["pgd"] == true);
         let engine = declared.unwrap_or(found);
         let stock = [engine, found] == [Engine::Postgres; 2] && facts["aurora"] != true;
         let xid_problem = if !stock {
             Some("transaction ids can only be trusted on stock PostgreSQL")
-        } else if conn.text(XID_FUNCTIONS_USABLE, &[]).await?.as_deref() != Some("true") {
+        } else if conn.secure_text(XID_FUNCTIONS_USABLE).await?.as_deref() != Some("true") {
             Some(
                 "it needs PostgreSQL 13 or later, and EXECUTE on pg_xact_status, pg_control_system \
                  and pg_logical_emit_message",
@@ -104,7 +104,7 @@ impl NodeInfo {
     /// as it will not once the link is lost.
     pub(crate) fn limit_idle_sql(&self, limit: Duration) -> String {
         let millis = Begin::millis(self.timeouts.idle.map_or(limit, |own| own.min(limit)));
-        format!("set_config('idle_in_transaction_session_timeout', '{millis}', true)")
+        format!("pg_catalog.set_config('idle_in_transaction_session_timeout', '{millis}', true)")
     }
 
     pub(crate) fn guard(&self) -> Guard {
@@ -114,6 +114,6 @@ impl NodeInfo {
 
 /// Ask outside a transaction.
 pub(crate) async fn accepts_writes(sql: &mut dyn Sql) -> Result<bool, Fault> {
-    let answer = sql.text(&format!("SELECT {ACCEPTS_WRITES}::text"), &[]).await?;
+    let answer = sql.text(&format!("SELECT {ACCEPTS_WRITES}::pg_catalog.text"), &[]).await?;
     Ok(answer.as_deref() == Some("true"))
 }

@@ -25,7 +25,7 @@ pub(crate) struct Scopes {
 
 impl Scopes {
     pub(super) async fn read(conn: &mut dyn Sql) -> Result<Self, Fault> {
-        let session = conn.text(SESSION_SCOPE, &[]).await?.filter(|name| !name.is_empty());
+        let session = conn.secure_text(SESSION_SCOPE).await?.filter(|name| !name.is_empty());
         // Its other columns call functions that few roles may.
         let node = rows(conn, "node_group_name", "local_node_summary").await?;
         let groups = rows(conn, "*", "node_group_summary").await?;
@@ -89,11 +89,11 @@ async fn rows(conn: &mut dyn Sql, columns: &str, catalog: &str) -> Result<Vec<Va
          FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace \
          WHERE n.nspname = 'bdr' AND c.relname = '{catalog}'"
     );
-    if conn.text(&readable, &[]).await?.as_deref() != Some("true") {
+    if conn.secure_text(&readable).await?.as_deref() != Some("true") {
         return Ok(Vec::new());
     }
     let sql = format!("SELECT json_agg(c)::text FROM (SELECT {columns} FROM bdr.{catalog}) c");
-    match conn.text(&sql, &[]).await {
+    match conn.secure_text(&sql).await {
         // A view may call a function that the role may not.
         Err(fault) if fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => Ok(Vec::new()),
         other => Ok(serde_json::from_str(&other?.unwrap_or_default()).unwrap_or_default()),

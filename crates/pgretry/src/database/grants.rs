@@ -3,9 +3,10 @@
 use pgretry_core::{Engine, Phase, sqlstate};
 use serde_json::Value;
 
-use super::install::{lock_sql, statements};
+use super::install::lock_sql;
 use super::installed::LOGIN;
-use super::tables::{INSTALLATION, KEYS, LEDGER, Tables};
+use super::routines::signatures;
+use super::tables::{INSTALLATION, KEYS, LEDGER, Tables, check_role_name};
 use super::{DatabaseInfo, Installed};
 use crate::cluster::AdminConn;
 use crate::error::{ConfigError, Fault, FaultKind};
@@ -32,9 +33,8 @@ const NEEDED: [(&str, &[&str]); 3] =
 /// control character; and `public`, which would let every role forge a commit.
 pub fn grant_sql(engine: Engine, schema: &str, role: &str) -> Result<String, ConfigError> {
     let tables = Tables::new(schema)?;
-    check_grantee(role).map_err(ConfigError)?;
-    let routines = signatures(engine, &tables);
-    let routines = routines.iter().map(|signature| format!("\"{schema}\".{signature}"));
+    check_role_name(role).map_err(ConfigError)?;
+    let routines = routines_of(engine).map(|signature| format!("\"{schema}\".{signature}"));
     let lacks = Lacks {
         role: role.to_owned(),
         schema: true,
@@ -44,33 +44,9 @@ pub fn grant_sql(engine: Engine, schema: &str, role: &str) -> Result<String, Con
     Ok(lacks.grants(&tables).join("\n") + "\n")
 }
 
-pub(crate) fn check_grantee(role: &str) -> Result<(), String> {
-    // The server would cut a longer name short, perhaps to another role's.
-    if !(1..=63).contains(&role.len()) || role.contains(char::is_control) {
-        return Err("role: must have 1 to 63 bytes, and no control character".to_owned());
-    }
-    // Even in quotes, it means everyone.
-    if role.eq_ignore_ascii_case("public") {
-        return Err("role: `public` would let every role forge a commit; name the application's \
-                    own role"
-            .to_owned());
-    }
-    Ok(())
-}
-
-/// Each routine as `name(type, type)`, since the schema may hold the user's own under the same name.
-/// They are read from the SQL that creates them, so that none can be forgotten here.
-fn signatures(engine: Engine, tables: &Tables) -> Vec<String> {
-    let signature = |definition: &str| {
-        let (name, parameters) = definition.split_once(')')?.0.split_once('(')?;
-        let types = parameters.split(',').filter_map(|parameter| {
-            let words = parameter.split_whitespace().take_while(|word| *word != "DEFAULT");
-            words.last().filter(|_| !parameter.trim_start().starts_with("OUT "))
-        });
-        Some(format!("{}({})", name.rsplit_once('.')?.1, Vec::from_iter(types).join(", ")))
-    };
-    let sql = statements(engine, tables).join("\n");
-    sql.split("\nCREATE OR REPLACE ").skip(1).filter_map(signature).collect()
+/// The signatures of the routines that the engine has.
+fn routines_of(engine: Engine) -> impl Iterator<Item = String> {
+    signatures().filter(move |_| engine == Engine::Postgres)
 }
 
 /// What one role may not do.
@@ -92,7 +68,7 @@ impl Lacks {
     ) -> Result<Option<Self>, Fault> {
         let may =
             WRITING.iter().map(|w| format!("'{w}', has_table_privilege(r.oid, c.oid, '{w}')"));
-        let routines = match &signatures(engine, tables)[..] {
+        let routines = match &Vec::from_iter(routines_of(engine))[..] {
             [] => "NULL".to_owned(),
             signatures => format!(
                 "(SELECT json_agg(format('%I.%I(%s)', n.nspname, p.proname, \
@@ -100,7 +76,7 @@ impl Lacks {
                  WHERE p.pronamespace = n.oid \
                  AND format('%s(%s)', p.proname, oidvectortypes(p.proargtypes)) IN ('{}') \
                  AND NOT has_function_privilege(r.oid, p.oid, 'EXECUTE'))",
-                signatures.join("', '")
+                signatures.join("', '").replace("pg_catalog.", "")
             ),
         };
         let sql = format!(
@@ -146,6 +122,9 @@ pub(crate) async fn missing_grants(
     tables: &Tables,
     DatabaseInfo { node, installed, .. }: &DatabaseInfo,
 ) -> Result<Vec<String>, Fault> {
+    if installed.distrust.is_some() {
+        return Ok(Vec::new());
+    }
     let role = installed.role.as_deref().filter(|role| *role != LOGIN);
     let role = role.map_or_else(|| "session_user".to_owned(), literal);
     match Lacks::read(conn, tables, node.engine, &role).await {

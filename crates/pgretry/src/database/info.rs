@@ -41,6 +41,7 @@ impl DatabaseInfo {
         pooled: Option<&Self>,
     ) -> Result<Self, Fault> {
         let reading = async {
+            conn.begin_queries().await?;
             let node = NodeInfo::read(conn, declared, pooled.map(|info| &info.node)).await?;
             let sql = format!(
                 "SELECT json_build_array(date_part('epoch', clock_timestamp()), {})::text",
@@ -52,6 +53,7 @@ impl DatabaseInfo {
             let installed = Installed::read(conn, tables, node.engine, &reply[1]).await?;
             let expired =
                 count_expired(conn, tables, &installed, node.engine, BACKLOG_SAMPLE).await?;
+            conn.end_queries().await?;
             Ok(Self { node, installed, problem: None, backlog: expired > Some(0), clock })
         };
         reading.await.map_err(|fault: Fault| fault.in_own_sql(REMEDY))

@@ -1,189 +1,115 @@
-//! Creating the tables.
+//! Creating the tables, and migrating them beside running traffic.
 
-use pgretry_core::sqlstate::INVALID_TEXT_REPRESENTATION;
+use std::time::Duration;
+
 use pgretry_core::{Engine, Phase, sqlstate};
 
 use super::DatabaseInfo;
-use super::routines::create_routines_sql;
-use super::tables::{INSTALLATION, KEYS, LEDGER, LEDGER_REPLACED, TOKEN_EXPIRED, Tables, VERSION};
+use super::protection::is_protected_sql;
+use super::script::Script;
+use super::tables::{INSTALLATION, Tables, VERSION};
 use crate::cluster::AdminConn;
-use crate::error::{ConfigError, Fault, FaultKind};
-use crate::sql::Sql;
+use crate::error::{Fault, FaultKind};
+use crate::sql::{Begin, Sql};
 
-/// The SQL that [`Db::install`](crate::Db::install) runs, for an application's own migrations. It
-/// holds no BEGIN or COMMIT, and can be run again.
-///
-/// ```
-/// let sql = pgretry::install_sql(pgretry::Engine::Postgres, "pgretry")?;
-/// assert!(sql.contains("CREATE TABLE"));
-/// # Ok::<_, pgretry::ConfigError>(())
-/// ```
-///
-/// # Errors
-///
-/// A schema whose name is not 1 to 63 lower-case letters, digits or underscores.
-pub fn install_sql(engine: Engine, schema: &str) -> Result<String, ConfigError> {
-    Ok(statements(engine, &Tables::new(schema)?).join(";\n\n") + ";\n")
+/// How long the first attempt at a migration may hold traffic up while it waits for a table. Each
+/// further attempt waits this much longer.
+const LOCK_WAIT_STEP: Duration = Duration::from_millis(100);
+/// Below the usual `deadlock_timeout`, so that the migration gives way before any transaction must.
+const MAX_LOCK_WAIT: Duration = Duration::from_millis(900);
+
+/// One attempt to install.
+pub(crate) struct Installer<'a> {
+    pub(crate) tables: &'a Tables,
+    pub(crate) info: &'a DatabaseInfo,
+    pub(crate) allow_publication: bool,
+    /// From 1.
+    pub(crate) attempt: u32,
 }
 
-pub(super) fn statements(engine: Engine, tables: &Tables) -> Vec<String> {
-    let Tables { schema, installation, ledger, keys, .. } = tables;
-    // A key that starts with the time is cheapest on one server, and makes one node hot on many.
-    let (ledger_key, expiry_index) = match engine.is_distributed() {
-        true => ("token, expires", "bucket, expires"),
-        false => ("expires, token", "expires"),
-    };
-    let mut statements = vec![
-        format!("CREATE SCHEMA IF NOT EXISTS \"{schema}\""),
-        format!(
-            "CREATE TABLE IF NOT EXISTS {installation} (
-    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
-    version integer NOT NULL,
-    id uuid NOT NULL,
-    token_seconds integer NOT NULL DEFAULT 600 CHECK (token_seconds > 0),
-    grace_seconds integer NOT NULL DEFAULT 300 CHECK (grace_seconds >= 0)
-)"
-        ),
-        format!(
-            "-- A table that is made anew has forgotten its commits, so it gets a new id.
-DELETE FROM {installation} WHERE version = {VERSION} AND 2 > (
-    SELECT count(*) FROM pg_catalog.pg_tables
-    WHERE schemaname = '{schema}' AND tablename IN ('{LEDGER}', '{KEYS}')
-)"
-        ),
-        format!(
-            "CREATE TABLE IF NOT EXISTS {ledger} (
-    expires bigint NOT NULL,
-    token uuid NOT NULL,
-    committed boolean NOT NULL,
-    PRIMARY KEY ({ledger_key})
-)"
-        ),
-        format!(
-            "CREATE TABLE IF NOT EXISTS {keys} (
-    key text NOT NULL,
-    scope text NOT NULL,
-    fingerprint text,
-    token uuid NOT NULL,
-    bucket smallint NOT NULL,
-    expires bigint NOT NULL,
-    result text,
-    PRIMARY KEY (key, scope)
-)"
-        ),
-        format!("CREATE INDEX IF NOT EXISTS {KEYS}_expiry ON {keys} ({expiry_index})"),
-    ];
-    statements.extend((engine == Engine::Postgres).then(|| first_procedure(tables)));
-    statements.push(format!(
-        "INSERT INTO {installation} (version, id)
-VALUES ({VERSION}, md5(random()::text || clock_timestamp()::text)::uuid)
-ON CONFLICT (only_row) DO NOTHING"
-    ));
-    statements.extend(additions(engine, tables));
-    statements
-}
-
-/// What later releases have added to format 1. None of it waits for a running transaction.
-fn additions(engine: Engine, tables: &Tables) -> Vec<String> {
-    let Tables { installation, ledger, mark_commit, .. } = tables;
-    if engine != Engine::Postgres {
-        return Vec::new();
-    }
-    // The server keeps its plans, where SQL sent with each COMMIT is planned each time.
-    let procedure = format!(
-        "CREATE OR REPLACE PROCEDURE {mark_commit}(
-    expires bigint, token uuid, meant_for uuid, ledger_oid bigint, wait boolean, callers_role text
-) LANGUAGE plpgsql AS $$
-DECLARE
-    is_the_ledger boolean;
-BEGIN
-    IF NOT wait THEN
-        {};
-    END IF;
-    INSERT INTO {ledger} AS l VALUES ($1, $2, true)
-    RETURNING l.tableoid = $4 AND EXISTS (SELECT FROM {installation} WHERE id = $3)
-    INTO is_the_ledger;
-    IF NOT is_the_ledger THEN
-        RAISE '{LEDGER_REPLACED}' USING ERRCODE = '{INVALID_TEXT_REPRESENTATION}';
-    END IF;
-    -- After the insert, which may have waited while its fence was pruned.
-    IF pg_catalog.date_part('epoch', pg_catalog.clock_timestamp()) >= $1 THEN
-        RAISE '{TOKEN_EXPIRED}' USING ERRCODE = '{INVALID_TEXT_REPRESENTATION}';
-    END IF;
-    IF callers_role IS NOT NULL THEN
-        callers_role := pg_catalog.set_config('role', callers_role, true);
-    END IF;
-END $$",
-        tables.lock_now_sql().replace("; ", ";\n        ")
-    );
-    let vacuum = format!(
-        "-- Truncating takes a lock that would turn markers away.
-ALTER TABLE {ledger} SET (vacuum_truncate = off)"
-    );
-    let analyze = format!(
-        "-- The planner then knows that it has one row, which is too few for autovacuum to count.
-ANALYZE {installation}"
-    );
-    vec![procedure, vacuum, analyze, create_routines_sql(&tables.schema)]
-}
-
-/// For processes of the first release, which may be running beside this one.
-fn first_procedure(Tables { schema, ledger, .. }: &Tables) -> String {
-    format!(
-        "CREATE OR REPLACE PROCEDURE \"{schema}\".record_commit(bigint, uuid) LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO {ledger} VALUES ($1, $2, true);
-    -- After the insert, which may have waited while its fence was pruned.
-    IF pg_catalog.date_part('epoch', pg_catalog.clock_timestamp()) >= $1 THEN
-        RAISE 'pgretry_token_expired' USING ERRCODE = '{INVALID_TEXT_REPRESENTATION}';
-    END IF;
-END $$"
-    )
-}
-
-/// Creates or upgrades the tables. `phase` becomes [`Phase::Commit`] before anything is changed.
-pub(crate) async fn install_tables(
-    conn: &mut AdminConn,
-    tables: &Tables,
-    info: &DatabaseInfo,
-    phase: &mut Phase,
-) -> Result<(), Fault> {
-    let (engine, installed) = (info.node.engine, &info.installed);
-    let upgrading = installed.version == Some(VERSION) && installed.complete;
-    let mut statements = match (installed.version, &installed.ledger) {
-        _ if upgrading && !installed.lacks_routines(engine) => return Ok(()),
-        // The tables work without the additions, which a standby gets from its primary.
-        _ if upgrading && !info.node.writable => return Ok(()),
-        _ if upgrading => additions(engine, tables),
-        (Some(VERSION) | None, _) if !installed.unread => statements(engine, tables),
-        (_, ledger) => {
-            return Err(installed.refuse(ledger.as_ref().err().map_or("", |e| e)));
+impl Installer<'_> {
+    /// Creates or migrates the tables. `phase` becomes [`Phase::Commit`] before anything is changed.
+    pub(crate) async fn run(&self, conn: &mut AdminConn, phase: &mut Phase) -> Result<(), Fault> {
+        let DatabaseInfo { node, installed, .. } = self.info;
+        let may_change = installed.is_owner && node.writable;
+        if let Some(why) = &installed.distrust {
+            // The script decides for the owner, who can take a stray privilege back.
+            if !may_change || node.engine == Engine::Cockroach {
+                return Err(Fault::setup(why));
+            }
+        } else if installed.unread || installed.version > Some(VERSION) {
+            return Err(installed.refuse(installed.ledger.as_ref().err().map_or("", |why| why)));
         }
-    };
-    // Even IF NOT EXISTS needs the right to create a schema.
-    let exists = "SELECT nspname::text FROM pg_catalog.pg_namespace WHERE nspname = ";
-    let exists = conn.text(&format!("{exists}'{}'", tables.schema), &[]).await?;
-    if exists.is_some() && !upgrading {
-        statements.remove(0);
-    }
-    *phase = Phase::Commit;
-    let messages = match engine {
-        Engine::Postgres => vec![format!(
-            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {}; {}",
-            lock_sql(),
-            statements.join("; ")
-        )],
-        // These limit what may share a transaction with DDL.
-        _ => statements,
-    };
-    for message in &messages {
-        match conn.batch(message).await {
-            // A role that may use the tables need not own them, and does without.
-            Err(fault) if upgrading && fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => {}
-            other => other.map_err(install_fault)?,
+        let is_usable = installed.complete && installed.version.is_some();
+        let is_current = is_usable
+            && installed.version == Some(VERSION)
+            && (installed.is_protected || node.engine == Engine::Cockroach);
+        // The tables work as they are, and a standby gets the migration from its primary.
+        if (is_current && !installed.lacks_routines(node.engine)) || (is_usable && !may_change) {
+            return Ok(());
         }
+
+        // The tables are owned by the role that the pool gives its connections.
+        conn.role = None;
+        *phase = Phase::Commit;
+        let script = Script {
+            engine: node.engine,
+            tables: self.tables,
+            trusted_roles: self.tables.trusted_roles_sql(),
+            creates_schema: installed.schema_oid.is_none(),
+            publication_remedy: (!self.allow_publication)
+                .then_some("pass --allow-publication or call Builder::allow_publication"),
+        };
+        if node.engine != Engine::Postgres {
+            for statement in script.whole() {
+                conn.batch(&statement).await.map_err(install_fault)?;
+            }
+            return Ok(());
+        }
+        if installed.complete {
+            // First and apart, so that no call of an old routine is left waiting for the tables.
+            self.change(conn, script.routines()).await.map_err(install_fault)?;
+        }
+        if !is_current {
+            let locks = if installed.complete { self.lock_tables_sql() } else { Vec::new() };
+            self.change(conn, [locks, script.whole()].concat()).await.map_err(install_fault)?;
+        }
+        Ok(())
     }
-    Ok(())
+
+    /// Runs the statements in a transaction, unless another process has just done their work.
+    async fn change(&self, conn: &mut AdminConn, statements: Vec<String>) -> Result<(), Fault> {
+        conn.begin().await?;
+        conn.batch(&lock_sql()).await?;
+        let asking = format!("SELECT ({})::text", is_protected_sql(self.tables));
+        if !self.info.installed.is_protected
+            && conn.text(&asking, &[]).await?.as_deref() == Some("true")
+        {
+            conn.rollback().await?;
+            return Err(Fault::new(FaultKind::Queued));
+        }
+        // With COMMIT in the same message, the locks are not held for a round trip.
+        conn.commit_with(&statements.join("; ")).await
+    }
+
+    /// Writers queue behind a session that waits for a table, so it waits only briefly, and tries
+    /// again.
+    fn lock_tables_sql(&self) -> Vec<String> {
+        let Tables { installation, ledger, keys, .. } = self.tables;
+        let wait = Begin::millis(LOCK_WAIT_STEP.saturating_mul(self.attempt).min(MAX_LOCK_WAIT));
+        let mut statements = vec![
+            // No writer minds this lock, and a longer wait for it makes autovacuum give way.
+            format!("LOCK {installation}, {ledger}, {keys} IN SHARE UPDATE EXCLUSIVE MODE"),
+            format!("SET LOCAL lock_timeout = {wait}"),
+            // Keys are held for a whole transaction. Markers need not wait for those.
+            format!("LOCK {keys} IN SHARE ROW EXCLUSIVE MODE"),
+        ];
+        if let Ok(found) = &self.info.installed.ledger {
+            statements.push(format!("SELECT pg_advisory_xact_lock({})", found.migration_lock()));
+        }
+        statements.push(format!("LOCK {ledger} IN SHARE ROW EXCLUSIVE MODE"));
+        statements
+    }
 }
 
 /// Has those who change the set-up take turns.
@@ -192,15 +118,23 @@ pub(super) fn lock_sql() -> String {
 }
 
 fn install_fault(fault: Fault) -> Fault {
-    match fault.sqlstate() {
-        // Another process is creating the same thing.
-        Some(
-            sqlstate::UNIQUE_VIOLATION
-            | sqlstate::DUPLICATE_SCHEMA
-            | sqlstate::DUPLICATE_TABLE
-            | sqlstate::DUPLICATE_OBJECT,
+    match (fault.sqlstate(), &fault.server) {
+        // Another process is creating the same thing, or a transaction holds a table.
+        (
+            Some(
+                sqlstate::UNIQUE_VIOLATION
+                | sqlstate::DUPLICATE_SCHEMA
+                | sqlstate::DUPLICATE_TABLE
+                | sqlstate::DUPLICATE_OBJECT
+                | sqlstate::LOCK_NOT_AVAILABLE,
+            ),
+            _,
         ) => fault.seen_as(FaultKind::Queued),
-        Some(sqlstate::READ_ONLY_SQL_TRANSACTION) => fault.seen_as(FaultKind::NodeReadOnly),
+        (Some(sqlstate::READ_ONLY_SQL_TRANSACTION), _) => fault.seen_as(FaultKind::NodeReadOnly),
+        // The script's own checks, whose messages have the remedy.
+        (Some(sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE), Some(error)) => {
+            Fault::setup(error.message())
+        }
         _ => fault.in_own_sql(
             "the tables could not be created; use a role that may, or put the output of \
              `pgretry ledger sql` in a migration",

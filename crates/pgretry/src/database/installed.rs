@@ -7,11 +7,13 @@ use pgretry_core::{Engine, sqlstate};
 use serde_json::Value;
 use uuid::Uuid;
 
+use super::protection::is_protected_sql;
 use super::routines::ROUTINES;
-use super::tables::{INSTALLATION, KEYS, LEDGER, MARK_COMMIT, Tables, VERSION};
+use super::tables::{INSTALLATION, KEYS, LEDGER, LEDGER_REPLACED, Tables, VERSION};
+use super::trust::Trust;
 use crate::cluster::AdminConn;
 use crate::error::{Fault, FaultKind};
-use crate::sql::{Sql, json, literal};
+use crate::sql::{EQ, Sql, json, literal};
 
 /// How `SET ROLE` names the role that logged in.
 pub(super) const LOGIN: &str = "none";
@@ -29,6 +31,8 @@ pub(crate) struct Installation {
     pub(crate) grace_seconds: u64,
     /// The ledger's OID, which unlike the id a transaction sees change whatever its snapshot.
     pub(crate) ledger_oid: u64,
+    /// Of the schema that was found to be trusted.
+    schema_oid: u64,
 }
 
 /// An error says why a table cannot be used, and what to do.
@@ -38,17 +42,26 @@ pub(crate) struct Installed {
     pub(crate) keys: Result<Installation, String>,
     /// The role that may use the tables, if the session can be in another.
     pub(crate) role: Option<String>,
-    /// The ledger's procedure exists, and the role may call it.
-    pub(crate) can_mark: bool,
     /// The routines of `routines.sql` exist, and the role may call them.
     pub(crate) has_routines: bool,
+    /// The tables have format 1, and the role may call what [`Installation::await_migration_sql`] does.
+    pub(crate) awaits_migration: bool,
+    pub(super) schema_oid: Option<u64>,
+    /// Of the tables, or else of their schema.
+    pub(crate) owner: Option<String>,
+    /// The connection's role has the rights of the tables' owner.
+    pub(super) is_owner: bool,
+    /// Why the login must not touch anything in the schema.
+    pub(crate) distrust: Option<String>,
+    /// Only their owner can change or remove the tables' live rows.
+    pub(crate) is_protected: bool,
     /// Someone holds or awaits a lock that a marker would wait for.
     ledger_locked: AtomicBool,
     pub(super) keys_locked: bool,
     /// The installation's row could not be read for a lock.
     pub(super) unread: bool,
     /// All three tables exist, whoever may use them.
-    pub(super) complete: bool,
+    pub(crate) complete: bool,
     /// The connection that read this was in another role than `role`.
     pub(crate) must_switch: bool,
 }
@@ -61,10 +74,18 @@ impl Tables {
         format!(
             "json_build_object('current', current_user, 'login', session_user, 'role', {role}, \
              'of_role', ({}), 'of_login', ({}), \
-             'ledger_oid', (SELECT c.oid::bigint {} AND c.relname = '{LEDGER}'))",
+             'schema_oid', (SELECT oid::bigint {schema}), \
+             'ledger_oid', (SELECT c.oid::bigint {relations} AND c.relname = '{LEDGER}'), \
+             'owner', pg_get_userbyid(coalesce((SELECT c.relowner {relations} \
+             ORDER BY c.relname LIMIT 1), (SELECT nspowner {schema}))), \
+             'is_owner', (SELECT bool_and(pg_has_role(c.relowner, 'USAGE')) {relations}), \
+             'is_protected', {}, 'trust', {})",
             self.privileges_sql(&role),
             self.privileges_sql("session_user"),
-            self.relations_sql(),
+            is_protected_sql(self),
+            Trust::sql(self),
+            schema = format!("FROM pg_namespace WHERE nspname = '{}'", self.schema),
+            relations = self.relations_sql(),
         )
     }
 
@@ -77,14 +98,6 @@ impl Tables {
             may("SELECT"),
             ["INSERT", "UPDATE", "DELETE"].map(may).join(" AND "),
             self.relations_sql()
-        )
-    }
-
-    fn relations_sql(&self) -> String {
-        format!(
-            "FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace \
-             WHERE n.nspname = '{}' AND c.relname IN ('{INSTALLATION}', '{LEDGER}', '{KEYS}')",
-            self.schema
         )
     }
 
@@ -102,14 +115,16 @@ impl Tables {
              OR l.relation IN (SELECT indexrelid FROM pg_catalog.pg_index WHERE indrelid = c.oid)) \
              AND (l.mode = 'AccessExclusiveLock' OR c.relname <> '{INSTALLATION}' AND l.mode IN \
              ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock')))) {}), \
+             'can_wait', has_function_privilege({role}::name, 'pg_sleep(float8)', 'EXECUTE') AND \
+             has_function_privilege({role}::name, 'pg_try_advisory_xact_lock_shared(int8)', 'EXECUTE'), \
              'routines', (SELECT json_object_agg(p.proname, \
-             has_function_privilege({}::name, p.oid, 'EXECUTE')) \
+             has_function_privilege({role}::name, p.oid, 'EXECUTE')) \
              FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace \
-             WHERE n.nspname = '{}' AND p.proname IN ('{MARK_COMMIT}', '{}')))::text",
+             WHERE n.nspname = '{}' AND p.proname IN ('{}')))::text",
             self.relations_sql(),
-            literal(role),
             self.schema,
-            ROUTINES.join("', '")
+            ROUTINES.join("', '"),
+            role = literal(role),
         )
     }
 }
@@ -121,8 +136,13 @@ impl Installed {
             ledger: Err(why.to_owned()),
             keys: Err(why.to_owned()),
             role: None,
-            can_mark: false,
             has_routines: false,
+            awaits_migration: false,
+            schema_oid: None,
+            owner: None,
+            is_owner: false,
+            distrust: None,
+            is_protected: false,
             ledger_locked: AtomicBool::new(false),
             keys_locked: false,
             unread: false,
@@ -156,6 +176,16 @@ impl Installed {
         let mut installed = Self::unknown("");
         installed.complete =
             [INSTALLATION, LEDGER, KEYS].iter().all(|t| privileges[t].is_boolean());
+        installed.schema_oid = access["schema_oid"].as_u64();
+        installed.owner = access["owner"].as_str().map(str::to_owned);
+        installed.is_owner = access["is_owner"] == true;
+        installed.is_protected = access["is_protected"] == true;
+        if let Trust::Refused(why) = Trust::read(conn, tables, &access["trust"]).await? {
+            installed.ledger = Err(why.clone());
+            installed.keys = Err(why.clone());
+            installed.distrust = Some(why);
+            return Ok(installed);
+        }
         let mut row = Value::Null;
         if usable(INSTALLATION).is_ok() {
             let role_to_set = if as_login { LOGIN } else { name };
@@ -165,9 +195,6 @@ impl Installed {
             };
             installed.role = (hints["can_switch"] != false).then(|| role_to_set.to_owned());
             let locked = |table: &str| hints["locked"][table] == true;
-            let may_call = |name| engine == Engine::Postgres && hints["routines"][name] == true;
-            installed.has_routines = ROUTINES.into_iter().all(may_call);
-            installed.can_mark = may_call(MARK_COMMIT);
             (installed.unread, installed.keys_locked) = (locked(INSTALLATION), locked(KEYS));
             installed.ledger_locked = AtomicBool::new(locked(LEDGER) || installed.unread);
             installed.must_switch = *role != access["current"];
@@ -175,14 +202,20 @@ impl Installed {
                 let sql = format!("SELECT row_to_json(i)::text FROM {} i", tables.installation);
                 row = json(installed.query(conn, &sql).await?);
             }
+            if engine == Engine::Postgres {
+                // The routines of format 1 resolve names through the session's `search_path`.
+                installed.has_routines = row["version"] == VERSION
+                    && ROUTINES.iter().all(|name| hints["routines"][name] == true);
+                installed.awaits_migration = row["version"] == 1 && hints["can_wait"] == true;
+            }
         }
         installed.version = row["version"].as_u64().and_then(|version| version.try_into().ok());
         let installation = usable(INSTALLATION).and_then(|()| match installed.version {
             _ if installed.unread => Err(format!("another session has locked {INSTALLATION}")),
-            Some(other) if other != VERSION => Err(format!(
+            Some(other) if !(1..=VERSION).contains(&other) => Err(format!(
                 "the tables have format {other}, and this release knows {VERSION}; upgrade pgretry"
             )),
-            _ => Installation::parse(&row, &access["ledger_oid"]).ok_or_else(|| {
+            _ => Installation::parse(&row, access).ok_or_else(|| {
                 format!("{INSTALLATION} has no valid row; {}", tables.install_remedy())
             }),
         });
@@ -210,12 +243,12 @@ impl Installed {
         self.ledger.as_ref().or(self.keys.as_ref()).ok()
     }
 
-    /// The tables are this release's, on PostgreSQL, but the role cannot call all of its routines.
+    /// The tables work, on PostgreSQL, but the role cannot call all of this release's routines.
     pub(crate) fn lacks_routines(&self, engine: Engine) -> bool {
         engine == Engine::Postgres
-            && self.version == Some(VERSION)
+            && self.version.is_some_and(|version| version <= VERSION)
             && self.complete
-            && !(self.can_mark && self.has_routines)
+            && !self.has_routines
     }
 
     pub(crate) fn is_locked(&self) -> bool {
@@ -233,12 +266,39 @@ impl Installed {
 }
 
 impl Installation {
-    fn parse(row: &Value, ledger_oid: &Value) -> Option<Self> {
+    fn parse(row: &Value, access: &Value) -> Option<Self> {
         Some(Self {
             id: row["id"].as_str()?.parse().ok()?,
             token_seconds: row["token_seconds"].as_u64()?,
             grace_seconds: row["grace_seconds"].as_u64()?,
-            ledger_oid: ledger_oid.as_u64().unwrap_or_default(),
+            ledger_oid: access["ledger_oid"].as_u64().unwrap_or_default(),
+            schema_oid: access["schema_oid"].as_u64()?,
         })
+    }
+
+    /// An expression that fails if the schema was dropped since it was found trusted, as any role
+    /// may have made the next one. It fails as it is planned, before anything that follows it runs.
+    pub(crate) fn check_schema_sql(&self, Tables { schema, .. }: &Tables) -> String {
+        format!(
+            "(CASE WHEN '\"{schema}\"'::pg_catalog.regnamespace::pg_catalog.oid {EQ} '{}' \
+             THEN '0' ELSE '{LEDGER_REPLACED}' END)::int",
+            self.schema_oid
+        )
+    }
+
+    /// The advisory lock that a migration holds while it has the ledger locked.
+    pub(super) fn migration_lock(&self) -> u64 {
+        (u64::from(u32::from_be_bytes(*b"pgrt")) << 32) | self.ledger_oid
+    }
+
+    /// Lets a marker outwait a migration, whose lock on the ledger would turn it away. Any role can
+    /// hold an advisory lock, so it waits for 2 s at most.
+    pub(crate) fn await_migration_sql(&self) -> String {
+        format!(
+            "SELECT FROM pg_catalog.generate_series(1, 400) WHERE CASE \
+             WHEN pg_catalog.pg_try_advisory_xact_lock_shared({}) THEN true \
+             ELSE pg_catalog.pg_sleep(0.005) IS NULL END LIMIT 1",
+            self.migration_lock()
+        )
     }
 }

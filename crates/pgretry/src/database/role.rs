@@ -3,16 +3,16 @@
 //! The session steps into the role that has the grants, and back before anything else runs:
 //! deferred triggers and held cursors run at COMMIT, under whichever role is then in force.
 
-use crate::sql::literal;
+use crate::sql::{NE, literal};
 
-/// An expression for the role that [`assume_role_sql`] found, or else the present one.
-pub(crate) const CALLERS_ROLE: &str =
-    "coalesce(nullif(current_setting('pgretry.role', true), ''), current_setting('role'))";
+/// Where the caller's role is kept meanwhile.
+const SAVED: &str = "pg_catalog.current_setting('pgretry.role', true)";
+const PRESENT: &str = "pg_catalog.current_setting('role')";
 
 pub(crate) fn assume_role_sql(role: &str) -> String {
     format!(
-        "SELECT set_config('role', CASE WHEN set_config('pgretry.role', current_setting('role'), \
-         true) <> '' THEN {} END, true)",
+        "SELECT pg_catalog.set_config('role', \
+         CASE WHEN pg_catalog.set_config('pgretry.role', {PRESENT}, true) {NE} '' THEN {} END, true)",
         literal(role)
     )
 }
@@ -20,12 +20,14 @@ pub(crate) fn assume_role_sql(role: &str) -> String {
 /// As [`assume_role_sql`] at half the cost, in two statements, for inside a transaction block.
 pub(crate) fn leave_role_sql(role: &str) -> String {
     format!(
-        "SELECT set_config('pgretry.role', current_setting('role'), true); SET LOCAL role = {}",
+        "SELECT pg_catalog.set_config('pgretry.role', {PRESENT}, true); SET LOCAL role = {}",
         literal(role)
     )
 }
 
-/// An expression.
+/// An expression that returns to the role that [`assume_role_sql`] found, if it ran.
 pub(crate) fn restore_role_sql() -> String {
-    format!("set_config('role', {CALLERS_ROLE}, true)")
+    format!(
+        "pg_catalog.set_config('role', CASE WHEN {SAVED} {NE} '' THEN {SAVED} ELSE {PRESENT} END, true)"
+    )
 }

@@ -1,8 +1,4 @@
-//! The routines for keys, markers and tickets on PostgreSQL: pgretry's own, and those built on them
-//! that any language may call. The server keeps their plans.
-//!
-//! Processes of several releases share them, so what a routine takes and does must never change.
-//! A new behaviour needs a new name.
+//! The routines for markers, keys and tickets on PostgreSQL. The server keeps their plans.
 //!
 //! They read the installation's row by its key, `only_row`. A plan that had to scan the table would
 //! look so dear under `enable_seqscan = off` that the server would compile it at every call.
@@ -10,26 +6,39 @@
 const SOURCE: &str = include_str!("routines.sql");
 
 pub(super) const MARK_TOKEN: &str = "mark_token";
-pub(super) const TAKE_KEY: &str = "take_key";
-pub(super) const FILL_KEY: &str = "fill_key";
 /// `install` adds them all if one is missing.
-pub(super) const ROUTINES: [&str; 8] = [
-    MARK_TOKEN,
-    TAKE_KEY,
-    FILL_KEY,
-    "check_key",
-    "claim_key",
-    "store_result",
-    "look_up_key",
-    "resolve_ticket",
-];
+pub(super) const ROUTINES: [&str; 6] =
+    [MARK_TOKEN, "check_key", "claim_key", "store_result", "look_up_key", "resolve_ticket"];
 
-/// What [`TAKE_KEY`] fails with if the key is another call's, and it was told to win.
-pub(crate) const KEY_TAKEN: &str = "pgretry_key_taken";
-/// What [`FILL_KEY`] fails with if the key has become another call's.
-pub(crate) const KEY_LOST: &str = "pgretry_key_lost";
+/// Those of format 1 that format 2 lacks. They resolve names through their caller's `search_path`.
+const RETIRED: [&str; 4] = [
+    "record_commit(bigint, uuid)",
+    "mark_commit(bigint, uuid, uuid, bigint, boolean, text)",
+    "take_key(bytea, bytea, text, uuid, bigint, text, uuid, boolean, boolean)",
+    "fill_key(bytea, bytea, text, uuid, bigint, bytea, boolean)",
+];
 
 /// Their definitions, without a last semicolon.
 pub(super) fn create_routines_sql(schema: &str) -> String {
     SOURCE.trim_end().trim_end_matches(';').replace("\"pgretry\".", &format!("\"{schema}\"."))
+}
+
+/// It needs a secure `search_path`.
+pub(super) fn drop_retired_sql(schema: &str) -> String {
+    let routines = RETIRED.map(|signature| format!("\"{schema}\".{signature}"));
+    format!("DROP ROUTINE IF EXISTS\n    {}", routines.join(",\n    "))
+}
+
+/// Each routine's name and the types of its arguments, since the schema may hold the user's own
+/// under the same name. They are read from the definitions, so that none can be forgotten.
+pub(super) fn signatures() -> impl Iterator<Item = String> {
+    let signature = |definition: &str| {
+        let (name, parameters) = definition.split_once(')')?.0.split_once('(')?;
+        let types = parameters.split(',').filter_map(|parameter| {
+            let words = parameter.split_whitespace().take_while(|word| *word != "DEFAULT");
+            words.last().filter(|_| !parameter.trim_start().starts_with("OUT "))
+        });
+        Some(format!("{}({})", name.rsplit_once('.')?.1, Vec::from_iter(types).join(", ")))
+    };
+    SOURCE.split("\nCREATE OR REPLACE ").skip(1).filter_map(signature)
 }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::expired::delete_expired;
 use super::tables::Tables;
-use super::{Chosen, DatabaseInfo, LoggedReplays, PruneSchedule, choose_witness};
+use super::{Chosen, DatabaseInfo, PruneSchedule, Trust, choose_witness};
 use crate::cluster::{AdminConn, Certainty, Cluster, Route, Routes, SingleFlight};
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::plumbing::lock;
@@ -28,7 +28,6 @@ pub(crate) struct Database {
     /// For each node.
     known: Vec<(Mutex<Known>, SingleFlight<Reading>)>,
     pruning: PruneSchedule,
-    pub(crate) logged_replays: LoggedReplays,
     /// A call has named a role, or was denied something that a role could explain. Until then, no
     /// call pays for stepping into the tables' role.
     pub(crate) has_met_other_role: Arc<AtomicBool>,
@@ -61,7 +60,6 @@ impl Database {
             tables,
             known,
             pruning: PruneSchedule::default(),
-            logged_replays: LoggedReplays::default(),
             has_met_other_role: Arc::default(),
             witnesses: WitnessLog::default(),
         }
@@ -148,7 +146,7 @@ impl Database {
             choice: info.problem.clone().map_or(choice, Err),
             expects_ledger: cluster.choices.witness == Witness::Auto
                 && engine != Engine::Pgd
-                && info.installed.complete,
+                && (info.installed.complete || info.installed.distrust.is_some()),
             obstacle: match &info.installed.ledger {
                 _ if engine == Engine::Pgd => "the commit scope is not known to be a CAMO scope",
                 Ok(_) => "another session has locked the ledger",
@@ -225,6 +223,9 @@ impl Database {
         let route = self.routes.to_writer(Certainty::Checked).await?;
         let info = self.info(route.node).await?;
         let mut conn = AdminConn::separate(route).await?;
+        if !Trust::require(&mut conn, &self.tables).await? {
+            return Err(Fault::setup(self.tables.remedy("pruning failed")));
+        }
         delete_expired(&mut conn, &self.tables, &info.installed, info.node.engine, deleted).await
     }
 }

@@ -2,35 +2,32 @@
 
 use pgretry_core::sqlstate;
 
-use super::routines::{FILL_KEY, MARK_TOKEN, TAKE_KEY};
+use super::routines::MARK_TOKEN;
 use crate::error::{ConfigError, Fault};
 
-/// The format of the tables that this release reads and writes.
-pub(super) const VERSION: u32 = 1;
+/// The format that this release installs. It also uses tables of format 1, without their routines.
+pub(crate) const VERSION: u32 = 2;
 
 pub(super) const INSTALLATION: &str = "installation";
 pub(super) const LEDGER: &str = "commit_ledger";
 pub(super) const KEYS: &str = "idempotency_keys";
-pub(super) const MARK_COMMIT: &str = "mark_commit";
 
 /// What a marker fails with. Casting one to a number is the cheapest way to raise an error that is
 /// surely ours.
 pub(crate) const TOKEN_EXPIRED: &str = "pgretry_token_expired";
 pub(crate) const LEDGER_REPLACED: &str = "pgretry_ledger_replaced";
 
-/// The tables' qualified and quoted names.
+/// The tables' qualified and quoted names, and who may control them.
 #[derive(Clone)]
 pub(crate) struct Tables {
     pub(crate) schema: String,
     pub(crate) installation: String,
     pub(crate) ledger: String,
     pub(crate) keys: String,
-    /// The procedure that inserts a token, on PostgreSQL.
-    pub(crate) mark_commit: String,
-    /// The functions that insert a token, claim a key and store its result, on PostgreSQL.
+    /// The function that inserts a token, on PostgreSQL.
     pub(crate) mark_token: String,
-    pub(crate) take_key: String,
-    pub(crate) fill_key: String,
+    /// Those that the user has named.
+    pub(super) trusted_roles: Vec<String>,
 }
 
 impl Default for Tables {
@@ -60,36 +57,39 @@ impl Tables {
             installation: name(INSTALLATION),
             ledger: name(LEDGER),
             keys: name(KEYS),
-            mark_commit: name(MARK_COMMIT),
             mark_token: name(MARK_TOKEN),
-            take_key: name(TAKE_KEY),
-            fill_key: name(FILL_KEY),
+            trusted_roles: Vec::new(),
         }
     }
 
-    /// Fails at once where writing a marker would wait for a lock on a whole table.
-    pub(crate) fn lock_now_sql(&self) -> String {
+    pub(crate) fn trusting(self, trusted_roles: Vec<String>) -> Result<Self, ConfigError> {
+        trusted_roles.iter().try_for_each(|role| check_role_name(role)).map_err(ConfigError)?;
+        Ok(Self { trusted_roles, ..self })
+    }
+
+    /// The FROM and WHERE of a query for the tables' rows in `pg_class`, as `c`.
+    pub(super) fn relations_sql(&self) -> String {
         format!(
-            "LOCK {} IN ROW EXCLUSIVE MODE NOWAIT; LOCK {} IN ACCESS SHARE MODE NOWAIT",
-            self.ledger, self.installation
+            "FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
+             WHERE n.nspname = '{}' AND c.relname IN ('{INSTALLATION}', '{LEDGER}', '{KEYS}')",
+            self.schema
         )
+    }
+
+    /// Fails at once where writing a marker would wait for a lock on a whole table.
+    pub(crate) fn lock_now_sql(&self) -> [String; 2] {
+        [
+            format!("LOCK {} IN ROW EXCLUSIVE MODE NOWAIT", self.ledger),
+            format!("LOCK {} IN ACCESS SHARE MODE NOWAIT", self.installation),
+        ]
     }
 
     /// Whether the error names something that a marker uses.
     pub(crate) fn is_about_ledger(&self, fault: &Fault) -> bool {
-        self.is_named_in(fault, &[LEDGER, MARK_COMMIT, MARK_TOKEN])
-    }
-
-    /// Whether the error names something that a key's routines use.
-    pub(crate) fn is_about_keys(&self, fault: &Fault) -> bool {
-        self.is_named_in(fault, &[KEYS, TAKE_KEY, FILL_KEY])
-    }
-
-    fn is_named_in(&self, fault: &Fault, names: &[&str]) -> bool {
         // As whole words, which `app_installations` or `pgretry_jobs` is not.
         let message = fault.server.as_deref().map_or("", |error| error.message());
         let mut words = message.split(|c: char| !c.is_alphanumeric() && c != '_');
-        words.any(|word| names.contains(&word) || word == INSTALLATION || word == self.schema)
+        words.any(|word| [LEDGER, MARK_TOKEN, INSTALLATION, &self.schema].contains(&word))
     }
 
     pub(crate) fn remedy(&self, problem: &str) -> String {
@@ -111,6 +111,18 @@ impl Tables {
             self.schema
         )
     }
+}
+
+pub(crate) fn check_role_name(role: &str) -> Result<(), String> {
+    // The server would cut a longer name short, perhaps to another role's.
+    if !(1..=63).contains(&role.len()) || role.contains(char::is_control) {
+        return Err("role: must have 1 to 63 bytes, and no control character".to_owned());
+    }
+    // Even in quotes, it means everyone.
+    if role.eq_ignore_ascii_case("public") {
+        return Err("role: `public` would let every role forge a commit; name one role".to_owned());
+    }
+    Ok(())
 }
 
 pub(crate) fn is_missing(fault: &Fault) -> bool {

@@ -32,7 +32,6 @@ macro_rules! driver {
             type Pooled = $pooled;
             type Open<'c> = &'c mut AsyncPgConnection;
 
-            const BEGINS_IN_ONE_MESSAGE: bool = true;
             // `get_result` and `first` return at the first row, and drop any error after it.
             const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
 

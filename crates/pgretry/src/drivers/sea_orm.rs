@@ -157,6 +157,10 @@ impl Sql for DatabaseConnection {
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
         Box::pin(async move { self.pooled().await?.sql().text(sql, params).await })
     }
+
+    fn reads_batches(&self) -> bool {
+        true
+    }
 }
 
 impl Sql for DatabaseTransaction {

@@ -19,7 +19,6 @@ impl Driver for PgPool {
     type Open<'c> = Transaction<'c, Postgres>;
 
     const CANCELS: bool = false;
-    const BEGINS_IN_ONE_MESSAGE: bool = true;
     const CONNECTION_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
 
     fn checkout(&self, _: bool) -> Step<'_, Box<Self::Pooled>> {

@@ -16,7 +16,7 @@ use sqlx::{
 use super::tls::tls_fault;
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::plumbing::spawn;
-use crate::sql::{RELEASED_GUARD, Session, Source, Sql, Step, Usage, host_and_port};
+use crate::sql::{Session, Source, Sql, Step, Usage, host_and_port};
 
 pub(super) async fn checkout(pool: &PgPool) -> Result<Box<PoolConnection<Postgres>>, Fault> {
     pool.acquire().await.map(Box::new).map_err(|error| connect_fault(&error).because(error))
@@ -103,8 +103,8 @@ impl Sql for PgConnection {
         Box::pin(async move { commit_then(self, &prelude, "BEGIN").await })
     }
 
-    fn binds_in_one_round_trip(&self) -> bool {
-        false
+    fn reads_batches(&self) -> bool {
+        true
     }
 
     fn in_transaction(&self) -> Option<bool> {
@@ -117,10 +117,6 @@ impl Sql for PgConnection {
 
     fn forget_statements(&mut self) -> Step<'_, ()> {
         Box::pin(async move { self.clear_cached_statements().await.map_err(fault) })
-    }
-
-    fn guarded_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
-        Box::pin(async move { self.text(&format!("{RELEASED_GUARD}; {sql}"), &[]).await })
     }
 }
 

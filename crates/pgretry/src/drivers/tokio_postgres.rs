@@ -15,7 +15,7 @@ use crate::call::Driver;
 use crate::error::Fault;
 use crate::plumbing::lock;
 use crate::settings::Isolation;
-use crate::sql::{Begin, Prelude, RELEASED_GUARD, Session, Sql, Step, host_and_port};
+use crate::sql::{Begin, Prelude, Session, Sql, Step, host_and_port};
 
 impl Driver for Pool {
     type Error = Error;
@@ -162,6 +162,9 @@ impl<C: HasClient> Sql for C {
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
         let client = self.as_client();
         Box::pin(async move {
+            if params.is_empty() {
+                return simple_text(client, sql).await;
+            }
             let typed: Vec<_> =
                 params.iter().map(|param| (param as &(dyn ToSql + Sync), Type::TEXT)).collect();
             let rows = client.query_typed(sql, &typed).await.map_err(fault)?;
@@ -178,14 +181,16 @@ impl<C: HasClient> Sql for C {
         Box::pin(async { Ok(()) })
     }
 
-    fn guarded_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
-        let client = self.as_client();
-        Box::pin(async move {
-            let replies = client.simple_query(&format!("{RELEASED_GUARD}; {sql}")).await;
-            Ok(replies.map_err(fault)?.iter().find_map(|reply| match reply {
-                SimpleQueryMessage::Row(row) => row.try_get(0).ok()?.map(str::to_owned),
-                _ => None,
-            }))
-        })
+    fn reads_batches(&self) -> bool {
+        true
     }
+}
+
+/// The first value that several statements return.
+async fn simple_text(client: &Client, sql: &str) -> Result<Option<String>, Fault> {
+    let replies = client.simple_query(sql).await.map_err(fault)?;
+    Ok(replies.iter().find_map(|reply| match reply {
+        SimpleQueryMessage::Row(row) => row.try_get(0).ok()?.map(str::to_owned),
+        _ => None,
+    }))
 }

@@ -42,7 +42,7 @@ pub(super) async fn admit(
     }
     let trust = match access.trust_clients || access.users.is_some() {
         true => Trust::Always,
-        false if shared.listens_on_loopback => Trust::OnLoopback,
+        false if shared.listens_on_loopback && door.is_own_user => Trust::OnLoopback,
         false => Trust::Never,
     };
     let log_in = async |passwords| {

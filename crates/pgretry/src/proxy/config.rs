@@ -39,6 +39,10 @@ pub struct Config {
     pub policy: Policy,
     /// The schema of pgretry's tables.
     pub schema: String,
+    /// Roles that may control those tables, whoever logs in.
+    pub trusted_roles: Vec<String>,
+    /// Whether unfamiliar errors are logged with their messages as they are.
+    pub log_error_text: bool,
     /// Who is asked about a commit in doubt.
     pub witness: Witness,
     /// What the server is, if it does not say.
@@ -95,6 +99,8 @@ impl Config {
             transaction_memory: pgretry_wire::Options::default().log_limit,
             policy: Policy::default(),
             schema: "pgretry".to_owned(),
+            trusted_roles: Vec::new(),
+            log_error_text: false,
             witness: Witness::Auto,
             engine: None,
             commit_scope: None,

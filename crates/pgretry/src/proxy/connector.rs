@@ -160,11 +160,11 @@ impl<'a> Connector<'a> {
             return Err(Fault::new(FaultKind::NodeReadOnly));
         } else if shared.endpoints.len() > 1 {
             // The session may be read-only by its own wish, but it must not be left on a standby.
-            if upstream.text(IS_STANDBY, &[]).await?.as_deref() == Some("true") {
+            if upstream.secure_text(IS_STANDBY).await?.as_deref() == Some("true") {
                 return Err(Fault::new(FaultKind::NodeReadOnly));
             }
         }
-        let started = self.unless_refused(upstream.text(STARTED, &[]).await)?.flatten();
+        let started = self.unless_refused(upstream.secure_text(STARTED).await)?.flatten();
         let parameters = upstream.greetings.iter().filter(|frame| frame.tag() == b'S').cloned();
         let parameters = parameters.collect();
         let accepts_writes = writes == Some(true);

@@ -8,6 +8,8 @@ use tokio::sync::watch;
 
 use crate::error::Fault;
 
+const OWN_PREFIX: &str = "pgretry: ";
+
 const WANTS_PASSWORD: &str = "the server asks for a password, and the proxy has none for this user; \
     for `pgretry run`, put it in --url, PGPASSWORD or ~/.pgpass; in a users file, write the password \
     itself, not a SCRAM verifier";
@@ -37,7 +39,8 @@ impl Passwords {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Trust {
     Never,
-    /// Where the client could have made the same login itself.
+    /// The client is the proxy's own system user on loopback TCP. Where the server is reached the
+    /// same way, that client could have made the same login itself.
     OnLoopback,
     Always,
 }
@@ -94,7 +97,7 @@ impl Credential {
 
 /// A login that the proxy itself gives up, and that another try would not mend.
 pub(super) fn refusal(why: &str) -> Fault {
-    let error = ServerError::new(sqlstate::INVALID_AUTHORIZATION, format!("pgretry: {why}"));
+    let error = ServerError::new(sqlstate::INVALID_AUTHORIZATION, format!("{OWN_PREFIX}{why}"));
     Fault::server(error.with_fatal(true))
 }
 
@@ -127,6 +130,11 @@ impl From<Lack> for Fault {
     fn from(lack: Lack) -> Self {
         refusal(&lack.to_string()).because(lack)
     }
+}
+
+/// Whether the proxy gave the login up, and not the server.
+pub(super) fn is_own_refusal(fault: &Fault) -> bool {
+    fault.server.as_deref().is_some_and(|error| error.message().starts_with(OWN_PREFIX))
 }
 
 pub(super) fn is_about_missing_password(fault: &Fault) -> bool {

@@ -82,7 +82,8 @@ impl Way {
         let connector = TlsConnector::from(Arc::new(tls.config.clone()));
         let stream = connector.connect(name, stream).await.map_err(|error| {
             match error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) {
-                true => refusal(&format!("TLS with {} failed: {error}", self.node.host.label())),
+                true => refusal(&format!("TLS with {} failed: {error}", self.node.host.label()))
+                    .because(error),
                 false => lost(error),
             }
         })?;

@@ -14,6 +14,7 @@ use uuid::Uuid;
 use super::config::is_loopback;
 use super::credential::Passwords;
 use super::dial::tune;
+use super::peer::is_own_user;
 use super::scram::Challenge;
 use super::sockets::Arrival;
 use super::stream::Stream;
@@ -50,6 +51,8 @@ pub(super) struct Door {
     is_private: bool,
     /// The hash of the certificate that the client was shown.
     binding: Option<Vec<u8>>,
+    /// Whether it is on loopback TCP, and runs as the proxy's own system user.
+    pub(super) is_own_user: bool,
 }
 
 type Opened = (Door, Result<Opening, LastWords>);
@@ -64,12 +67,16 @@ impl Door {
             }
         };
         drop(tune(&tcp, None));
-        let (mut first, is_private) = ([0], is_loopback(tcp.peer_addr()?));
+        let peer = tcp.peer_addr()?;
+        let is_private = is_loopback(peer);
+        let mut first = [0];
         tcp.peek(&mut first).await?;
-        match identity.filter(|_| first == [HANDSHAKE]) {
-            Some(identity) => Self::encrypt(Stream::new(tcp), identity, true).await,
-            None => Self::negotiate(Stream::new(tcp), is_private, identity).await,
-        }
+        let is_own_user = is_private && is_own_user(tcp.local_addr()?, peer);
+        let (door, opening) = match identity.filter(|_| first == [HANDSHAKE]) {
+            Some(identity) => Self::encrypt(Stream::new(tcp), identity, true).await?,
+            None => Self::negotiate(Stream::new(tcp), is_private, identity).await?,
+        };
+        Ok((Self { is_own_user, ..door }, opening))
     }
 
     /// A client may ask once for GSS, which is declined, and once for TLS.
@@ -89,7 +96,10 @@ impl Door {
                     stream.write_all(b"N").await?;
                     declined.push(asked);
                 }
-                (opening, _) => return Ok((Self { stream, is_private, binding: None }, opening)),
+                (opening, _) => {
+                    let door = Self { stream, is_private, binding: None, is_own_user: false };
+                    return Ok((door, opening));
+                }
             }
         }
     }
@@ -103,7 +113,10 @@ impl Door {
             false => read_opening(&mut tls).await,
         };
         let binding = identity.end_point_hash.clone();
-        Ok((Self { stream: Stream::new(tls), is_private: true, binding }, opening))
+        Ok((
+            Self { stream: Stream::new(tls), is_private: true, binding, is_own_user: false },
+            opening,
+        ))
     }
 
     /// Asks for the password itself, which only the server can judge.
@@ -185,7 +198,12 @@ mod tests {
     async fn no_password_is_asked_for_where_the_network_could_read_it() {
         let (ours, mut theirs) = tokio::io::duplex(64);
         theirs.write_all(Frame::new(b'p', &[b"secret\0"]).bytes()).await.unwrap();
-        let mut door = Door { stream: Stream::new(ours), is_private: false, binding: None };
+        let mut door = Door {
+            stream: Stream::new(ours),
+            is_private: false,
+            binding: None,
+            is_own_user: false,
+        };
         let LastWords(error) = door.ask_password().await.err().unwrap();
         assert!(String::from_utf8_lossy(&error).contains("sslmode=require"));
     }

@@ -13,7 +13,7 @@ use crate::database::{Chosen, DatabaseInfo, assume_role_sql, choose_witness};
 use crate::error::within;
 use crate::plumbing::lock;
 use crate::settings::Witness;
-use crate::sql::literal;
+use crate::sql::{EQ, literal};
 use crate::ticket::{Subject, Ticket};
 use crate::witness::ledger::Marker;
 use crate::witness::{Doubt, camo, xid};
@@ -75,10 +75,7 @@ pub(super) async fn choose(observer: &Observer, terms: Terms) -> (CommitPlan, Ev
             let may_degrade =
                 may_degrade || observer.tenant.persist(node, ready).await != Some(true);
             let evidence = Evidence::Camo { scope: scope.to_owned(), may_degrade };
-            (
-                CommitPlan::Probe(format!("{}{}", camo::IDENTITY, groups_scope(scope, &info.node))),
-                evidence,
-            )
+            (CommitPlan::Probe(camo::identity_sql(&scope_sql(scope, &info.node))), evidence)
         }
         _ => nobody,
     }
@@ -102,22 +99,23 @@ fn role_to_assume<'a>(
 }
 
 fn marker_statements(marker: &Marker<'_>, role: Option<&str>, terms: Terms) -> Vec<String> {
-    let sql = marker.inline_sql(role.is_some());
+    let mut own = marker.statements(role.is_some());
     // LOCK only saves a wait, and needs a transaction block.
-    let own = sql.split("; ").filter(|sql| terms.in_block || !sql.starts_with("LOCK "));
-    role.map(assume_role_sql).into_iter().chain(own.map(str::to_owned)).collect()
+    own.retain(|sql| terms.in_block || !sql.starts_with("LOCK "));
+    role.map(assume_role_sql).into_iter().chain(own).collect()
 }
 
-/// The identity ends with the session's scope. Where that is empty, the group's default applies,
-/// which may have changed since it was read.
-fn groups_scope(scope: &str, node: &NodeInfo) -> String {
+/// The session's commit scope. Where that is empty, the group's default applies, which may have
+/// changed since it was read.
+fn scope_sql(scope: &str, node: &NodeInfo) -> String {
     if node.scopes.group.as_deref() != Some(scope) {
-        return String::new();
+        return camo::SESSION_SCOPE.to_owned();
     }
     format!(
-        " || CASE WHEN current_setting('bdr.commit_scope') = '' AND EXISTS (SELECT 1 FROM \
-         bdr.node_group_summary WHERE default_commit_scope = {0}) THEN {0} ELSE '' END",
-        literal(scope)
+        "CASE WHEN {of_session} {EQ} '' AND EXISTS (SELECT 1 FROM bdr.node_group_summary \
+         WHERE default_commit_scope {EQ} {scope}) THEN {scope} ELSE {of_session} END",
+        of_session = camo::SESSION_SCOPE,
+        scope = literal(scope)
     )
 }
 

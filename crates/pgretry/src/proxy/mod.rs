@@ -16,6 +16,7 @@ mod evidence;
 mod key_report;
 mod listener;
 mod observer;
+mod peer;
 mod pump;
 mod replay_turn;
 mod role_switches;

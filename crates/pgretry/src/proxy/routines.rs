@@ -97,7 +97,7 @@ async fn read_one(conn: &mut dyn Sql, name: &str) -> Result<Routine, Fault> {
          WHERE proname = {}",
         literal(name)
     );
-    let reply = json(conn.text(&sql, &[]).await?);
+    let reply = json(conn.secure_text(&sql).await?);
     let rows = reply.as_array().ok_or_else(|| Fault::odd_reply("a routine"))?;
     let mut routine =
         Routine { traits: Traits::empty(), calls: Vec::new(), exists: !rows.is_empty() };

@@ -21,7 +21,7 @@ use crate::database::{Database, Tables};
 use crate::error::ConfigError;
 use crate::plumbing::lock;
 use crate::settings::{Choices, Spec, check_scope_name};
-use crate::telemetry::Telemetry;
+use crate::telemetry::{Listener, Telemetry};
 
 /// A cancel request, which is dropped once it has been acted on.
 pub(super) type Cancel = oneshot::Sender<()>;
@@ -68,7 +68,8 @@ impl Shared {
         };
         let tickets = Arc::new(Tickets::default());
         let hearing = tickets.clone();
-        let telemetry = Telemetry::new("proxy", Some(Box::new(move |event| hearing.hear(event))));
+        let listener: Listener = Box::new(move |event| hearing.hear(event));
+        let telemetry = Telemetry::new("proxy", Some(listener), config.log_error_text);
         let endpoint = |(index, node): (usize, Node)| Endpoint {
             index,
             node: Arc::new(Mutex::new(node.into())),
@@ -77,7 +78,7 @@ impl Shared {
         };
         let Config { replay, protect_autocommit, keep, transaction_memory: log_limit, .. } = config;
         Ok(Self {
-            tables: Tables::new(&config.schema)?,
+            tables: Tables::new(&config.schema)?.trusting(config.trusted_roles)?,
             cluster: Cluster::new(nodes.len(), config.policy, choices, telemetry).into(),
             endpoints: nodes.into_iter().enumerate().map(endpoint).collect(),
             options: Options { replay, protect_autocommit, keep, log_limit },

@@ -27,7 +27,9 @@ const NAMES: &str = "SELECT coalesce(json_agg(DISTINCT proname::text), '[]')::te
 /// What [`survey`] found.
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
-    /// A proxy on loopback would refuse this login, for lack of a password to check.
+    /// The server asks for no password, so the proxy would refuse other system users.
+    pub needs_own_user: bool,
+    /// It would refuse its own system user too.
     pub needs_trust: bool,
     /// The routines that pin a session.
     pub pinning: Vec<String>,
@@ -58,23 +60,28 @@ pub async fn survey(
     let passwords = password.map_or(Passwords::None, Passwords::Everywhere);
     let with = |trust| Credential::new(Proof { passwords: passwords.clone(), trust });
     let surveying = async {
-        let (mut upstream, needs_trust) =
-            match endpoint.log_in(&startup, &with(Trust::OnLoopback)).await {
-                Ok(upstream) => (upstream, false),
-                Err(fault) if Lack::Trust.caused(&fault) => {
-                    (endpoint.log_in(&startup, &with(Trust::Always)).await?, true)
-                }
-                Err(fault) => return Err(fault),
+        let mut trust = Trust::Never;
+        let mut upstream = loop {
+            trust = match endpoint.log_in(&startup, &with(trust)).await {
+                Ok(upstream) => break upstream,
+                Err(fault) if !Lack::Trust.caused(&fault) => return Err(fault),
+                Err(_) if trust == Trust::Never => Trust::OnLoopback,
+                Err(_) => Trust::Always,
             };
+        };
         let survey = judge_routines(&mut upstream).await?;
         Box::new(upstream).release(Duration::ZERO);
-        Ok(Survey { needs_trust, ..survey })
+        Ok(Survey {
+            needs_own_user: trust != Trust::Never,
+            needs_trust: trust == Trust::Always,
+            ..survey
+        })
     };
     within(config.policy.limits().commit_timeout, surveying).await.map_err(|fault| describe(&fault))
 }
 
 async fn judge_routines(upstream: &mut Upstream) -> Result<Survey, Fault> {
-    let names = json(upstream.text(NAMES, &[]).await?);
+    let names = json(upstream.secure_text(NAMES).await?);
     let names = names.as_array().ok_or_else(|| Fault::odd_reply("the routines"))?;
     let mut survey = Survey { unread: names.len(), ..Survey::default() };
     let (routines, start) = (Routines::default(), Instant::now());

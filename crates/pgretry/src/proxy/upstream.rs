@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use pgretry_connect::{ChannelBinding, Encryption, SocketOptions};
+use pgretry_connect::{ChannelBinding, Encryption, SocketOptions, libpq_fails_too};
 use pgretry_core::sqlstate;
 use pgretry_wire::{Frame, Framer, Opening, Piece, Sender, Startup, first_column, read_error};
 
 use super::answers::{Answers, Stage};
 use super::config::{Node, is_loopback};
-use super::credential::{Credential, Trust, is_about_missing_password, refusal};
+use super::credential::{Credential, Trust, is_about_missing_password, is_own_refusal, refusal};
 use super::dial::{Way, lost};
 use super::stream::Stream;
 use crate::error::{Fault, FaultKind, within};
@@ -57,7 +57,7 @@ impl Endpoint {
         Box::pin(self.log_in_either_way(startup, with)).await.inspect_err(|fault| with.note(fault))
     }
 
-    /// After a failed handshake or a refusal by pg_hba.conf, `sslmode` may allow the other way.
+    /// After a refused certificate or a refusal by pg_hba.conf, `sslmode` may allow the other way.
     async fn log_in_either_way(
         &self,
         startup: &Startup,
@@ -74,7 +74,13 @@ impl Endpoint {
             Err(fault) if may_depend_on_tls(&fault) => fault,
             result => return result,
         };
-        let Some(encryption) = second.filter(|second| *second != way.encryption) else {
+        // What the proxy cannot do over TLS, libpq may, so that is no reason to drop the encryption.
+        let handshake = first.source.as_ref().and_then(|source| source.downcast_ref());
+        let may_go_plain = !is_own_refusal(&first) || handshake.is_some_and(libpq_fails_too);
+        let is_allowed = |second: &Encryption| {
+            *second != way.encryption && (*second != Encryption::Disable || may_go_plain)
+        };
+        let Some(encryption) = second.filter(is_allowed) else {
             return Err(first);
         };
         let result =
@@ -193,6 +199,10 @@ impl Sql for Upstream {
 
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
         Box::pin(self.run(pgretry_wire::text_request(sql, params)))
+    }
+
+    fn reads_batches(&self) -> bool {
+        true
     }
 }
 

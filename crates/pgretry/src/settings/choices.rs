@@ -15,7 +15,8 @@ pub(crate) struct Choices {
     pub(crate) commit_scope: Option<String>,
     pub(crate) allow_degraded_camo: bool,
     pub(crate) quorum_commit: bool,
-    pub(crate) bind_keys: bool,
+    pub(crate) allow_publication: bool,
+    pub(crate) log_error_text: bool,
     pub(crate) max_tickets: Option<usize>,
     /// `host:port` of each node for which it is known.
     pub(crate) addresses: HashMap<usize, String>,

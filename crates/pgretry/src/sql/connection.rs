@@ -5,7 +5,8 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 use super::guard::RELEASED_GUARD;
-use crate::error::Fault;
+use super::search_path::SECURE_PATH;
+use crate::error::{Fault, FaultKind};
 
 pub(crate) type Step<'a, T> = BoxFuture<'a, Result<T, Fault>>;
 
@@ -67,9 +68,28 @@ pub trait Sql: Send {
         Box::pin(async move { self.batch(&(prelude + "; COMMIT")).await })
     }
 
-    /// Whether [`text`](Self::text) takes no longer with parameters than without.
-    fn binds_in_one_round_trip(&self) -> bool {
-        true
+    /// Whether [`text`](Self::text) without parameters takes several statements, as one message.
+    fn reads_batches(&self) -> bool {
+        false
+    }
+
+    /// [`text`](Self::text) under [`SECURE_PATH`], outside a transaction, for a query that changes
+    /// nothing.
+    fn secure_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
+        Box::pin(async move {
+            if self.reads_batches() {
+                return self.text(&format!("{SECURE_PATH}; {sql}"), &[]).await;
+            }
+            self.batch(&format!("BEGIN; {SECURE_PATH}")).await?;
+            let reply = self.text(sql, &[]).await;
+            if reply.as_ref().is_err_and(|fault| fault.kind != FaultKind::Server) {
+                return reply;
+            }
+            match self.batch("ROLLBACK").await {
+                Ok(()) => reply,
+                Err(fault) => Err(reply.err().map_or(fault, Fault::fatal)),
+            }
+        })
     }
 
     /// Whether the driver counts a transaction as open, if it keeps count.
@@ -100,6 +120,9 @@ pub trait Sql: Send {
     /// The guard, then a query; in one message where the driver can read rows from one.
     fn guarded_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
         Box::pin(async move {
+            if self.reads_batches() {
+                return self.text(&format!("{RELEASED_GUARD}; {sql}"), &[]).await;
+            }
             self.batch(RELEASED_GUARD).await?;
             self.text(sql, &[]).await
         })

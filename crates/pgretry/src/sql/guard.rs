@@ -1,6 +1,7 @@
 //! Making sure that COMMIT does not report success for a transaction that was rolled back.
 
 use super::begin::Begin;
+use super::search_path::EQ;
 
 /// Fails in a transaction that is aborted (25P02) or over (25P01), where COMMIT would not.
 pub(crate) const GUARD: &str = "SAVEPOINT pgretry_guard";
@@ -30,7 +31,7 @@ impl Guard {
         match self {
             Self::Savepoint => if more_follows { RELEASED_GUARD } else { GUARD }.to_owned(),
             Self::Setting => format!(
-                "SELECT (CASE WHEN current_setting('pgretry.open', true) = 'on' \
+                "SELECT (CASE WHEN pg_catalog.current_setting('pgretry.open', true) {EQ} 'on' \
                  THEN '0' ELSE '{TRANSACTION_ENDED}' END)::int"
             ),
         }

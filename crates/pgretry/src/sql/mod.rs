@@ -7,6 +7,7 @@ mod connection;
 mod guard;
 mod locals;
 mod prelude;
+mod search_path;
 mod text;
 
 pub(crate) use begin::Begin;
@@ -14,4 +15,5 @@ pub(crate) use connection::{Session, Source, Sql, Step, Usage};
 pub(crate) use guard::{GUARD, Guard, RELEASED_GUARD, TRANSACTION_ENDED};
 pub(crate) use locals::{add_locals, blame_locals};
 pub(crate) use prelude::Prelude;
+pub(crate) use search_path::{CLOCK, EQ, LT, NE, SECURE_PATH};
 pub(crate) use text::{host_and_port, json, literal};

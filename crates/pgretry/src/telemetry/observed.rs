@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use metrics::counter;
-use pgretry_core::{Engine, Outcome, Phase, ServerError};
+use pgretry_core::{Engine, Outcome, Phase, ServerError, sqlstate};
 use tokio::time::Instant;
 use tracing::field::Empty;
 use tracing::{Span, debug, error, info, info_span, warn};
@@ -12,14 +12,14 @@ use tracing::{Span, debug, error, info, info_span, warn};
 use super::event::Event;
 use super::fingerprint::sql_fingerprint;
 use super::meters::{self, TARGET};
-use super::redact::mask;
+use super::redact::loggable_message;
 use super::reporter::Telemetry;
 use crate::error::{Details, FailureKind, Fault};
 use crate::settings::{Isolation, Spec, Verb};
 use crate::ticket::Ticket;
 
-/// Of a server's texts, only an unfamiliar error's message is logged, masked. DETAIL never is: it
-/// is where values go, and not always in quotes.
+/// Of a server's texts, only an unfamiliar error's message can be logged. DETAIL never is: it is
+/// where values go, and not always in quotes.
 pub(crate) struct Observed<'a> {
     telemetry: &'a Telemetry,
     spec: &'a Spec,
@@ -99,7 +99,12 @@ impl<'a> Observed<'a> {
         let fingerprint = settings.sql.as_deref().map(sql_fingerprint);
         let fingerprint = fingerprint.unwrap_or_else(|| self.spec.caller.to_string());
         let server = fault.server.as_deref().map(|error| {
-            ServerError::new(error.sqlstate(), mask(error.message())).with_fatal(error.is_fatal())
+            let message = if self.telemetry.log_error_text {
+                error.message().to_owned()
+            } else {
+                loggable_message(error, error.sqlstate() == sqlstate::INTERNAL_ERROR)
+            };
+            ServerError::new(error.sqlstate(), message).with_fatal(error.is_fatal())
         });
         let server = server.as_ref();
         error!(

@@ -3,16 +3,37 @@
 use std::error::Error as StdError;
 use std::{io, iter};
 
+use pgretry_core::ServerError;
+
 use crate::error::{Fault, FaultKind};
 
 /// The marks that servers put around values, in the languages of `lc_messages`.
 const QUOTES: [char; 12] = ['"', '`', '«', '»', '„', '“', '”', '‘', '「', '」', '‹', '›'];
 
+/// Stands for a message that may be an application's own, which can hold any value anywhere.
+const WITHHELD: &str = "[withheld]";
+/// From this many digits on, a number may be part of an account's or a card's.
+const MIN_MASKED_DIGITS: usize = 4;
+
+/// The error's message, masked, if its code is one for which the server writes the text itself.
+pub(super) fn loggable_message(error: &ServerError, is_servers_own: bool) -> String {
+    if !is_servers_own {
+        return WITHHELD.to_owned();
+    }
+    // RAISE can take any code, and puts no quotes around a value.
+    let masked = mask(error.message());
+    let words = masked.split(' ').map(|word| {
+        let digits = word.bytes().filter(u8::is_ascii_digit).count();
+        if digits >= MIN_MASKED_DIGITS || word.contains('@') { "[masked]" } else { word }
+    });
+    Vec::from_iter(words).join(" ")
+}
+
 /// Hides the values in a server's message. They stand in quotes or brackets, and are not escaped,
 /// so everything from the first opening mark to the last closing one goes.
 ///
 /// Round brackets hold asides such as an error number, unless they follow `=` or `contains`.
-pub(super) fn mask(message: &str) -> String {
+fn mask(message: &str) -> String {
     let Some((start, mark)) = message.char_indices().find(|&(at, c)| opens(&message[..at], c))
     else {
         return message.to_owned();
@@ -32,7 +53,12 @@ pub(crate) fn may_hold_a_secret(text: &str) -> bool {
 /// Why no connection could be made: the I/O error, wherever the driver keeps one.
 pub(crate) fn connect_error(fault: &Fault) -> String {
     if let Some(error) = &fault.server {
-        return format!("{}: {}", error.sqlstate(), mask(error.message())).escape_debug().collect();
+        // A login trigger can raise any text.
+        let code = error.sqlstate();
+        let is_servers_own = ["08", "53", "57", "XX"].iter().any(|class| code.starts_with(class));
+        return format!("{code}: {}", loggable_message(error, is_servers_own))
+            .escape_debug()
+            .collect();
     }
     let first = fault.source.as_deref().map(|error| error as &(dyn StdError + 'static));
     // A chain of sources can be a cycle.

@@ -23,6 +23,8 @@ pub(crate) type Listener = Box<dyn Fn(Event<'_>) + Send + Sync>;
 pub(crate) struct Telemetry {
     pub(super) db: &'static str,
     listener: Option<Listener>,
+    /// Unfamiliar errors are logged with their messages as they are.
+    pub(super) log_error_text: bool,
     breaker_open: AtomicBool,
     pub(super) histograms: Histograms,
     /// The options, and their verbs, that have been warned about.
@@ -30,13 +32,14 @@ pub(crate) struct Telemetry {
 }
 
 impl Telemetry {
-    pub(crate) fn new(db: &'static str, listener: Option<Listener>) -> Self {
+    pub(crate) fn new(db: &'static str, listener: Option<Listener>, log_error_text: bool) -> Self {
         meters::describe();
         // Shows the gauge from the start, without resetting it for another `Db` of this name.
         gauge!(meters::BREAKER_OPEN, "db" => db).increment(0);
         Self {
             db,
             listener,
+            log_error_text,
             breaker_open: AtomicBool::new(false),
             histograms: Default::default(),
             warned: Mutex::default(),

@@ -10,26 +10,33 @@ use pgretry_core::{Answer, Engine, Finding, Outcome, WhyUnknown, sqlstate, witne
 use crate::cluster::{AdminConn, Cluster, NodeInfo, Route, Routes};
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::settings::Choices;
-use crate::sql::Sql;
+use crate::sql::{CLOCK, Sql};
 use crate::ticket::CamoId;
 
 const NOT_PGD: Finding = Finding::Unknown(WhyUnknown::OtherDatabase);
 
 const PARTNER_READY: &str =
-    "SELECT (bdr.is_camo_partner_connected() AND bdr.is_camo_partner_ready())::text";
+    "SELECT (bdr.is_camo_partner_connected() AND bdr.is_camo_partner_ready())::pg_catalog.text";
+
+pub(crate) const SESSION_SCOPE: &str = "pg_catalog.current_setting('bdr.commit_scope')";
 
 /// PGD sends both ids as ParameterStatus, which pools hide. EDB does not document this reading.
-pub(crate) const IDENTITY: &str = "\
-    SELECT current_setting('bdr.local_node_id') || ' ' || (txid_current() % 4294967296)::text \
-    || ' ' || floor(date_part('epoch', clock_timestamp()))::bigint::text \
-    || ' ' || current_setting('bdr.commit_scope')";
+/// `scope` is an expression.
+pub(crate) fn identity_sql(scope: &str) -> String {
+    format!(
+        "SELECT pg_catalog.concat_ws(' ', pg_catalog.current_setting('bdr.local_node_id'), \
+         pg_catalog.txid_current() OPERATOR(pg_catalog.%) 4294967296, \
+         pg_catalog.floor({CLOCK})::bigint, {scope})"
+    )
+}
 
 pub(super) async fn identify(
     sql: &mut dyn Sql,
     scope: &str,
     may_degrade: bool,
 ) -> Result<CamoId, Fault> {
-    let reply = sql.guarded_text(IDENTITY).await.map_err(own_sql)?.unwrap_or_default();
+    let query = identity_sql(SESSION_SCOPE);
+    let reply = sql.guarded_text(&query).await.map_err(own_sql)?.unwrap_or_default();
     read_identity(&reply, scope, may_degrade)
 }
 
@@ -48,8 +55,8 @@ pub(crate) fn read_identity(reply: &str, scope: &str, may_degrade: bool) -> Resu
     }
 }
 
-pub(crate) async fn partner_ready(conn: &mut dyn Sql) -> Result<bool, Fault> {
-    Ok(conn.text(PARTNER_READY, &[]).await.map_err(own_sql)?.as_deref() == Some("true"))
+pub(crate) async fn partner_ready(conn: &mut AdminConn) -> Result<bool, Fault> {
+    Ok(conn.qualified_text(PARTNER_READY).await.map_err(own_sql)?.as_deref() == Some("true"))
 }
 
 /// Asked outside the transaction, where it would take the snapshot.
@@ -91,13 +98,14 @@ async fn ask(choices: &Choices, route: &Arc<Route>, id: &CamoId) -> Result<Findi
     if NodeInfo::read(&mut conn, choices.engine, None).await?.engine != Engine::Pgd {
         return Ok(NOT_PGD);
     }
+    // In autocommit, since the partner's "aborted" is a decision, which must not be rolled back.
     let sql = format!(
-        "SELECT bdr.logical_transaction_status('{node}'::oid, '{xid}'::oid) || ',' || \
-         floor(date_part('epoch', clock_timestamp()))::bigint::text",
+        "SELECT bdr.logical_transaction_status('{node}'::pg_catalog.oid, '{xid}'::pg_catalog.oid) \
+         OPERATOR(pg_catalog.||) pg_catalog.concat(',', pg_catalog.floor({CLOCK})::bigint)",
         node = id.node,
         xid = id.xid
     );
-    let reply = match conn.text(&sql, &[]).await {
+    let reply = match conn.qualified_text(&sql).await {
         Ok(Some(reply)) => reply,
         Ok(None) => return Ok(Finding::Unknown(WhyUnknown::Unproven)),
         // The status call's errors are undocumented, so it is repeated.

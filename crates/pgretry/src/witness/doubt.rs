@@ -7,7 +7,7 @@ use pgretry_core::{Finding, WhyUnknown, sqlstate};
 use super::key::KeyDoubt;
 use super::{camo, ledger, xid};
 use crate::cluster::{AdminConn, Certainty};
-use crate::database::Database;
+use crate::database::{Database, Trust};
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::ticket::{Subject, Ticket};
 
@@ -51,6 +51,10 @@ impl Doubt {
     ) -> Result<Finding, Fault> {
         let (Database { tables, cluster, .. }, conn) = (database, &mut conn);
         conn.role = database.tables_role(node);
+        let uses_tables = matches!(self, Self::Ticket(Ticket(Subject::Ledger(_))) | Self::Key(_));
+        if uses_tables && !Trust::require(conn, tables).await? {
+            return Ok(Finding::Unknown(WhyUnknown::OtherDatabase));
+        }
         let answer = match self {
             Self::Ticket(Ticket(Subject::Ledger(token))) => {
                 ledger::fence(conn, tables, &cluster.choices, token).await

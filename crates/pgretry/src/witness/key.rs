@@ -5,32 +5,37 @@ use std::time::Duration;
 
 use pgretry_core::witness::{self, KeyReading, KeyRow};
 use pgretry_core::{Answer, Engine, Limits, Outcome, Policy, sqlstate};
+use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::key_text::{Bound, decode, encode_sql};
 use crate::cluster::AdminConn;
-use crate::database::{DatabaseInfo, Tables, assume_role_sql, is_missing, restore_role_sql};
+use crate::database::{
+    CLAIM_SECRET, DatabaseInfo, Tables, assume_role_sql, is_missing, restore_role_sql,
+};
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::settings::Settings;
-use crate::sql::{Begin, Sql};
+use crate::sql::{Begin, CLOCK, EQ, NE, Sql};
 
 /// Together they fit in an index entry.
 const LONGEST_KEY: usize = 1024;
 const LONGEST_SCOPE: usize = 256;
 
 const COLUMNS: &str = "(key, scope, fingerprint, token, bucket, expires)";
-const EXPIRY: &str = "ceil(date_part('epoch', clock_timestamp()))::bigint + $7::bigint";
 
 /// One call's claim on a key. It has no `Debug`, so that no key can reach a log.
 #[derive(Clone)]
 pub(crate) struct Claim {
-    pub(super) key: String,
-    pub(super) scope: String,
+    key: String,
+    scope: String,
     /// Empty if there is none.
-    pub(super) fingerprint: String,
+    fingerprint: String,
     /// Tells this call's own commit from another's.
-    pub(super) token: String,
+    token: String,
+    /// The token is the start of its hash. Other roles can read the token, but only this call can
+    /// change the row.
+    secret: String,
     bucket: String,
     /// The call's own, in place of the policy's.
     retention: Option<Duration>,
@@ -61,11 +66,13 @@ impl Claim {
             let checked = Policy::builder().key_retention(retention).build();
             checked.map_err(|error| Fault::setup(error.to_string()))?;
         }
+        let secret = Uuid::new_v4().to_string();
         Ok(Self {
             key: key.to_owned(),
             scope: scope.to_owned(),
             fingerprint: settings.fingerprint.clone().unwrap_or_default(),
-            token: Uuid::new_v4().to_string(),
+            token: hex::encode(&Sha256::digest(&secret)[..16]),
+            secret,
             bucket: fastrand::u8(..16).to_string(),
             retention: settings.key_retention,
             found: Arc::default(),
@@ -77,7 +84,7 @@ impl Claim {
     }
 
     /// The retention in whole seconds, rounded up.
-    pub(super) fn seconds(&self, limits: &Limits) -> u64 {
+    fn seconds(&self, limits: &Limits) -> u64 {
         self.retention(limits).as_secs().min(1 << 50) + 1
     }
 
@@ -86,25 +93,19 @@ impl Claim {
         [Bound::new(1, &self.key, engine), Bound::new(2, &self.scope, engine)]
     }
 
-    /// Runs a statement that has the row's values as `$1` to `$5`, one more, and the retention.
+    /// Runs a statement that has the row's values as [`values_sql`] names them, and then `more`.
     async fn write(
         &self,
         sql: &mut dyn Sql,
         query: &str,
         [key, scope]: &[Bound<'_>; 2],
-        sixth: &str,
+        more: &[&str],
         limits: &Limits,
     ) -> Result<Option<String>, Fault> {
         let Self { fingerprint, token, bucket, .. } = self;
         let seconds = self.seconds(limits).to_string();
-        sql.text(query, &[&key.value, &scope.value, fingerprint, token, bucket, sixth, &seconds])
-            .await
-    }
-
-    /// What settles the commit of an attempt that is about to store its result, on PostgreSQL.
-    pub(super) fn doubt(&self, installation: Uuid) -> KeyDoubt {
-        let (engine, node) = (Engine::Postgres, String::new());
-        KeyDoubt { claim: self.clone(), installation, engine, node, sent: Instant::now() }
+        let row: [&str; 6] = [&key.value, &scope.value, fingerprint, token, bucket, &seconds];
+        sql.text(query, &[&row, more].concat()).await
     }
 
     /// Inserts the row, waiting for a call that holds it. Reading first would make serializable
@@ -116,19 +117,20 @@ impl Claim {
         limits: &Limits,
         info: &DatabaseInfo,
     ) -> Result<bool, Fault> {
-        let name @ [key, scope] = &self.name(info.node.engine);
+        let name = &self.name(info.node.engine);
         // `before` is used twice, so it is evaluated once. YugabyteDB 2024 lacks MATERIALIZED.
         let query = format!(
-            "WITH before AS (SELECT current_setting('lock_timeout') AS setting) \
-             INSERT INTO {} {COLUMNS} SELECT {key}, {scope}, nullif($3, ''), $4::uuid, $5::smallint, {EXPIRY} \
-             FROM before WHERE set_config('lock_timeout', $6, true) || setting <> '' \
-             ON CONFLICT (key, scope) DO NOTHING \
-             RETURNING set_config('lock_timeout', (SELECT setting FROM before), true){}",
+            "WITH before AS (SELECT pg_catalog.current_setting('lock_timeout') AS setting) \
+             INSERT INTO {} {COLUMNS} SELECT {} FROM before \
+             WHERE pg_catalog.concat(pg_catalog.set_config('lock_timeout', $7, true), setting) {NE} '' \
+             ON CONFLICT (key, scope) DO NOTHING RETURNING pg_catalog.concat(\
+             pg_catalog.set_config('lock_timeout', (SELECT setting FROM before), true){})",
             tables.keys,
+            values_sql(name),
             and_restore_role(info)
         );
         let wait = Begin::millis(limits.key_wait).to_string();
-        let won = self.write(sql, &query, name, &wait, limits).await;
+        let won = self.write(sql, &query, name, &[&wait], limits).await;
         Ok(won.map_err(|fault| key_fault(fault, tables))?.is_some())
     }
 
@@ -145,23 +147,25 @@ impl Claim {
         if let Some(role) = &info.installed.role {
             sql.batch(&assume_role_sql(role)).await?;
         }
-        let name @ [key, scope] = &self.name(info.node.engine);
-        let result = Bound::new(6, json, info.node.engine);
+        let name = &self.name(info.node.engine);
+        let result = Bound::new(7, json, info.node.engine);
         // The tables may have been made anew since they were last read.
         let query = format!(
-            "INSERT INTO {} AS k {COLUMNS} \
-             VALUES ({key}, {scope}, nullif($3, ''), $4::uuid, $5::smallint, {EXPIRY}) \
+            "INSERT INTO {} AS k {COLUMNS} VALUES ({}) \
              ON CONFLICT (key, scope) DO UPDATE SET result = {result}, expires = excluded.expires \
-             WHERE k.token = excluded.token \
-             RETURNING coalesce((SELECT id::text FROM {}), '') || ',' || {} || ',' || {}{}",
+             WHERE k.token {EQ} excluded.token \
+             AND pg_catalog.set_config('{CLAIM_SECRET}', $8, true) {NE} '' \
+             RETURNING pg_catalog.concat((SELECT id::pg_catalog.text FROM {}), ',', {}, ',', {}{})",
             tables.keys,
+            values_sql(name),
             tables.installation,
             node_sql(info.node.engine),
             info.node.limit_idle_sql(limits.commit_timeout),
             and_restore_role(info)
         );
         let sent = Instant::now();
-        let row = match self.write(sql, &query, name, &result.value, limits).await {
+        let row = match self.write(sql, &query, name, &[&result.value, &self.secret], limits).await
+        {
             // The role is not assumed outside a transaction, so the closure may have committed.
             Err(fault) if fault.sqlstate().is_some_and(sqlstate::is_about_access) => {
                 let guarded = sql.batch(&info.node.guard().sql(false)).await.err();
@@ -208,7 +212,7 @@ impl Claim {
         };
         let compared = !fingerprint.is_empty() && !self.fingerprint.is_empty();
         Ok(Stored {
-            ours: token == self.token,
+            ours: token.replace('-', "") == self.token,
             mismatch: compared && fingerprint != self.fingerprint,
             result: (!result.is_empty()).then(|| decode(result, engine)).transpose()?,
         })
@@ -277,19 +281,27 @@ impl KeyDoubt {
     }
 }
 
-/// Continues a text expression.
+/// The values of [`COLUMNS`], from the parameters `$1` to `$6`.
+fn values_sql([key, scope]: &[Bound<'_>; 2]) -> String {
+    format!(
+        "{key}, {scope}, CASE WHEN $3 {NE} '' THEN $3 END, $4::pg_catalog.uuid, $5::smallint, \
+         pg_catalog.ceil({CLOCK})::bigint OPERATOR(pg_catalog.+) $6::bigint"
+    )
+}
+
+/// Continues a list of arguments.
 fn and_restore_role(info: &DatabaseInfo) -> String {
     info.installed
         .role
         .as_ref()
-        .map_or_else(String::new, |_| format!(" || ',' || {}", restore_role_sql()))
+        .map_or_else(String::new, |_| format!(", ',', {}", restore_role_sql()))
 }
 
 /// Names the place where a row's lock holds. On PGD that is one node, so another node cannot tell
 /// that an attempt has ended.
 fn node_sql(engine: Engine) -> &'static str {
     match engine {
-        Engine::Pgd => "current_setting('bdr.local_node_id')",
+        Engine::Pgd => "pg_catalog.current_setting('bdr.local_node_id')",
         _ => "''",
     }
 }
@@ -300,7 +312,7 @@ fn row_sql(engine: Engine) -> String {
     format!("token::text || ',' || coalesce(fingerprint, '') || ',' || coalesce({result}, '')")
 }
 
-pub(super) fn lost_claim() -> Fault {
+fn lost_claim() -> Fault {
     Fault::new(FaultKind::Application).blaming(
         FailureKind::TransactionEnded,
         "the closure ended the transaction itself, and another call took the key",
@@ -317,7 +329,7 @@ pub(super) fn reading_fault(fault: Fault, tables: &Tables) -> Fault {
     }
 }
 
-pub(super) fn key_fault(fault: Fault, tables: &Tables) -> Fault {
+fn key_fault(fault: Fault, tables: &Tables) -> Fault {
     match fault.sqlstate() {
         Some(sqlstate::LOCK_NOT_AVAILABLE) => fault.seen_as(FaultKind::Refused).blaming(
             FailureKind::KeyInProgress,

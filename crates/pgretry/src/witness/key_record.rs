@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::key::{Claim, reading_fault};
 use super::key_text::{decode, encode_sql};
 use crate::cluster::AdminConn;
-use crate::database::{DatabaseInfo, Tables};
+use crate::database::{DatabaseInfo, Tables, Trust};
 use crate::error::Fault;
 use crate::sql::Sql;
 
@@ -46,6 +46,9 @@ impl KeyRecord {
             tables.keys,
             encode_sql("result", engine),
         );
+        if !Trust::require(conn, tables).await? {
+            return Err(Fault::setup(tables.remedy("the key could not be read")));
+        }
         conn.role.clone_from(&info.installed.role);
         conn.begin().await?;
         let row = conn.text(&sql, &[&key.value, &scope.value]).await;

@@ -1,7 +1,7 @@
 //! Keys, scopes and results in parameters and replies.
 //!
 //! The drivers speak UTF-8, whatever `client_encoding` a session has been given. On PostgreSQL
-//! these texts therefore travel as hexadecimal digits, as they do to the routines, so that every
+//! these texts therefore travel as hexadecimal digits, so that every
 //! statement and connection means the same row.
 
 use std::borrow::Cow;
@@ -32,13 +32,17 @@ impl fmt::Display for Bound<'_> {
             Cow::Borrowed(_) => write!(f, "${number}"),
             // It would have the collation of the encoding's name, which the index cannot serve.
             Cow::Owned(_) => {
-                write!(f, "convert_from(decode(${number}, 'hex'), 'UTF8') COLLATE \"default\"")
+                write!(
+                    f,
+                    "pg_catalog.convert_from(pg_catalog.decode(${number}, 'hex'), 'UTF8') \
+                     COLLATE pg_catalog.\"default\""
+                )
             }
         }
     }
 }
 
-/// An expression for a column, as [`decode`] reads it.
+/// An expression for a column, as [`decode`] reads it. It needs a secure `search_path`.
 pub(super) fn encode_sql(column: &str, engine: Engine) -> String {
     match engine {
         Engine::Postgres => format!("encode(convert_to({column}, 'UTF8'), 'hex')"),

@@ -1,18 +1,16 @@
 //! The ledger: a token that commits with the work, and a fence that takes its place.
 
-use std::fmt::Display;
-
 use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate, witness};
 use uuid::Uuid;
 
 use crate::cluster::{AdminConn, NodeInfo};
 use crate::database::{
-    CALLERS_ROLE, DatabaseInfo, Installation, Installed, LEDGER_REPLACED, TOKEN_EXPIRED, Tables,
+    DatabaseInfo, Installation, Installed, LEDGER_REPLACED, TOKEN_EXPIRED, Tables, VERSION,
     check_quorum, is_missing, restore_role_sql,
 };
 use crate::error::{Fault, FaultKind};
 use crate::settings::{Choices, Witness};
-use crate::sql::Sql;
+use crate::sql::{CLOCK, EQ, LT, NE, Sql};
 use crate::ticket::Token;
 
 /// One attempt's row in the ledger.
@@ -20,66 +18,58 @@ pub(crate) struct Marker<'a> {
     pub(crate) token: Token,
     tables: &'a Tables,
     installed: &'a Installed,
-    ledger_oid: u64,
+    installation: &'a Installation,
     /// Whether to wait for a lock on a whole table. Only `auto` can do without the ledger.
     wait: bool,
 }
 
 impl<'a> Marker<'a> {
     pub(crate) fn new(
-        installation: &Installation,
+        installation: &'a Installation,
         tables: &'a Tables,
         choices: &Choices,
         info: &'a DatabaseInfo,
     ) -> Self {
-        let &Installation { id: installation, token_seconds, ledger_oid, .. } = installation;
-        let (id, expires) = (Uuid::new_v4(), info.server_time().saturating_add(token_seconds));
+        let expires = info.server_time().saturating_add(installation.token_seconds);
         let wait = choices.witness != Witness::Auto || info.node.engine != Engine::Postgres;
-        let (token, installed) = (Token { installation, expires, id }, &info.installed);
-        Self { token, tables, installed, ledger_oid, wait }
+        let token = Token { installation: installation.id, expires, id: Uuid::new_v4() };
+        Self { token, tables, installed: &info.installed, installation, wait }
     }
 
-    /// Inserts the token whose expiry and id are these expressions, which may be parameters. It is
-    /// one statement if a routine is installed. `restore_role` ends a role that was assumed for it.
+    /// Inserts the token, in one statement if the routine is installed. `restore_role` ends a role
+    /// that was assumed for it.
     ///
     /// The expiry is checked after the insert, which may have waited while its fence was pruned. A
     /// ledger that was made anew has lost its fences too.
-    pub(crate) fn sql(
-        &self,
-        expires: impl Display,
-        id: impl Display,
-        restore_role: bool,
-    ) -> String {
-        let Self { token: Token { installation, .. }, tables, ledger_oid, wait, .. } = self;
-        let restore = |joint| {
-            if restore_role { format!("{joint} {}", restore_role_sql()) } else { String::new() }
-        };
+    pub(crate) fn statements(&self, restore_role: bool) -> Vec<String> {
+        let Self { token: Token { installation, expires, id }, tables, wait, .. } = self;
+        let Tables { ledger, mark_token, .. } = tables;
+        let ledger_oid = self.installation.ledger_oid;
+        let check = self.installation.check_schema_sql(tables);
+        let restore = restore_role.then(restore_role_sql);
         if self.installed.has_routines {
-            let (mark, restore) = (&tables.mark_token, restore(","));
-            format!(
-                "SELECT {mark}({expires}, {id}, '{installation}', '{ledger_oid}', {wait}){restore}"
-            )
-        } else if self.installed.can_mark {
-            let (mark, role) =
-                (&tables.mark_commit, if restore_role { CALLERS_ROLE } else { "NULL" });
-            format!("CALL {mark}({expires}, {id}, '{installation}', {ledger_oid}, {wait}, {role})")
-        } else {
-            format!(
-                "{}INSERT INTO {ledger} VALUES ({expires}, {id}, true) RETURNING (CASE \
-                 WHEN '{ledger}'::regclass::oid::bigint <> {ledger_oid} OR NOT EXISTS \
-                 (SELECT 1 FROM {} WHERE id = '{installation}') THEN '{LEDGER_REPLACED}' \
-                 WHEN date_part('epoch', clock_timestamp()) < {expires} \
-                 THEN '0' ELSE '{TOKEN_EXPIRED}' END)::int{}",
-                if *wait { String::new() } else { tables.lock_now_sql() + "; " },
-                tables.installation,
-                restore("; SELECT"),
-                ledger = tables.ledger,
-            )
+            let restore = restore.map(|sql| format!(", {sql}")).unwrap_or_default();
+            return vec![format!(
+                "SELECT {check}, {mark_token}({expires}, '{id}', '{installation}', '{ledger_oid}', \
+                 {wait}){restore}"
+            )];
         }
-    }
-
-    pub(crate) fn inline_sql(&self, restore_role: bool) -> String {
-        self.sql(self.token.expires, format_args!("'{}'", self.token.id), restore_role)
+        let mut statements = vec![format!("SELECT {check}")];
+        if !wait {
+            if self.installed.awaits_migration {
+                statements.push(self.installation.await_migration_sql());
+            }
+            statements.extend(tables.lock_now_sql());
+        }
+        statements.push(format!(
+            "INSERT INTO {ledger} VALUES ({expires}, '{id}', true) RETURNING (CASE \
+             WHEN '{ledger}'::pg_catalog.regclass::pg_catalog.oid {NE} '{ledger_oid}' OR NOT EXISTS \
+             (SELECT 1 FROM {} WHERE id {EQ} '{installation}') THEN '{LEDGER_REPLACED}' \
+             WHEN {CLOCK} {LT} {expires} THEN '0' ELSE '{TOKEN_EXPIRED}' END)::int",
+            tables.installation,
+        ));
+        statements.extend(restore.map(|sql| format!("SELECT {sql}")));
+        statements
     }
 
     /// Fails, without writing, in a role that may not write the ledger.
@@ -99,7 +89,7 @@ pub(super) async fn fence(
 ) -> Result<Finding, Fault> {
     let sql = format!(
         "INSERT INTO {} AS l (expires, token, committed) \
-         SELECT $1::bigint, $2::uuid, false FROM {} WHERE id = $3::uuid AND version = 1 \
+         SELECT $1::bigint, $2::uuid, false FROM {} WHERE id = $3::uuid AND version <= {VERSION} \
          ON CONFLICT (expires, token) DO UPDATE SET committed = l.committed \
          RETURNING committed::text || ' ' || \
          (date_part('epoch', clock_timestamp()) < expires)::text || ' ' || \

@@ -5,7 +5,6 @@ pub(crate) mod camo;
 mod doubt;
 mod key;
 mod key_record;
-mod key_routines;
 mod key_text;
 mod later;
 pub(crate) mod ledger;

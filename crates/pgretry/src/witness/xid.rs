@@ -14,15 +14,17 @@ use crate::ticket::{ServerEpoch, Xid};
 /// The system identifier, then the epoch: the start time changes on a restart or a promotion, and
 /// the replay position when the postmaster outlives a crash. All are whole numbers, so that no
 /// session setting changes how they print.
-const SERVER: &str = "\
-    (pg_control_system()).system_identifier::text || ' ' || \
-    (date_part('epoch', pg_postmaster_start_time()) * 1000000)::bigint::text || ' ' || \
-    coalesce(pg_last_wal_replay_lsn() - '0/0'::pg_lsn, 0)::text";
+const SERVER: &str = "pg_catalog.concat_ws(' ', (pg_catalog.pg_control_system()).system_identifier, \
+    (pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time()) \
+    OPERATOR(pg_catalog.*) 1000000)::bigint, \
+    coalesce(pg_catalog.pg_last_wal_replay_lsn() OPERATOR(pg_catalog.-) '0/0', 0))";
 
 /// Also limits how long the backend waits for COMMIT, since it is in progress until it ends.
 pub(crate) fn identity_sql(node: &NodeInfo, limit: Duration) -> String {
     let limit_idle = node.limit_idle_sql(limit);
-    format!("SELECT pg_current_xact_id()::text || ' ' || {SERVER} || ' ' || {limit_idle}")
+    format!(
+        "SELECT pg_catalog.concat_ws(' ', pg_catalog.pg_current_xact_id(), {SERVER}, {limit_idle})"
+    )
 }
 
 pub(super) async fn identify(

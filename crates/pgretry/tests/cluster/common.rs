@@ -14,8 +14,8 @@ use crate::support::{Pool, Rig};
 /// Longer than any step takes on a machine that is overloaded.
 pub(crate) const AGES: Duration = Duration::from_secs(80);
 
-/// Only a claim through the routines sends this.
-pub(crate) const CLAIM: &str = ".take_key(";
+/// Only the claim of a key sends this.
+pub(crate) const CLAIM: &str = "(key, scope) DO NOTHING";
 
 /// Makes a payment, and gives how many there are.
 const PAY_AND_COUNT: &str =

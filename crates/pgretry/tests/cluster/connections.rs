@@ -57,7 +57,7 @@ async fn the_server_ends_a_stranded_attempt_and_a_stranded_resolver() {
     let rig = Rig::new().await;
     let policy = patient().commit_timeout(SHORT).step_timeout(2 * SHORT).build().unwrap();
     // A result that is stored before COMMIT is sent limits the wait for that COMMIT.
-    let db = installed(rig.builder::<Sqlx>(4).policy(policy).bind_keys()).await;
+    let db = installed(rig.builder::<Sqlx>(4).policy(policy)).await;
 
     let attempt = rig.relay.inject(Point::Commit, Fault::Strand);
     assert_eq!(pay_once(db.with(), "a").await.unwrap(), (1, false));

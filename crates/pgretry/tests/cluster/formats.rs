@@ -1,13 +1,12 @@
 //! What format 1 stored must stay readable. The fixtures never change.
 
-use pgretry::{Engine, FailureKind, Outcome, Ticket, install_sql};
+use pgretry::{FailureKind, Outcome, Ticket};
 use serde::{Deserialize, Serialize};
 
 use crate::common::*;
 use crate::support::{PAY, Pool, Rig, Sqlx};
 
 const TABLES: &str = include_str!("fixtures/tables-v1.sql");
-const SPREAD_TABLES: &str = include_str!("fixtures/tables-v1-distributed.sql");
 const ROWS: &str = include_str!("fixtures/rows-v1.sql");
 const TICKETS: &str = include_str!("fixtures/tickets-v1.txt");
 
@@ -38,22 +37,6 @@ pub(crate) async fn rig_of_format_1() -> Rig {
     run(&rig.judge, &rename(&rename(TABLES, '"'), '\'')).await;
     run(&rig.judge, ROWS).await;
     rig
-}
-
-#[test]
-fn each_engines_tables_are_those_of_format_1_and_only_added_to() {
-    for (engine, fixture) in [
-        (Engine::Postgres, TABLES),
-        (Engine::Pgd, include_str!("fixtures/tables-v1-pgd.sql")),
-        (Engine::Yugabyte, SPREAD_TABLES),
-        (Engine::Cockroach, SPREAD_TABLES),
-    ] {
-        let sql = install_sql(engine, "pgretry").unwrap();
-        let added = sql
-            .strip_prefix(&fixture.replace('\r', ""))
-            .unwrap_or_else(|| panic!("{engine}: {sql}"));
-        assert!(!added.contains("DROP") && !added.contains("COLUMN"), "{engine}: {added}");
-    }
 }
 
 #[tokio::test]

@@ -48,17 +48,20 @@ async fn a_table_that_is_made_anew_changes_the_installations_id() {
 async fn tables_of_a_later_format_are_left_alone() {
     let rig = Rig::new().await;
     rig.db::<Sqlx>().await;
-    run(&rig.judge, "UPDATE installation SET version = 2").await;
+    run(&rig.judge, "UPDATE installation SET version = 3").await;
     let db = rig.builder::<Sqlx>(1).build().unwrap();
 
     let keyed = failed(pay_once(db.with(), "k").await, FailureKind::Setup, Outcome::Unknown);
     mentions(keyed, "upgrade pgretry");
     mentions(db.install().await.unwrap_err(), "upgrade pgretry");
+    let script =
+        rig.judge.batch_execute(&install_sql(Engine::Postgres, &rig.schema).unwrap()).await;
+    mentions(script.unwrap_err().as_db_error().unwrap(), "upgrade pgretry");
     mentions(db.prune().await.unwrap_err(), "upgrade pgretry");
 
     let report = db.inspect().await.remove(0).unwrap();
-    assert_eq!(report.tables_version, Some(2));
-    mentions(report.ledger_problem.unwrap(), "format 2");
+    assert_eq!(report.tables_version, Some(3));
+    mentions(report.ledger_problem.unwrap(), "format 3");
     assert_eq!(rig.payments().await, 0);
 }
 

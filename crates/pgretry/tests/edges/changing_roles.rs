@@ -16,12 +16,12 @@ async fn the_logins_first_tenant_is_served_at_once<D: Pool>() {
     .await;
 }
 
-/// The first release had its users grant the tables to each tenant.
 async fn no_call_depends_on_a_tenant_that_has_the_grants<D: Pool>() {
     let rig = rig().await;
     rig.install().await;
     let (url, tenant) = (rig.login().await, rig.tenant().await);
-    rig.sql(&format!("GRANT ALL ON ALL TABLES IN SCHEMA {} TO {tenant}", rig.schema)).await;
+    let tables = format!("ALL TABLES IN SCHEMA {}", rig.schema);
+    rig.sql(&format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO {tenant}")).await;
     let db = rig.on(D::open(&url, 1)).build().unwrap();
     // The node is first inspected on a session that was left in the tenant's role.
     run(db.with(), Verb::Read, &format!("SET ROLE {tenant}")).await.is(End::Ok, 1);

@@ -21,9 +21,8 @@ pub(crate) const STUCK: Duration = Duration::from_secs(20);
 
 pub(crate) const BLOCKED: &str = "wait_event_type = 'Lock'";
 
-/// Leaves the routines that this release, the one before and the first one install.
-pub(crate) const WITHOUT_ROUTINES: [&str; 3] =
-    ["", "DROP FUNCTION mark_token", "DROP ROUTINE mark_token, mark_commit"];
+/// Markers go through the function, or do without it.
+pub(crate) const WITHOUT_ROUTINES: [&str; 2] = ["", "DROP FUNCTION mark_token"];
 pub(crate) const TABLES: [&str; 3] = ["installation", "commit_ledger", "idempotency_keys"];
 
 /// On a server that asks every role but `postgres` for its password.

@@ -34,4 +34,3 @@ mod standby_waits;
 mod tenants;
 mod unrecovered_connections;
 mod unsent_queries;
-mod upgrade;

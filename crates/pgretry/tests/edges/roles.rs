@@ -133,7 +133,9 @@ async fn a_denial_that_is_not_the_probes_commits_nothing_twice<D: Pool>() {
         ))
         .await;
         let sql = format!("SET LOCAL ROLE {tenant}; {PAY}");
-        run(roles.db::<D>(&rig).with(), verb, &sql).await.is(End::Ok, 2);
+        // A key is always written in the login's role.
+        let attempts = if verb == Verb::Keyed { 1 } else { 2 };
+        run(roles.db::<D>(&rig).with(), verb, &sql).await.is(End::Ok, attempts);
 
         rig.sql("DROP FUNCTION at_commit CASCADE").await;
         rig.at_commit("RAISE insufficient_privilege").await;
@@ -213,13 +215,7 @@ async fn that_role_cannot_forge_read_or_delete_a_marker_or_a_key<D: Pool>() {
         format!(
             "INSERT INTO {own}.idempotency_keys VALUES ('k', '', NULL, gen_random_uuid(), 0, 0)"
         ),
-        format!("CALL {own}.record_commit({token})"),
-        format!("CALL {own}.mark_commit({token}, gen_random_uuid(), 0, true, NULL)"),
         format!("SELECT {own}.mark_token({token}, gen_random_uuid(), 0, true)"),
-        format!(
-            "SELECT {own}.take_key('k', '', NULL, gen_random_uuid(), 1, '1', NULL, false, false)"
-        ),
-        format!("SELECT {own}.fill_key('k', '', NULL, gen_random_uuid(), 1, '1', false)"),
         format!("SELECT {own}.claim_key('k')"),
         format!("SELECT {own}.look_up_key('k')"),
     ] {

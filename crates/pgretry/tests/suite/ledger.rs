@@ -1,50 +1,52 @@
 //! The ledger over time: expiry, pruning, and tickets that outlive their rows.
 
 use pgretry::{Db, FailureKind, Outcome, PolicyBuilder, Witness};
-use pgretry_lab::{Fault, wait_until};
+use pgretry_lab::{Cluster, Fault, wait_until};
+use tokio::sync::OnceCell;
 
-use crate::support::{End, PAY, Pool, Rig, Sqlx, brisk, transact};
+use crate::support::{End, PAY, Rig, Sqlx, brisk, transact};
 
 const ROWS: &str = "SELECT count(*) FROM commit_ledger";
 const DAY: i64 = 24 * 60 * 60;
 
-/// A rig whose server's clock can be set. Its functions hide those of `pg_catalog`.
+/// A rig in a database whose clock can be set.
 struct Clocked {
     rig: Rig,
 }
 
 impl Clocked {
-    /// One that commits through the ledger's function, one through its procedure, and one that
-    /// must do without.
-    async fn all() -> [Self; 3] {
-        let all = [Self::new().await, Self::new().await, Self::new().await];
+    /// One that commits through the ledger's function, and one that must do without.
+    async fn all() -> [Self; 2] {
+        let all = [Self::new().await, Self::new().await];
         all[1].rig.sql("DROP FUNCTION mark_token").await;
-        all[2].rig.sql("DROP ROUTINE mark_token, mark_commit").await;
         all
     }
 
     async fn new() -> Self {
-        let rig = Rig::new().await;
-        rig.db::<Sqlx>().await;
-        let time = "RETURNS timestamptz LANGUAGE sql
-            AS $$ SELECT pg_catalog.clock_timestamp() + ahead * interval '1 s' FROM clock $$";
+        static CLUSTER: OnceCell<Cluster> = OnceCell::const_new();
+        let cluster = CLUSTER.get_or_init(async || Cluster::start().await.unwrap()).await;
+        let name = format!("clocked_{}", fastrand::u64(..));
+        let rig = Rig::at(&cluster.create_database(&name).await.unwrap()).await;
+        let time = format!(
+            "RETURNS timestamptz LANGUAGE sql
+             AS $$ SELECT real_clock() + ahead * interval '1 s' FROM {}.clock $$",
+            rig.schema
+        );
         rig.sql(&format!(
             "CREATE TABLE clock AS SELECT 0::bigint AS ahead;
-             CREATE FUNCTION clock_timestamp() {time};
-             CREATE FUNCTION now() {time};
-             DO $$ BEGIN EXECUTE replace(pg_get_functiondef('mark_commit'::regproc) || ';'
-                 || pg_get_functiondef('mark_token'::regproc),
-                 'pg_catalog.clock_timestamp', 'clock_timestamp'); END $$"
+             ALTER FUNCTION clock_timestamp RENAME TO real_clock;
+             ALTER FUNCTION now RENAME TO real_now;
+             CREATE FUNCTION pg_catalog.clock_timestamp() {time};
+             CREATE FUNCTION pg_catalog.now() {time}"
         ))
         .await;
+        rig.db::<Sqlx>().await;
         Self { rig }
     }
 
     async fn db(&self, policy: PolicyBuilder) -> Db<Sqlx> {
-        let path = format!("search_path%3D{}", self.rig.schema);
-        let url = self.rig.relay.url().replace(&path, &format!("{path}%2Cpg_catalog"));
-        let builder = Db::builder(Sqlx::open(&url, 1)).schema(&self.rig.schema);
-        builder.witness(Witness::Ledger).policy(policy.build().unwrap()).build().unwrap()
+        let builder = self.rig.builder(1).witness(Witness::Ledger);
+        builder.policy(policy.build().unwrap()).build().unwrap()
     }
 
     async fn set_ahead(&self, seconds: i64) {
@@ -115,7 +117,7 @@ async fn a_token_lasts_ten_minutes_of_the_servers_clock() {
 
         transact(clocked.db(brisk()).await.with(), PAY).await.is(End::Ok, 1);
 
-        let left = "SELECT expires - date_part('epoch', now())::bigint FROM commit_ledger";
+        let left = "SELECT expires - date_part('epoch', real_clock())::bigint FROM commit_ledger";
         let left = clocked.rig.number(left).await - ahead;
         assert!((500..=600).contains(&left), "{left} s");
     }
@@ -160,7 +162,7 @@ async fn a_ledger_of_a_later_format_is_not_fenced() {
     let rig = Rig::new().await;
     let (ticket, _) = rig.ticket::<Sqlx>(Witness::Ledger, Fault::CutBefore).await;
     let db = rig.db::<Sqlx>().await;
-    rig.sql("UPDATE installation SET version = 2").await;
+    rig.sql("UPDATE installation SET version = 3").await;
 
     assert_eq!(db.resolve(&ticket).await.unwrap(), Outcome::Unknown);
     assert_eq!(rig.number(ROWS).await, 0);

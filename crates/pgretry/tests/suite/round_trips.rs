@@ -19,9 +19,8 @@ trait Plain: Pool {
     /// Those of a plain transaction with one statement; then how many more it takes with the
     /// ledger, with xid, with no witness, and with the ledger, an isolation level and a deadline.
     const ROUND_TRIPS: [u64; 5];
-    /// How many more a keyed call takes: plainly, with an isolation level and a deadline, with a
-    /// large result, and with `bind_keys`.
-    const KEYED: [u64; 4];
+    /// How many more a keyed call takes: plainly, and with an isolation level and a deadline.
+    const KEYED: [u64; 2];
     /// How many more than a bare statement `read` and `statement` take.
     const AUTOCOMMIT: [u64; 2] = [0, 0];
 
@@ -31,7 +30,7 @@ trait Plain: Pool {
 
 impl Plain for Sqlx {
     const ROUND_TRIPS: [u64; 5] = [5, 0, 1, 0, 0];
-    const KEYED: [u64; 4] = [0, 0, 3, 5];
+    const KEYED: [u64; 2] = [5, 5];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
@@ -44,7 +43,7 @@ impl Plain for Sqlx {
 
 impl Plain for TokioPostgres {
     const ROUND_TRIPS: [u64; 5] = [3, 0, 1, 0, 0];
-    const KEYED: [u64; 4] = [1, 1, 3, 3];
+    const KEYED: [u64; 2] = [3, 3];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
@@ -60,7 +59,7 @@ macro_rules! plain_diesel {
     ($($pool:ty),+) => {$(
         impl Plain for $pool {
             const ROUND_TRIPS: [u64; 5] = [4, 0, 2, 0, 0];
-            const KEYED: [u64; 4] = [0, 0, 2, 3];
+            const KEYED: [u64; 2] = [3, 3];
             const AUTOCOMMIT: [u64; 2] = [0, 2];
 
             fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
@@ -77,7 +76,7 @@ plain_diesel!(DieselDeadpool, DieselBb8);
 
 impl Plain for SeaOrm {
     const ROUND_TRIPS: [u64; 5] = [5, 1, 3, 1, 2];
-    const KEYED: [u64; 4] = [2, 3, 4, 5];
+    const KEYED: [u64; 2] = [5, 5];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
@@ -127,18 +126,13 @@ async fn a_key_costs_what_the_manual_says<D: Plain>() {
     let rig = Rig::new().await;
     let mut counts = Vec::new();
 
-    for way in ["plain", "limited", "large", "bound"] {
-        let builder = rig.builder::<D>(1);
-        let db = Rig::warm(if way == "bound" { builder.bind_keys() } else { builder }).await;
-        let options =
-            if way == "limited" { db.with().serializable().deadline(NEVER) } else { db.with() };
-        let result = "x".repeat(if way == "large" { 10_000 } else { 10 });
+    for limited in [false, true] {
+        let db = Rig::warm(rig.builder::<D>(1)).await;
+        let options = if limited { db.with().serializable().deadline(NEVER) } else { db.with() };
         let pay = || -> BoxFuture<'_, ()> {
             Box::pin(async {
                 let key = fastrand::u64(..).to_string();
-                let paid = options
-                    .clone()
-                    .keyed(&key, async |tx| D::execute(tx, PAY).await.map(|()| result.clone()));
+                let paid = options.clone().keyed(&key, async |tx| D::execute(tx, PAY).await);
                 assert!(!paid.await.unwrap().replayed);
             })
         };

@@ -34,8 +34,11 @@ pub(crate) struct Rig {
 impl Rig {
     pub(crate) async fn new() -> Self {
         static SHARED: OnceCell<Cluster> = OnceCell::const_new();
+        Self::on(SHARED.get_or_init(async || Cluster::start().await.unwrap()).await).await
+    }
+
+    pub(crate) async fn on(cluster: &Cluster) -> Self {
         let seen = Capture::start();
-        let cluster = SHARED.get_or_init(async || Cluster::start().await.unwrap()).await;
         let schema = format!("test_{:016x}", fastrand::u64(..));
         let separator = if cluster.url().contains('?') { '&' } else { '?' };
         let direct_url = format!("{}{separator}options=-csearch_path%3D{schema}", cluster.url());

@@ -160,11 +160,13 @@ async fn a_ticket_is_given_up_when_it_expires_and_not_before() {
 
 #[tokio::test]
 async fn a_tickets_expiry_goes_by_the_servers_clock() {
-    let rig = Rig::new().await;
-    let day_behind = "CREATE FUNCTION clock_timestamp() RETURNS timestamptz LANGUAGE sql \
-                      AS $$ SELECT pg_catalog.clock_timestamp() - interval '24 hours' $$";
+    let cluster = pgretry_lab::Cluster::start().await.unwrap();
+    let rig = Rig::on(&cluster).await;
+    let day_behind = "ALTER FUNCTION clock_timestamp RENAME TO real_clock;
+        CREATE FUNCTION pg_catalog.clock_timestamp() RETURNS timestamptz LANGUAGE sql
+        AS $$ SELECT real_clock() - interval '24 hours' $$";
     rig.judge.batch_execute(day_behind).await.unwrap();
-    let db = rig.builder_at(&(rig.relay.url() + ",pg_catalog"), quick()).build().unwrap();
+    let db = rig.builder(quick()).build().unwrap();
     db.install().await.unwrap();
     let an_hour_ago = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() - 3600;
     let ticket = unused_tickets(&rig, 1, an_hour_ago).await.remove(0);

@@ -209,13 +209,13 @@ async fn bad_input_is_refused_and_stores_nothing() {
         ("store_result('k', '1', retention => '0')", "3650 days"),
         ("store_result('k', '1', retention => '11 years')", "3650 days"),
         ("store_result('k', '1', 'other scope')", "has not claimed"),
-        ("store_result('theirs', '2')", "pgretry_key_lost"),
+        ("store_result('theirs', '2')", "55000 this transaction has not claimed"),
         ("set_config('bdr.local_node_id', '1', true), claim_key('a')", "not for PGD"),
     ] {
         mentions(error_of(&rig.judge, &format!("SELECT claim_key('k'); SELECT {call}")).await, why);
     }
-    let later = "UPDATE installation SET version = 2; SELECT claim_key('k')";
-    mentions(error_of(&rig.judge, later).await, "format 1");
+    let later = "UPDATE installation SET version = 3; SELECT claim_key('k')";
+    mentions(error_of(&rig.judge, later).await, "format 2");
     assert_eq!(pay_once(db.with(), "theirs").await.unwrap(), (1, true));
     assert_eq!(rows(&rig.judge, "idempotency_keys").await, 1);
 }
@@ -259,7 +259,7 @@ async fn a_commit_under_way_is_waited_for_whatever_the_sessions_isolation() {
     let [_, _, _, expires, token, _] = text.split('.').collect::<Vec<_>>()[..] else { panic!() };
     run(
         &rig.judge,
-        &format!("DELETE FROM commit_ledger; BEGIN; CALL record_commit({expires}, '{token}')"),
+        &format!("DELETE FROM commit_ledger; BEGIN; INSERT INTO commit_ledger VALUES ({expires}, '{token}', true)"),
     )
     .await;
     run(&asker, "SET default_transaction_isolation = serializable").await;

@@ -1,4 +1,4 @@
-//! The ways in which a key and its result reach the server, which must all mean the same.
+//! How a key and its result reach the server.
 
 use std::time::Duration;
 
@@ -9,26 +9,9 @@ use pgretry_lab::{Cluster, Fault, Point, ServerError};
 use crate::common::*;
 use crate::support::{PAY, Pool, Rig, Sqlx};
 
-const NO_ROUTINES: &str = "DROP FUNCTION take_key, fill_key";
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Way {
-    Routines,
-    Bound,
-    /// The tables are as an earlier release made them.
-    WithoutRoutines,
-}
-
-const WAYS: [Way; 3] = [Way::Routines, Way::Bound, Way::WithoutRoutines];
-
 /// With a pool of one.
-async fn db<D: Pool>(rig: &Rig, way: Way) -> Db<D> {
-    rig.db::<D>().await;
-    if way == Way::WithoutRoutines {
-        run(&rig.judge, NO_ROUTINES).await;
-    }
-    let builder = rig.builder(1).policy(patient().build().unwrap());
-    if way == Way::Bound { builder.bind_keys() } else { builder }.build().unwrap()
+async fn db<D: Pool>(rig: &Rig) -> Db<D> {
+    installed(rig.builder(1).policy(patient().build().unwrap())).await
 }
 
 fn store<'a, D: Pool>(
@@ -46,15 +29,14 @@ fn store<'a, D: Pool>(
 on_each_driver!(
     texts_mean_the_same_whatever_the_sessions_quoting_and_encoding,
     a_replay_keeps_its_connection_and_runs_no_work,
-    routines_that_go_missing_fail_no_call,
 );
 
 async fn texts_mean_the_same_whatever_the_sessions_quoting_and_encoding<D: Pool>() {
     // In SJIS, the last byte of 鍵 or 🔑 can start a character that ends in a backslash.
     let text = "鍵\\'; COMMIT; --🔑\\';$1 é";
-    for (way, encoding) in WAYS.into_iter().flat_map(|way| [(way, "SJIS"), (way, "LATIN1")]) {
+    for encoding in ["SJIS", "LATIN1"] {
         let rig = Rig::new().await;
-        let db = db::<D>(&rig, way).await;
+        let db = db::<D>(&rig).await;
         let odd =
             format!("SET standard_conforming_strings = off; SET client_encoding = {encoding}");
         for (n, large) in [(1, 0), (2, 1000)] {
@@ -62,10 +44,10 @@ async fn texts_mean_the_same_whatever_the_sessions_quoting_and_encoding<D: Pool>
             db.read(async |conn| D::execute_on(conn, &odd).await).await.unwrap();
             // The question goes over a connection of its own, which has the usual settings.
             let lost = rig.relay.inject(Point::Commit, Fault::CutAfter);
-            assert_eq!(store(&db, &key, &value).await, (value.clone(), false), "{way:?}");
+            assert_eq!(store(&db, &key, &value).await, (value.clone(), false));
 
             db.read(async |conn| D::execute_on(conn, &odd).await).await.unwrap();
-            assert_eq!(store(&db, &key, "").await, (value.clone(), true), "{way:?}");
+            assert_eq!(store(&db, &key, "").await, (value.clone(), true));
             let stored = "SELECT FROM idempotency_keys \
                           WHERE key = $1 AND scope = $1 AND result::json #>> '{}' = $2";
             assert_eq!(rig.judge.query(stored, &[&key, &value]).await.unwrap().len(), 1);
@@ -82,8 +64,7 @@ async fn a_replay_keeps_its_connection_and_runs_no_work<D: Pool>() {
     pay_once(db.with(), "k").await.unwrap();
     let before = backend().await.unwrap();
 
-    // More than may leave an error in the log.
-    for _ in 0..12 {
+    for _ in 0..2 {
         let replay = db.keyed::<i64, _>("k", async |_| panic!("the work ran")).await.unwrap();
         assert_eq!((replay.value, replay.replayed), (1, true));
     }
@@ -92,32 +73,16 @@ async fn a_replay_keeps_its_connection_and_runs_no_work<D: Pool>() {
     assert_eq!(backend().await.unwrap(), before);
 }
 
-async fn routines_that_go_missing_fail_no_call<D: Pool>() {
-    for routine in ["take_key", "fill_key"] {
-        let rig = Rig::new().await;
-        let db = rig.db::<D>().await;
-        run(&rig.judge, &format!("DROP FUNCTION {routine}")).await;
-        assert_eq!(pay_once(db.with(), "a").await.unwrap(), (1, false));
-
-        db.install().await.unwrap();
-        rig.relay.record();
-        assert_eq!(pay_once(db.with(), "b").await.unwrap(), (2, false));
-        assert!(rig.relay.statements().iter().any(|sql| sql.contains(CLAIM)));
-    }
-}
-
 #[tokio::test]
-async fn a_closure_that_ends_the_transaction_spends_its_key_in_every_way() {
-    for way in WAYS {
-        let rig = Rig::new().await;
-        let db = db::<Sqlx>(&rig, way).await;
-        for (key, sql) in [("a", format!("ROLLBACK; {PAY}")), ("b", format!("{PAY}; COMMIT"))] {
-            let call = || db.keyed(key, async |tx| Sqlx::execute(tx, &sql).await);
-            failed(call().await, FailureKind::TransactionEnded, Outcome::Unknown);
-            assert_eq!(call().await.is_ok(), key == "b", "{way:?}");
-        }
-        assert_eq!(rig.payments().await, 2, "{way:?}");
+async fn a_closure_that_ends_the_transaction_spends_its_key() {
+    let rig = Rig::new().await;
+    let db = db::<Sqlx>(&rig).await;
+    for (key, sql) in [("a", format!("ROLLBACK; {PAY}")), ("b", format!("{PAY}; COMMIT"))] {
+        let call = || db.keyed(key, async |tx| Sqlx::execute(tx, &sql).await);
+        failed(call().await, FailureKind::TransactionEnded, Outcome::Unknown);
+        assert_eq!(call().await.is_ok(), key == "b");
     }
+    assert_eq!(rig.payments().await, 2);
 }
 
 #[tokio::test]
@@ -134,20 +99,24 @@ async fn a_commit_that_never_arrives_is_unknown_and_keeps_the_key_until_its_back
 }
 
 #[tokio::test]
-async fn replays_leave_few_errors_in_the_servers_log_and_bound_keys_leave_nothing() {
+async fn no_key_or_result_is_in_the_sql_or_in_the_servers_log() {
     let cluster = Cluster::start().await.unwrap();
     let rig = Rig::at(&cluster.url()).await;
-    for (way, errors) in [(Way::Bound, 0), (Way::Routines, 10)] {
-        let db = db::<Sqlx>(&rig, way).await;
-        rig.relay.record();
-        for _ in 0..30 {
-            store(&db, "secret", "secret").await;
-        }
-        let (log, sent) = (cluster.log(), rig.relay.statements().concat());
-        assert_eq!(log.matches("ERROR:").count(), errors, "{log}");
-        assert!(!log.contains("WARNING:") && !log.contains("secret"), "{log}");
-        let is_shown = [sent, log].map(|text| text.contains("736563726574"));
-        assert_eq!(is_shown, [way == Way::Routines; 2]);
+    let db = db::<Sqlx>(&rig).await;
+    rig.relay.record();
+
+    for replayed in [false, true, true] {
+        assert_eq!(store(&db, "secret", "secret").await.1, replayed);
+    }
+    run(&rig.judge, "ALTER TABLE payment ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED").await;
+    let failing =
+        db.keyed("secret 2", async |tx| Sqlx::execute(tx, PAY).await.map(|()| "secret".to_owned()));
+    assert_eq!(failing.await.unwrap_err().outcome(), Outcome::NotCommitted);
+
+    let (log, sent) = (cluster.log(), rig.relay.statements().concat());
+    assert_eq!(log.matches("ERROR:").count(), 1, "{log}");
+    for text in [log, sent] {
+        assert!(!text.contains("secret") && !text.contains(&hex::encode("secret")), "{text}");
     }
 }
 
@@ -168,15 +137,13 @@ async fn a_key_beyond_ascii_is_found_by_the_index() {
 
 #[tokio::test]
 async fn an_unfamiliar_error_at_begin_is_retried_since_no_work_was_sent() {
-    for way in WAYS {
-        let rig = Rig::new().await;
-        let db = db::<Sqlx>(&rig, way).await;
-        store(&db, "first", "").await;
-        let waking = ServerError::new("XX000", "the compute node is waking up");
-        let refusal = rig.relay.inject(Point::Begin, Fault::Error(waking));
+    let rig = Rig::new().await;
+    let db = db::<Sqlx>(&rig).await;
+    store(&db, "first", "").await;
+    let waking = ServerError::new("XX000", "the compute node is waking up");
+    let refusal = rig.relay.inject(Point::Begin, Fault::Error(waking));
 
-        assert_eq!((pay_once(db.with(), "k").await.unwrap(), refusal.fired()), ((2, false), 1));
-    }
+    assert_eq!((pay_once(db.with(), "k").await.unwrap(), refusal.fired()), ((2, false), 1));
 }
 
 #[tokio::test]
@@ -190,7 +157,7 @@ async fn tables_that_were_made_anew_cost_a_key_no_attempt() {
 }
 
 #[tokio::test]
-async fn a_claim_in_begin_may_wait_for_longer_than_a_step() {
+async fn a_claim_may_wait_for_longer_than_a_step() {
     let rig = Rig::new().await;
     let policy = patient()
         .step_timeout(Duration::from_secs(2))

@@ -176,7 +176,8 @@ async fn a_look_at_a_node_scans_neither_table() {
         db.statement(async |conn| Sqlx::execute_on(conn, "SELECT").await).await.unwrap();
 
         let count = rig.relay.statements().into_iter().find(|sql| sql.contains("grace_seconds"));
-        let plan = rig.judge.query(&format!("EXPLAIN ANALYZE {}", count.unwrap()), &[]).await;
+        let count = count.as_ref().unwrap().rsplit(';').next().unwrap();
+        let plan = rig.judge.query(&format!("EXPLAIN ANALYZE {count}"), &[]).await;
         let plan: Vec<String> = plan.unwrap().iter().map(|row| row.get(0)).collect();
         assert!(!plan.concat().contains("Removed by Filter: 20000"), "{engine}: {plan:#?}");
     }
@@ -211,29 +212,24 @@ async fn a_role_gets_the_best_witness_that_its_rights_allow() {
 }
 
 #[tokio::test]
-async fn the_ledger_works_with_its_procedure_and_without() {
+async fn the_ledger_works_with_its_function_and_without() {
     let rig = Rig::at(&host().await.url()).await;
     rig.db::<Sqlx>().await;
-    let expired = rig.judge.batch_execute("CALL record_commit(1, md5('')::uuid)").await;
-    mentions(expired.unwrap_err().as_db_error().unwrap(), "pgretry_token_expired");
     let role = &rig.schema;
     run(&rig.judge, &format!("CREATE ROLE {role} LOGIN; GRANT USAGE ON SCHEMA {role} TO {role}"))
         .await;
     run(&rig.judge, &format!("GRANT ALL ON ALL TABLES IN SCHEMA {role} TO {role}")).await;
     let url = rig.relay.url().replacen("postgres@", &format!("{role}@"), 1);
     let db = on_nodes::<Sqlx>(&rig, &[url]).build().unwrap();
-    let settles = async |through_procedure| {
+    let settles = async |through_function| {
         rig.relay.record();
         assert_eq!(meet(&rig, &db, Point::Commit, Fault::CutAfter).await, (Ok(1), 1));
         let called = rig.relay.statements().iter().any(|sql| sql.contains(".mark_"));
-        assert_eq!(called, through_procedure);
+        assert_eq!(called, through_function);
     };
 
-    for change in [
-        "REVOKE ALL ON ROUTINE mark_token, mark_commit FROM PUBLIC",
-        "DROP ROUTINE mark_token, mark_commit",
-    ] {
-        run(&rig.judge, "GRANT ALL ON ROUTINE mark_token, mark_commit TO PUBLIC").await;
+    for change in ["REVOKE ALL ON ROUTINE mark_token FROM PUBLIC", "DROP ROUTINE mark_token"] {
+        run(&rig.judge, "GRANT ALL ON ROUTINE mark_token TO PUBLIC").await;
         // This has the node looked at afresh.
         db.install().await.unwrap();
         settles(true).await;

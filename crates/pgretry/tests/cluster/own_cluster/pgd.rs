@@ -43,7 +43,7 @@ impl Pair {
         let role = &self.rig.schema;
         let sql = format!(
             "CREATE ROLE {role}; GRANT USAGE ON SCHEMA {role} TO {role};
-             GRANT ALL ON ALL TABLES IN SCHEMA {role} TO {role}"
+             GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {role} TO {role}"
         );
         run(&self.rig.judge, &sql).await;
         self.urls(Some(&format!("role={role}")))

@@ -1,0 +1,94 @@
+//! Triggers that keep all roles but the tables' owner from changing or removing a live row.
+//!
+//! A missing marker reads as "not committed", and a missing key runs its work again. Settling and
+//! replays rewrite a row as it is, which any role may. To store a key's result, a call shows the
+//! secret whose hash is the row's token.
+
+use super::tables::{KEYS, LEDGER, Tables};
+use crate::sql::{EQ, LT};
+
+/// The setting that holds a claim's secret.
+pub(crate) const CLAIM_SECRET: &str = "pgretry.claim";
+pub(super) const TRIGGER_FUNCTION: &str = "owner_only";
+/// On the ledger and on the keys.
+pub(super) const TRIGGERS: [&str; 3] = ["protect_update", "protect_delete", "protect_truncate"];
+/// Each lets its holder attach code to a table, or replace these triggers.
+pub(super) const CODE_PRIVILEGES: &str = "'TRIGGER', 'REFERENCES'";
+
+pub(super) fn create_triggers_sql(Tables { schema, ledger, keys, .. }: &Tables) -> Vec<String> {
+    let function = format!("\"{schema}\".{TRIGGER_FUNCTION}()");
+    let mut statements = vec![format!(
+        "CREATE OR REPLACE FUNCTION {function} RETURNS pg_catalog.trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT pg_has_role((SELECT relowner FROM pg_class WHERE oid = TG_RELID), 'USAGE') THEN
+        RAISE 'only the owner of %.% may change a row, or remove one that has not expired',
+            TG_TABLE_SCHEMA, TG_TABLE_NAME USING ERRCODE = '42501';
+    END IF;
+    RETURN NULL;
+END $$"
+    )];
+    let is_changed = "NOT OLD.* OPERATOR(pg_catalog.*=) NEW.*";
+    let is_anothers = format!(
+        "(pg_catalog.uuid_send(OLD.token) {EQ} pg_catalog.substr(pg_catalog.sha256(
+        pg_catalog.convert_to(pg_catalog.current_setting('{CLAIM_SECRET}', true), 'UTF8')), 1, 16)
+    ) IS NOT TRUE"
+    );
+    let is_live = format!("NOT OLD.expires {LT} pg_catalog.date_part('epoch', pg_catalog.now())");
+    let updates =
+        [(ledger, is_changed.to_owned()), (keys, format!("{is_anothers} AND {is_changed}"))];
+    for (table, is_forbidden) in updates {
+        // A BEFORE trigger would lock each row first, whatever its condition.
+        let events = [
+            format!("AFTER UPDATE ON {table} FOR EACH ROW\nWHEN ({is_forbidden})"),
+            format!("AFTER DELETE ON {table} FOR EACH ROW\nWHEN ({is_live})"),
+            format!("BEFORE TRUNCATE ON {table}"),
+        ];
+        for (name, event) in TRIGGERS.iter().zip(events) {
+            statements.push(format!("DROP TRIGGER IF EXISTS {name} ON {table}"));
+            statements.push(format!("CREATE TRIGGER {name} {event}\nEXECUTE FUNCTION {function}"));
+        }
+    }
+    statements
+}
+
+/// The FROM and WHERE of a query for the [`CODE_PRIVILEGES`] of others than the owner.
+fn code_grants_sql(tables: &Tables) -> String {
+    format!(
+        "FROM (SELECT c.oid, c.relowner, c.relacl {}) t, aclexplode(t.relacl) a
+        WHERE a.grantee <> t.relowner AND a.privilege_type IN ({CODE_PRIVILEGES})",
+        tables.relations_sql()
+    )
+}
+
+/// A PL/pgSQL block. Default privileges and `GRANT ALL` hand these out unasked.
+pub(super) fn revoke_code_privileges_block(tables: &Tables) -> String {
+    format!(
+        "DECLARE
+    revocation text;
+BEGIN
+    FOR revocation IN
+        SELECT DISTINCT format('REVOKE {} ON %s FROM %s CASCADE', t.oid::regclass,
+            CASE WHEN a.grantee = 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END)
+        {}
+    LOOP
+        EXECUTE revocation;
+    END LOOP;
+END",
+        CODE_PRIVILEGES.replace('\'', ""),
+        code_grants_sql(tables)
+    )
+}
+
+/// A condition: the triggers are all in force, and only the owner can change that.
+pub(super) fn is_protected_sql(tables: &Tables) -> String {
+    format!(
+        "(SELECT count(*) = {} FROM pg_trigger WHERE tgname IN ('{}') AND tgenabled IN ('O', 'A') \
+         AND tgrelid IN (SELECT c.oid {} AND c.relname IN ('{LEDGER}', '{KEYS}'))) \
+         AND NOT EXISTS (SELECT 1 {})",
+        2 * TRIGGERS.len(),
+        TRIGGERS.join("', '"),
+        tables.relations_sql(),
+        code_grants_sql(tables)
+    )
+}
