@@ -38,7 +38,7 @@ async fn it_names_the_witness_and_changes_nothing() {
         run(&mut pgretry(&["doctor", "--json", "--url", &relay.url()])).await.exits(0).json();
     let node = &report["nodes"][0];
     let facts = json!([node["witness"], node["role"], node["tables_version"], node["backlog"]]);
-    assert_eq!(facts, json!(["ledger", "postgres", 1, 10_000]));
+    assert_eq!(facts, json!(["ledger", "postgres", 2, 10_000]));
     assert_eq!(levels(&report, "ledger"), json!(["warning"]));
     let sent = relay.statements();
     let reads =

@@ -23,7 +23,7 @@ async fn install_is_repeatable_and_status_follows_it() {
         run(&mut ledger("install")).await.exits(0);
     }
     let status = run(ledger("status").arg("--json")).await.exits(0).json();
-    assert_eq!([&status["usable"], &status["tables_version"]], [&json!(true), &json!(1)]);
+    assert_eq!([&status["usable"], &status["tables_version"]], [&json!(true), &json!(2)]);
 }
 
 #[tokio::test]

@@ -10,9 +10,11 @@ mod faults;
 mod grants;
 mod key;
 mod ledger;
+mod look_alikes;
 #[cfg(target_os = "linux")]
 mod memory;
 mod params;
+mod privileges;
 mod proxy;
 mod proxy_logins;
 mod proxy_operating;

@@ -149,3 +149,30 @@ async fn a_value_can_name_the_tenant() {
 
     assert_eq!(report["results"][1]["rows"], json!([["o'hara; --"]]));
 }
+
+#[tokio::test]
+async fn bound_values_give_what_literals_give() {
+    let sql = "CREATE TYPE mood AS ENUM ('7');
+        CREATE PROCEDURE twice(INOUT n int) LANGUAGE sql AS 'SELECT n * 2';
+        INSERT INTO payment VALUES ($1, $1) RETURNING id + 1, note || $1;
+        UPDATE payment SET id = id + $1 WHERE $2 IS NULL;
+        SELECT concat($1, 'a'), json_build_object('n', $1), $1::mood, make_interval(days => $1), $2::date;
+        SELECT $1; SELECT $1;
+        WITH gone AS (DELETE FROM payment WHERE note = $1 RETURNING id) SELECT * FROM gone;
+        CALL twice($1);
+        CREATE TABLE made AS SELECT $1::int AS n; TABLE made;
+        SET LOCAL search_path TO $3; SET app.n = $1; SET LOCAL TIME ZONE $4;
+        SELECT current_setting('search_path'), current_setting('app.n'), current_setting('TimeZone')";
+    let results = async |flags: &[&str]| {
+        let database = Database::new().await;
+        let mut exec =
+            database.pgretry(&["exec", "--json", "-c", sql, "--param=7", "--param-null"]);
+        exec.args(["--param=A, b", "--param=Asia/Tokyo"]).args(flags);
+        run(&mut exec).await.exits(0).json()["results"].take()
+    };
+
+    let bound = results(&[]).await;
+
+    assert_eq!(bound[2]["rows"], json!([["8", "77"]]));
+    assert_eq!(bound, results(&["--inline-params"]).await);
+}

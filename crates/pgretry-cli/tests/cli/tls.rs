@@ -10,6 +10,7 @@ use pgretry_lab::{Cluster, bindir};
 use tempfile::{TempDir, tempdir};
 use tokio::process::Command;
 
+use crate::proxy::Running;
 use crate::support::{Ran, pgretry, run, shared_cluster, write};
 
 const IS_ENCRYPTED: &str = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
@@ -370,4 +371,51 @@ async fn the_client_certificate_and_the_tls_version_are_held_back_as_asked() {
         let mut exec = pgretry(&["exec", "-c", version, "--url"]);
         run(keys.aim(&mut exec, &cluster, settings)).await.exits(0).says(wanted);
     }
+}
+
+#[tokio::test]
+async fn prefer_never_goes_unencrypted_where_psql_encrypts() {
+    const ANY_WAY: &str = "host all all 127.0.0.1/32 trust";
+    for (key, is_supported) in [("ec -pkeyopt ec_paramgen_curve:P-521", true), ("ed448", false)] {
+        let keys = Keys::new().await;
+        keys.openssl(&format!(
+            "req -config openssl.cnf -x509 -newkey {key} -nodes -days 2 -keyout server.key \
+             -out server.crt -subj /CN=db.test"
+        ))
+        .await;
+        let cluster = keys.serve_with(ANY_WAY, "CREATE USER app").await;
+        let url = format!("postgres://app@{}/postgres", cluster.addr());
+        let proxy =
+            Running::start(&mut pgretry(&["proxy", "--json", "--listen", "0", "--url", &url]))
+                .await;
+        let proxied = format!("postgres://app@{}/postgres", proxy.address);
+
+        for url in [&url, &proxied] {
+            let ran =
+                run(&mut pgretry(&["exec", "--json", "-c", IS_ENCRYPTED, "--url", url])).await;
+            let ours = login(ran.json()["results"][0]["rows"][0][0].as_str().unwrap_or_default());
+            assert_eq!(ours, if is_supported { Encrypted } else { Refused }, "{key}: {ran:#?}");
+        }
+        if is_supported {
+            keys.check(&cluster, "sslmode=verify-full sslrootcert=server.crt", Encrypted).await;
+            run(&mut pgretry(&["drill", "--url", &url])).await.exits(2).says("sslmode=disable");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_root_with_a_p521_key_vouches_for_what_it_signed_and_nothing_else() {
+    let keys = Keys::new().await;
+    for root in ["stranger", "ca"] {
+        keys.openssl(&format!(
+            "req -config openssl.cnf -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-521 -nodes -days 2 \
+             -keyout {root}.key -out {root}.crt -subj /CN=ca -addext {IS_CA}"
+        ))
+        .await;
+    }
+    keys.sign("server", "server", "subjectAltName=DNS:db.test").await;
+    let cluster = keys.serve().await;
+
+    keys.check(&cluster, "sslmode=verify-full sslrootcert=ca.crt", Encrypted).await;
+    keys.check(&cluster, "sslmode=verify-full sslrootcert=stranger.crt", Refused).await;
 }

@@ -65,7 +65,7 @@ fn code_grants_sql(tables: &Tables) -> String {
 pub(super) fn revoke_code_privileges_block(tables: &Tables) -> String {
     format!(
         "DECLARE
-    revocation text;
+    revocation pg_catalog.text;
 BEGIN
     FOR revocation IN
         SELECT DISTINCT format('REVOKE {} ON %s FROM %s CASCADE', t.oid::regclass,

@@ -49,7 +49,7 @@ pub(super) struct Script<'a> {
 enum Part {
     /// It qualifies its names, unless it is for PostgreSQL alone.
     Statement(String),
-    /// PL/pgSQL, which gets a secure `search_path`.
+    /// PL/pgSQL, which gets a secure `search_path`. The types of its variables are resolved before that.
     Block(String),
 }
 
@@ -180,7 +180,7 @@ ON CONFLICT (only_row) DO NOTHING"
         Part::Block(format!(
             "-- Whoever controls the schema can run code as each role that uses it, this one first.
 DECLARE
-    refusal text := ({});
+    refusal pg_catalog.text := ({});
 BEGIN
     IF refusal IS NOT NULL THEN
         refusal := ({});
@@ -204,7 +204,7 @@ END",
         Part::Block(format!(
             "-- A subscriber stops at the first row of a table that it lacks.
 DECLARE
-    published name;
+    published pg_catalog.name;
 BEGIN
     IF (SELECT count(*) {}) < 3 THEN
         SELECT pubname INTO published FROM pg_publication WHERE puballtables;

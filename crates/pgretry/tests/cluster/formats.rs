@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use crate::common::*;
 use crate::support::{PAY, Pool, Rig, Sqlx};
 
-const TABLES: &str = include_str!("fixtures/tables-v1.sql");
+/// What each release that had format 1 installed on PostgreSQL.
+pub(crate) const RELEASES: [&str; 2] =
+    [include_str!("fixtures/tables-v1.sql"), include_str!("fixtures/tables-v1-routines.sql")];
 const ROWS: &str = include_str!("fixtures/rows-v1.sql");
 const TICKETS: &str = include_str!("fixtures/tickets-v1.txt");
 
@@ -24,19 +26,22 @@ fn receipt() -> Receipt {
     Receipt { id: u64::MAX, payee: "Café \"Ünal\"".into(), rate: 0.1 + 0.2, note: None }
 }
 
-fn tickets() -> impl Iterator<Item = (&'static str, &'static str)> {
+pub(crate) fn tickets() -> impl Iterator<Item = (&'static str, &'static str)> {
     TICKETS.lines().map(|line| line.split_once(' ').unwrap())
 }
 
 /// With the fixtures' tables and rows, which `install` has not touched.
 pub(crate) async fn rig_of_format_1() -> Rig {
     let rig = Rig::new().await;
-    let rename = |sql: &str, quote| {
-        sql.replace(&format!("{quote}pgretry{quote}"), &format!("{quote}{}{quote}", rig.schema))
-    };
-    run(&rig.judge, &rename(&rename(TABLES, '"'), '\'')).await;
-    run(&rig.judge, ROWS).await;
+    install_fixture(&rig, RELEASES[0]).await;
     rig
+}
+
+pub(crate) async fn install_fixture(rig: &Rig, tables: &str) {
+    let schema = &rig.schema;
+    let sql = tables.replace("\"pgretry\"", &format!("\"{schema}\""));
+    run(&rig.judge, &sql.replace("'pgretry'", &format!("'{schema}'"))).await;
+    run(&rig.judge, ROWS).await;
 }
 
 #[tokio::test]

@@ -101,3 +101,23 @@ async fn a_message_cannot_forge_a_log_line_or_drive_a_terminal() {
     assert_eq!(event.get("error.message"), r#""odd\nINFO all is well\u{1b}c""#);
     assert!(!event.pairs().concat().contains(char::is_control));
 }
+
+#[tokio::test]
+async fn an_applications_own_text_is_logged_only_on_request() {
+    const TEXT: &str = "card 4111111111111111 of ann@example.com declined";
+    for (code, on_request, logged) in [
+        ("PT402", false, "[withheld]"),
+        ("XX000", false, "card [masked] of [masked] declined"),
+        ("PT402", true, TEXT),
+    ] {
+        let rig = Rig::new().await;
+        let builder = rig.builder(quick());
+        let db = if on_request { builder.log_error_text() } else { builder }.build().unwrap();
+
+        call(&db).transaction(async |tx| raise(tx, [code, TEXT, ""]).await).await.unwrap_err();
+
+        let event = rig.seen.only_event(UNFAMILIAR);
+        assert_eq!(event.get("error.message"), format!("{logged:?}"));
+        assert_eq!(event.get("error"), format!("\"ERROR {code}: {logged}\""));
+    }
+}
