@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The last release, which scripts/semver and scripts/compat compare today's code with.
+# The last release, which scripts/semver compares today's code with.
 #
 # A clone may lack history, so the source of the release's libraries is kept here. After a release:
 #   git archive -9 -o scripts/api-$release.tar.gz $release Cargo.toml Cargo.lock '*/Cargo.toml' \

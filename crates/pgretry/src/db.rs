@@ -250,8 +250,8 @@ impl<D: Driver, E> Db<D, E> {
         self.with().resolve(ticket)
     }
 
-    /// Creates the ledger and key tables, unless they are there. To leave that to your own
-    /// migrations, see [`install_sql`](crate::install_sql).
+    /// Creates the ledger and key tables, unless they are there. Their owner also migrates those of
+    /// an earlier format, while traffic goes on. To leave all that to your own migrations, see [`install_sql`](crate::install_sql).
     ///
     /// ```
     /// # async fn f(pool: sqlx::PgPool) -> anyhow::Result<()> {
@@ -262,8 +262,9 @@ impl<D: Driver, E> Db<D, E> {
     ///
     /// # Errors
     ///
-    /// [`Setup`](crate::FailureKind::Setup) if the role may not create them or a later release
-    /// made them, and the errors of any call.
+    /// [`Setup`](crate::FailureKind::Setup) if the role may not create them, a later release
+    /// made them, an [untrusted role](crate::Builder::trust_role) controls their schema, or a
+    /// [publication](crate::Builder::allow_publication) would take them in; and the errors of any call.
     ///
     /// # Cancellation
     ///
