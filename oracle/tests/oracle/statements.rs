@@ -1,6 +1,6 @@
 use fastrand::Rng;
 use pg_query::ParserOptions;
-use pgretry_wire::{Ending, Statements, Strings};
+use pgretry_sql::{Ending, Statements, Strings};
 
 use crate::text;
 

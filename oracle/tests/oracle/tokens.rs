@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use pgretry_wire::{Kind, Lexer, Strings};
+use pgretry_sql::{Kind, Lexer, Strings};
 
 use crate::text;
 

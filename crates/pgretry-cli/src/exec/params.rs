@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use anyhow::{bail, ensure};
 use clap::{Arg, ArgAction, ArgMatches, Command};
-use pgretry_wire::{Kind, Token};
+use pgretry_sql::{Kind, Token};
 
 use super::script::Script;
 use super::statement::Statement;

@@ -1,7 +1,7 @@
 //! Checks SQL, and refuses what cannot run inside one transaction.
 
 use anyhow::{anyhow, bail, ensure};
-use pgretry_wire::{Ending, Kind};
+use pgretry_sql::{Ending, Kind};
 
 use super::begin::{self, Modes};
 use super::statement::{Statement, Statements};

@@ -1,25 +1,25 @@
 //! A script's statements, found again for each use so that nothing is stored for each of them.
 
-use pgretry_wire::{self as wire, Strings, Token};
+use pgretry_sql::{self as sql, Strings, Token};
 
 pub(super) struct Statement<'a> {
     /// Without its semicolon and the comments around it.
     pub(super) sql: &'a str,
     pub(super) line: usize,
-    pub(super) lexed: wire::Statement<'a>,
+    pub(super) lexed: sql::Statement<'a>,
 }
 
 /// Follows the script's own `SET standard_conforming_strings`, as psql does.
 pub(super) struct Statements<'a> {
     text: &'a str,
-    lexed: wire::Statements<'a>,
+    lexed: sql::Statements<'a>,
     /// The offset and the line of the latest statement.
     latest: (usize, usize),
 }
 
 impl<'a> Statements<'a> {
     pub(super) fn new(text: &'a str) -> Self {
-        let lexed = wire::Statements::new(text.as_bytes(), Strings::Standard);
+        let lexed = sql::Statements::new(text.as_bytes(), Strings::Standard);
         Self { text, lexed, latest: (0, 1) }
     }
 }

@@ -49,9 +49,9 @@ pub(super) async fn rule_out<D: Driver>(
 
 fn commits_inside(sql: &str, engine: Engine) -> bool {
     let sql = sql.as_bytes();
-    pgretry_wire::commits_inside(sql)
-        || (engine == Engine::Yugabyte && pgretry_wire::copies(sql))
-        || (engine.is_distributed() && pgretry_wire::changes_schema(sql))
+    pgretry_sql::commits_inside(sql)
+        || (engine == Engine::Yugabyte && pgretry_sql::copies(sql))
+        || (engine.is_distributed() && pgretry_sql::changes_schema(sql))
 }
 
 async fn ask_the_server<D: Driver>(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pgretry_core::sqlstate;
-use pgretry_wire::{Startup, write_error};
+use pgretry_session::{Startup, write_error};
 use tokio::time::timeout;
 
 use super::config::Access;

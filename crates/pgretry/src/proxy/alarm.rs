@@ -5,7 +5,7 @@ use std::task::Context;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use pgretry_wire::Host;
+use pgretry_session::Host;
 use tokio::time::{Sleep, sleep};
 
 /// Each commit has a time limit, and setting a timer can take a system call. So one that rings early

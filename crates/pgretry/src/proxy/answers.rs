@@ -1,7 +1,7 @@
 //! Answering a server's requests for a password.
 
 use pgretry_connect::ChannelBinding;
-use pgretry_wire::Frame;
+use pgretry_session::Frame;
 use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{
     self, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pgretry_core::sqlstate;
-use pgretry_wire::{Frame, Opening, Session, Startup};
+use pgretry_session::{Frame, Opening, Session, Startup};
 use tokio::io::{AsyncWriteExt, copy, copy_bidirectional, sink};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;

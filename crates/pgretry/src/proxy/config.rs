@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pgretry_connect::{ChannelBinding, Host, Identity, SocketOptions, Tls};
 use pgretry_core::{Engine, Policy};
-use pgretry_wire::Keep;
+use pgretry_session::Keep;
 
 use super::users::Users;
 use crate::settings::Witness;
@@ -96,7 +96,7 @@ impl Config {
             max_clients: 400,
             login_timeout: Duration::from_secs(10),
             replay_memory: 256 << 20,
-            transaction_memory: pgretry_wire::Options::default().log_limit,
+            transaction_memory: pgretry_session::Options::default().log_limit,
             policy: Policy::default(),
             schema: "pgretry".to_owned(),
             trusted_roles: Vec::new(),

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pgretry_core::{BreakerState, Call, Effect, Engine, Plan, Setback, Step};
-use pgretry_wire::{Server, Startup};
+use pgretry_session::{Server, Startup};
 use tokio::time::sleep;
 
 use super::observer::Observer;

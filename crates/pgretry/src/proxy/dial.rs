@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pgretry_connect::{Encryption, SocketOptions, Tls, end_point_hash};
-use pgretry_wire::Opening;
+use pgretry_session::Opening;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, lookup_host};

@@ -4,7 +4,7 @@ use std::io;
 
 use pgretry_connect::Identity;
 use pgretry_core::sqlstate;
-use pgretry_wire::{Frame, Opening, Severity, own_error};
+use pgretry_session::{Frame, Opening, Severity, own_error};
 use postgres_protocol::authentication::sasl::{SCRAM_SHA_256, SCRAM_SHA_256_PLUS};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::TcpStream;

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pgretry_core::{Answer, Engine, Finding, Outcome};
-use pgretry_wire::{CommitPlan, Event, Host, Reason, Terms};
+use pgretry_session::{CommitPlan, Event, Host, Reason, Terms};
 
 use super::observer::Observer;
 use super::tenant::Tenant;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 
 use metrics::{counter, describe_counter};
-use pgretry_wire::KeyRefusal;
+use pgretry_session::KeyRefusal;
 use tracing::warn;
 
 use crate::plumbing::lock;

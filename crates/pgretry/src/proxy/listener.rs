@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use pgretry_core::BreakerState;
-use pgretry_wire::Reason;
+use pgretry_session::Reason;
 use tokio::net::lookup_host;
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};

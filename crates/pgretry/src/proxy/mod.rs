@@ -1,6 +1,6 @@
 //! The proxy's I/O. It serves `pgretry proxy`, and has no stable API.
 //!
-//! `pgretry_wire::Session` makes every decision. This module moves its bytes, and meets its needs
+//! `pgretry_session::Session` makes every decision. This module moves its bytes, and meets its needs
 //! with the library's own nodes, tables and witnesses.
 
 mod admission;
@@ -35,7 +35,7 @@ mod users;
 
 pub use config::{Access, Config, Node};
 pub use listener::{Monitor, Proxy};
-pub use pgretry_wire::Keep;
+pub use pgretry_session::Keep;
 pub use survey::{Survey, survey};
 pub use tally::Tally;
 pub use tickets::{Settled, Standing};

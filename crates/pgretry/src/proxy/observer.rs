@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pgretry_core::{Breaker, Cause, Class, Engine, Phase, sqlstate};
-use pgretry_wire::{Event, Host, Reason, Traits};
+use pgretry_session::{Event, Host, Reason};
+use pgretry_sql::Effects;
 use tokio::time::Instant;
 
 use super::replay_turn::ReplayTurn;
@@ -104,7 +105,7 @@ impl Host for Observer {
         self.shared.cluster.with_breaker(act);
     }
 
-    fn routine(&self, name: &str) -> Option<Traits> {
+    fn routine(&self, name: &str) -> Option<Effects> {
         self.tenant.routines.get(name)
     }
 

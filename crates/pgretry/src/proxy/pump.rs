@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use pgretry_core::Answer;
-use pgretry_wire::{CommitPlan, Need, Session};
+use pgretry_session::{CommitPlan, Need, Session};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 

@@ -48,5 +48,5 @@ fn search_sql(own_schema: &str) -> String {
         "AND pronamespace NOT IN (SELECT oid FROM pg_catalog.pg_namespace WHERE nspname = {})",
         literal(own_schema)
     );
-    format!("SELECT ({})::text", pgretry_wire::any_expression_matches_sql(SWITCHES, &not_ours))
+    format!("SELECT ({})::text", pgretry_sql::any_expression_matches_sql(SWITCHES, &not_ours))
 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use pgretry_wire::{Traits, traits_of_source};
+use pgretry_sql::{Effects, effects_of_source};
 use tokio::time::Instant;
 
 use crate::error::Fault;
@@ -23,19 +23,19 @@ const MOST_READ: usize = 1024;
 const LONGEST_SOURCE: usize = 100_000;
 
 #[derive(Default)]
-pub(super) struct Routines(Mutex<HashMap<String, (Traits, Instant)>>);
+pub(super) struct Routines(Mutex<HashMap<String, (Effects, Instant)>>);
 
 /// All routines of one name, in any schema.
 struct Routine {
-    traits: Traits,
+    effects: Effects,
     calls: Vec<String>,
     exists: bool,
 }
 
 impl Routines {
-    pub(super) fn get(&self, name: &str) -> Option<Traits> {
-        let (traits, until) = *lock(&self.0).get(name)?;
-        (Instant::now() < until).then_some(traits)
+    pub(super) fn get(&self, name: &str) -> Option<Effects> {
+        let (effects, until) = *lock(&self.0).get(name)?;
+        (Instant::now() < until).then_some(effects)
     }
 
     pub(super) async fn look_up(&self, conn: &mut dyn Sql, names: &[String]) -> Result<(), Fault> {
@@ -60,9 +60,9 @@ impl Routines {
             let entry = match read.get(name) {
                 Some(routine) if routine.exists => (reachable(name, read), TRUSTED_FOR),
                 // A keyword, a type or an alias. If it is a routine after all, it is a new one.
-                Some(_) => (Traits::empty(), BRIEFLY),
+                Some(_) => (Effects::empty(), BRIEFLY),
                 None => match known.get(name) {
-                    Some((old, _)) => (*old | Traits::WRITES, BRIEFLY),
+                    Some((old, _)) => (*old | Effects::WRITES, BRIEFLY),
                     None => continue,
                 },
             };
@@ -100,21 +100,21 @@ async fn read_one(conn: &mut dyn Sql, name: &str) -> Result<Routine, Fault> {
     let reply = json(conn.secure_text(&sql).await?);
     let rows = reply.as_array().ok_or_else(|| Fault::odd_reply("a routine"))?;
     let mut routine =
-        Routine { traits: Traits::empty(), calls: Vec::new(), exists: !rows.is_empty() };
+        Routine { effects: Effects::empty(), calls: Vec::new(), exists: !rows.is_empty() };
     // One that is declared stable can still call one that is not.
     for row in rows {
         let [volatile, source, native, comment] = [0, 1, 2, 3].map(|at| &row[at]);
-        routine.traits |= if volatile == true { Traits::WRITES } else { Traits::empty() };
-        routine.traits |= match (comment.as_str().and_then(declared), source.as_str()) {
-            (Some(traits), _) => traits,
+        routine.effects |= if volatile == true { Effects::WRITES } else { Effects::empty() };
+        routine.effects |= match (comment.as_str().and_then(declared), source.as_str()) {
+            (Some(effects), _) => effects,
             (_, Some(source)) if source.chars().count() < LONGEST_SOURCE => {
-                traits_of_source(source.as_bytes(), &mut |callee| {
+                effects_of_source(source.as_bytes(), &mut |callee| {
                     routine.calls.push(callee.to_owned());
-                    Traits::empty()
+                    Effects::empty()
                 })
             }
-            (_, None) if native == true || volatile == false => Traits::empty(),
-            _ => Traits::UNREAD_ROUTINE,
+            (_, None) if native == true || volatile == false => Effects::empty(),
+            _ => Effects::UNREAD_ROUTINE,
         };
     }
     routine.calls.sort();
@@ -123,24 +123,24 @@ async fn read_one(conn: &mut dyn Sql, name: &str) -> Result<Routine, Fault> {
 }
 
 /// What a routine's comment says of it, in place of its source.
-fn declared(comment: &str) -> Option<Traits> {
-    let external = Traits::WRITES | Traits::EXTERNAL | Traits::STANDS_ALONE;
+fn declared(comment: &str) -> Option<Effects> {
+    let external = Effects::WRITES | Effects::EXTERNAL | Effects::STANDS_ALONE;
     let marks = [
-        ("pgretry:pins", Traits::PINS_AT_ONCE),
+        ("pgretry:pins", Effects::PINS_AT_ONCE),
         ("pgretry:external", external),
-        ("pgretry:plain", Traits::empty()),
+        ("pgretry:plain", Effects::empty()),
     ];
     let found = marks.into_iter().filter(|(mark, _)| comment.contains(mark));
-    found.map(|(_, traits)| traits).reduce(Traits::union)
+    found.map(|(_, effects)| effects).reduce(Effects::union)
 }
 
-/// The traits of a routine and of all that it calls.
-fn reachable(name: &str, read: &HashMap<String, Routine>) -> Traits {
-    let (mut traits, mut seen, mut next) = (Traits::empty(), HashSet::from([name]), vec![name]);
+/// The effects of a routine and of all that it calls.
+fn reachable(name: &str, read: &HashMap<String, Routine>) -> Effects {
+    let (mut effects, mut seen, mut next) = (Effects::empty(), HashSet::from([name]), vec![name]);
     while let Some(name) = next.pop() {
-        let Some(routine) = read.get(name) else { return traits | Traits::UNREAD_ROUTINE };
-        traits |= routine.traits;
+        let Some(routine) = read.get(name) else { return effects | Effects::UNREAD_ROUTINE };
+        effects |= routine.effects;
         next.extend(routine.calls.iter().map(String::as_str).filter(|callee| seen.insert(callee)));
     }
-    traits
+    effects
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pgretry_wire::{Options, Startup};
+use pgretry_session::{Options, Startup};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::config::{Access, Config, Node, is_loopback};

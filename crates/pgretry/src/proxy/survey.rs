@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use pgretry_connect::Login;
-use pgretry_wire::{Reason, Startup, Traits};
+use pgretry_session::{Reason, Startup};
+use pgretry_sql::Effects;
 
 use super::config::Config;
 use super::connector::describe;
@@ -90,10 +91,10 @@ async fn judge_routines(upstream: &mut Upstream) -> Result<Survey, Fault> {
     {
         routines.look_up(upstream, &[name.to_owned()]).await?;
         survey.unread -= 1;
-        let traits = routines.get(name).unwrap_or_default();
-        if traits.intersects(Traits::ANY_PIN) {
+        let effects = routines.get(name).unwrap_or_default();
+        if effects.intersects(Effects::ANY_PIN) {
             survey.pinning.push(name.to_owned());
-        } else if Reason::against_replay(traits).is_some() {
+        } else if Reason::against_replay(effects).is_some() {
             survey.unreplayable.push(name.to_owned());
         }
     }

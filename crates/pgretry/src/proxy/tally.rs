@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use metrics::{Counter, counter, describe_counter, describe_gauge, gauge};
-use pgretry_wire::Reason;
+use pgretry_session::Reason;
 
 use crate::plumbing::lock;
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use pgretry_connect::{ChannelBinding, Encryption, SocketOptions, libpq_fails_too};
 use pgretry_core::sqlstate;
-use pgretry_wire::{Frame, Framer, Opening, Piece, Sender, Startup, first_column, read_error};
+use pgretry_session::{Frame, Framer, Opening, Piece, Sender, Startup, first_column, read_error};
 
 use super::answers::{Answers, Stage};
 use super::config::{Node, is_loopback};
@@ -198,7 +198,7 @@ impl Sql for Upstream {
     }
 
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
-        Box::pin(self.run(pgretry_wire::text_request(sql, params)))
+        Box::pin(self.run(pgretry_session::text_request(sql, params)))
     }
 
     fn reads_batches(&self) -> bool {

@@ -78,7 +78,7 @@ impl Telemetry {
 
     /// Each piece of such work is counted, and each reason is logged once.
     #[cfg(feature = "proxy")]
-    pub(crate) fn unprotected(&self, why: pgretry_wire::Reason) {
+    pub(crate) fn unprotected(&self, why: pgretry_session::Reason) {
         let (db, reason, remedy) = (self.db, why.as_str(), why.remedy());
         counter!(meters::UNPROTECTED, "db" => db, "reason" => reason).increment(1);
         if lock(&self.warned).insert((reason, "proxy")) {

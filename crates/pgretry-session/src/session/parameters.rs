@@ -1,0 +1,92 @@
+//! The settings that a server reports, and which of their values the client has yet to hear.
+
+use bytes::BytesMut;
+use pgretry_sql::Strings;
+
+use crate::protocol::frame::Frame;
+use crate::protocol::reply;
+
+/// In these, a byte inside a character can look like a backslash.
+const UNSAFE_ENCODINGS: [&[u8]; 7] =
+    [b"SJIS", b"SHIFT_JIS_2004", b"BIG5", b"GBK", b"UHC", b"GB18030", b"JOHAB"];
+
+#[derive(Default)]
+pub(super) struct Parameters {
+    /// Each one's latest status, and the one that the client has.
+    all: Vec<(Frame, Option<Frame>)>,
+    has_news: bool,
+    /// What the connection started with.
+    at_login: Vec<Frame>,
+    accepted_writes_at_login: bool,
+    /// Every request asks, so this is worked out when a value changes.
+    pub(super) meaning: Meaning,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Meaning {
+    pub(super) strings: Strings,
+    pub(super) has_unsafe_encoding: bool,
+    pub(super) reads_by_default: bool,
+    /// SET SESSION AUTHORIZATION is in force.
+    pub(super) is_another_user: bool,
+}
+
+impl Parameters {
+    pub(super) fn log_in(&mut self, statuses: Vec<Frame>, accepts_writes: bool) {
+        statuses.iter().for_each(|status| self.store(status));
+        (self.at_login, self.accepted_writes_at_login) = (statuses, accepts_writes);
+        self.meaning = self.work_out_meaning();
+    }
+
+    /// Takes a ParameterStatus. The client hears of a change before its next ReadyForQuery.
+    pub(super) fn set(&mut self, status: &Frame) {
+        self.store(status);
+        self.meaning = self.work_out_meaning();
+    }
+
+    fn store(&mut self, status: &Frame) {
+        let name = |frame| reply::parameter(frame).map(|(name, _)| name);
+        match self.all.iter().position(|(other, _)| name(other) == name(status)) {
+            Some(at) => self.all[at].0 = status.detached(),
+            None => self.all.push((status.detached(), None)),
+        }
+        self.has_news = true;
+    }
+
+    pub(super) fn write_news(&mut self, for_client: &mut BytesMut) {
+        if !std::mem::take(&mut self.has_news) {
+            return;
+        }
+        for (latest, given) in &mut self.all {
+            if given.as_ref() != Some(latest) {
+                for_client.extend_from_slice(latest.bytes());
+                *given = Some(latest.clone());
+            }
+        }
+    }
+
+    fn work_out_meaning(&self) -> Meaning {
+        let now = |name| value(self.all.iter().map(|(latest, _)| latest), name);
+        let at_login = |name| value(self.at_login.iter(), name);
+        // PgBouncer gives each client the parameters of its own first login, even after a promotion.
+        let is_on = |name| {
+            now(name) == Some(b"on")
+                && !(self.accepted_writes_at_login && at_login(name) == Some(b"on"))
+        };
+        Meaning {
+            strings: match now("standard_conforming_strings") {
+                Some(b"off") => Strings::Escaped,
+                _ => Strings::Standard,
+            },
+            has_unsafe_encoding: now("client_encoding")
+                .is_some_and(|e| UNSAFE_ENCODINGS.contains(&e)),
+            reads_by_default: is_on("default_transaction_read_only") || is_on("in_hot_standby"),
+            is_another_user: now("session_authorization") != at_login("session_authorization"),
+        }
+    }
+}
+
+fn value<'a>(statuses: impl Iterator<Item = &'a Frame>, wanted: &str) -> Option<&'a [u8]> {
+    let mut all = statuses.filter_map(reply::parameter);
+    all.find(|(name, _)| *name == wanted.as_bytes()).map(|(_, value)| value)
+}

@@ -1,0 +1,114 @@
+//! Why a piece of work is outside the proxy's protection.
+
+use pgretry_sql::Effects;
+
+/// Why work cannot be replayed, or its commit cannot be settled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reason {
+    /// It may commit where no marker can be put.
+    CommitsInside,
+    /// It is an autocommit write, and those are passed on as they are.
+    Autocommit,
+    /// No witness works here.
+    NoWitness,
+    /// Only its transaction id can settle it, and not after a crash or a failover.
+    NoLedger,
+    /// It has outgrown the replay log.
+    TooLarge,
+    /// It has effects that no rollback undoes.
+    ExternalEffect,
+    /// It has shown the client an advisory lock.
+    AdvisoryLock,
+    /// It has called `currval` or `lastval`, whose values no rollback restores.
+    SequenceState,
+    /// It began inside the request that ended the transaction before it.
+    Chained,
+    /// Replay is turned off.
+    ReplayOff,
+    /// The session has state that a new connection would lack.
+    Pinned,
+}
+
+impl Reason {
+    /// Why work with these effects is replayed in no session.
+    pub fn against_replay(effects: Effects) -> Option<Self> {
+        let reasons = [
+            (Effects::EXTERNAL, Self::ExternalEffect),
+            (Effects::SHOWS_LOCK, Self::AdvisoryLock),
+            (Effects::LASTING_PINS, Self::Pinned),
+            (Effects::RECALLS_SEQUENCE, Self::SequenceState),
+        ];
+        reasons.into_iter().find(|(any, _)| effects.intersects(*any)).map(|(_, reason)| reason)
+    }
+
+    /// The name used in logs and metrics.
+    pub fn as_str(self) -> &'static str {
+        self.words().0
+    }
+
+    /// What happened, as a clause.
+    pub fn cause(self) -> &'static str {
+        self.words().1
+    }
+
+    /// What would help, as a clause.
+    pub fn remedy(self) -> &'static str {
+        self.words().2
+    }
+
+    fn words(self) -> (&'static str, &'static str, &'static str) {
+        match self {
+            Self::CommitsInside => (
+                "commits_inside",
+                "the request may commit by itself",
+                "send it between BEGIN and a COMMIT of its own",
+            ),
+            Self::Autocommit => (
+                "autocommit",
+                "autocommit writes are passed on as they are",
+                "use a transaction, or let the proxy protect them",
+            ),
+            Self::NoWitness => (
+                "no_witness",
+                "no witness can settle this commit",
+                "run `pgretry doctor` as the same role",
+            ),
+            Self::NoLedger => (
+                "no_ledger",
+                "without the ledger, a commit cannot be settled after a crash or a failover",
+                "run `pgretry doctor` as the same role",
+            ),
+            Self::TooLarge => (
+                "too_large",
+                "the transaction was too large to record",
+                "split it into smaller ones",
+            ),
+            Self::ExternalEffect => (
+                "external_effect",
+                "the transaction has effects that no rollback undoes",
+                "keep that call in a transaction of its own",
+            ),
+            Self::AdvisoryLock => (
+                "advisory_lock",
+                "the transaction took or released an advisory lock",
+                "retry it in the application",
+            ),
+            Self::SequenceState => (
+                "sequence_state",
+                "the transaction called currval or lastval",
+                "get the value with RETURNING",
+            ),
+            Self::Chained => (
+                "chained",
+                "the transaction began in a request that may have committed another",
+                "start it with a BEGIN of its own",
+            ),
+            Self::ReplayOff => ("replay_off", "replay is turned off", "turn it on"),
+            Self::Pinned => (
+                "pinned",
+                "the session has state that cannot be restored",
+                "keep locks, LISTEN and temporary objects in sessions of their own, or DISCARD ALL",
+            ),
+        }
+    }
+}

@@ -1,0 +1,742 @@
+//! Exchanges, message by message.
+//!
+//! `>` is what the client sends and `<` all that it then gets. `>>` is all that the server gets, and
+//! `<<` what it sends. `OWN` stands for the replies to one statement of the proxy's own. The other
+//! lines are what the proxy needs, with the answer, and what else happens.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use pgretry_core::{Answer, Cause, Engine, Outcome};
+use pgretry_session::{CommitPlan, Host, Need, Options, Sender, Server};
+
+use crate::rig::{Messages, Rig, replies, requests, show_reply, show_request};
+
+fn play(script: &str) {
+    play_with(Options::default(), script);
+}
+
+/// `name` tells one run of a server from another.
+fn server(name: &str) -> Server {
+    let engine = if name == "yugabyte" { Engine::Yugabyte } else { Engine::Postgres };
+    let run = Some(name.to_owned()).filter(|name| !name.is_empty());
+    Server {
+        engine,
+        started: run.clone(),
+        recovery: run,
+        tells_of_crashes: true,
+        ..Server::default()
+    }
+}
+
+fn play_with(options: Options, script: &str) {
+    let rig = Rig::new();
+    let mut session = rig.session(options);
+    let mut need = None;
+    for line in script.lines().map(str::trim).filter(|line| !line.is_empty()) {
+        let (verb, rest) = line.split_once(' ').unwrap_or((line, ""));
+        if ["connect", "refuse", "settle", "wait", "queue"].contains(&verb) && need.is_none() {
+            rig.pass_time_until(session.deadline().unwrap_or_else(|| panic!("no sleep: {line}")));
+            need = session.advance();
+        }
+        match (verb, need.take()) {
+            (">", None) => session.client_sent(&requests(rest)),
+            ("<<", None | Some(Need::Turn { .. })) => {
+                let bytes = replies(&rest.replace("OWN", "3 | 1 | 2 | C OWN | 3 | 3"));
+                bytes.chunks(1).for_each(|byte| session.server_sent(byte));
+            }
+            ("<", waiting) => {
+                let got = Messages::from(Sender::Server).read(session.for_client());
+                let got: Vec<_> = got.iter().map(show_reply).collect();
+                assert_eq!(got.join(" | "), rest, "{session:?}");
+                session.wrote_to_client(usize::MAX);
+                need = waiting;
+            }
+            (">>", waiting) => {
+                let got = Messages::from(Sender::Client).read(session.for_server());
+                let got: Vec<_> = got.iter().filter_map(show_request).collect();
+                assert_eq!(got.join(" | "), rest, "{session:?}");
+                session.wrote_to_server(usize::MAX);
+                need = waiting;
+            }
+            ("cut", None | Some(Need::Turn { .. })) => session.server_closed(),
+            ("gone", waiting) => {
+                session.client_closed();
+                need = waiting;
+            }
+            ("cancel", waiting) => {
+                assert_eq!(session.cancel(), rest == "passed on");
+                need = waiting.filter(|need| matches!(need, Need::Settle { .. }));
+            }
+            ("wait", None) => {}
+            ("wait", Some(Need::Turn { .. })) => session.turn_taken(),
+            ("queue", waiting @ Some(Need::Turn { .. })) => need = waiting,
+            ("over", None) => assert!(session.is_over()),
+            ("mark", Some(Need::Witness(_))) => {
+                session.witness(CommitPlan::Marker(vec!["MARK".into()]))
+            }
+            ("probe", Some(Need::Witness(_))) => session.witness(CommitPlan::Probe("PROBE".into())),
+            ("unwitnessed", Some(Need::Witness(_))) => session.witness(CommitPlan::None),
+            ("look-up", Some(Need::Routines(names))) if names == [rest] => session.routines_known(),
+            ("node", Some(Need::CheckNode)) => session.node_checked(rest == "writable"),
+            ("postmaster", Some(Need::CheckPostmaster)) => session.postmaster_started(Some(rest)),
+            ("connect", Some(Need::Connect { .. })) => session.connected(server(rest)),
+            ("no-room", None) => rig.room.store(0, Relaxed),
+            ("refuse", Some(mut asked @ Need::Connect { .. })) => {
+                while matches!(asked, Need::Connect { .. }) {
+                    session.not_connected(Cause::ConnectionLost, "refused".into());
+                    asked = loop {
+                        match (session.advance(), session.deadline()) {
+                            (Some(need), _) => break need,
+                            (None, Some(time)) => rig.pass_time_until(time),
+                            (None, None) => break Need::CheckNode,
+                        }
+                    };
+                }
+                assert!(rig.now().as_secs() >= 30, "it gave up before a failover could end");
+            }
+            ("settle", Some(Need::Settle { probed, .. })) => {
+                let (outcome, value) = rest.split_once(" by ").unzip();
+                assert_eq!(probed.as_deref(), value);
+                let outcomes = [Outcome::Committed, Outcome::NotCommitted, Outcome::Unknown];
+                let outcome = outcomes.into_iter().find(|o| o.as_str() == outcome.unwrap_or(rest));
+                session.settled(Answer::Final(outcome.unwrap()), None);
+            }
+            (_, need) => panic!("{line}: the session needs {need:?}; {session:?}"),
+        }
+        need = need.or_else(|| session.advance());
+    }
+    assert_eq!((need, session.for_client()), (None, &[][..]));
+}
+
+const OPEN: &str = "
+    > Q BEGIN
+    << C BEGIN | Z T
+    > Q UPDATE t RETURNING n
+    << D 1 | C UPDATE 1 | Z T
+    >> Q BEGIN | Q UPDATE t RETURNING n
+    < C BEGIN | Z T | D 1 | C UPDATE 1 | Z T";
+
+const REPLAY: &str = "
+    >> Q BEGIN
+    << C BEGIN | Z T
+    >> Q UPDATE t RETURNING n";
+
+const FAILED_BLOCK: &str = "
+    >> own BEGIN | own SELECT 'pgretry: this work was cancelled or not replayed'::int | S
+    << OWN | 3 | E 22P02 | Z E";
+
+#[test]
+fn a_lost_reply_to_commit_is_settled() {
+    for commit in ["COMMIT", "/* x */ commit work;", "END"] {
+        play(&format!(
+            "{OPEN}
+            > Q {commit}
+            mark
+            >> Q MARK; {commit}
+            cut
+            settle committed
+            < C COMMIT | Z I"
+        ));
+    }
+}
+
+#[test]
+fn a_commit_that_did_not_happen_is_replayed() {
+    play(&format!(
+        "{OPEN}
+        > P COMMIT | B | D | E | S
+        mark
+        >> P COMMIT | B | D | own MARK | E | S
+        cut
+        settle not_committed
+        connect {REPLAY}
+        << D 1 | C UPDATE 1 | Z T
+        mark
+        >> P COMMIT | B | D | own MARK | E | S
+        << 1 | 2 | n | OWN | C COMMIT | Z I
+        < 1 | 2 | n | C COMMIT | Z I"
+    ));
+}
+
+#[test]
+fn a_witness_that_comes_after_the_client_has_gone_commits_no_replay() {
+    play(&format!(
+        "{OPEN}
+        cut
+        > Q COMMIT
+        connect {REPLAY}
+        << D 1 | C UPDATE 1 | Z T
+        gone
+        mark
+        >>
+        over"
+    ));
+}
+
+#[test]
+fn a_commit_takes_no_witness_that_was_chosen_before_it_asked() {
+    let rig = Rig::new();
+    let mut session = rig.session(Options::default());
+    session.client_sent(&requests("Q DELETE FROM t"));
+    assert_eq!(session.advance(), None);
+    session.wrote_to_server(usize::MAX);
+    session.server_sent(&replies("C BEGIN | Z T | C DELETE 1 | Z T"));
+
+    session.witness(CommitPlan::Marker(vec!["EARLIER".into()]));
+    assert!(matches!(session.advance(), Some(Need::Witness(_))));
+    session.witness(CommitPlan::Marker(vec!["MARK".into()]));
+
+    assert_eq!(session.for_server(), requests("Q MARK; COMMIT"));
+}
+
+#[test]
+fn a_commit_that_cannot_be_settled_is_an_error_and_the_session_goes_on() {
+    for witness in ["mark\ncut\nsettle unknown", "unwitnessed\ncut"] {
+        play(&format!(
+            "{OPEN}
+            > Q COMMIT
+            {witness}
+            < E 08007 | Z I
+            > Q SELECT 1
+            connect
+            >> Q SELECT 1"
+        ));
+    }
+}
+
+#[test]
+fn a_probe_is_read_before_commit_travels_alone() {
+    play(&format!(
+        "{OPEN}
+        > Q COMMIT
+        probe
+        >> Q PROBE
+        << D 731 | C SELECT 1 | Z T
+        >> Q COMMIT
+        << E 40003 | Z I
+        settle committed by 731
+        < C COMMIT | Z I"
+    ));
+}
+
+#[test]
+fn a_commit_that_is_silent_for_too_long_is_settled() {
+    play(&format!("{OPEN}\n> Q COMMIT\nmark\nsettle committed\n< C COMMIT | Z I"));
+}
+
+#[test]
+fn a_replay_that_differs_fails_the_transaction_and_leaves_the_session_usable() {
+    play(&format!(
+        "{OPEN}
+        cut
+        > Q DELETE FROM t
+        connect {REPLAY}
+        << D 2 | C UPDATE 1 | Z T
+        < E 40001 | Z E
+        >> Q ROLLBACK
+        << C ROLLBACK | Z I {FAILED_BLOCK}
+        > Q COMMIT
+        >> Q ROLLBACK
+        < E 40001 | Z I"
+    ));
+}
+
+#[test]
+fn a_conflict_is_replayed_on_the_same_connection() {
+    play(&format!(
+        "{OPEN}
+        > Q DELETE FROM t
+        << E 40P01 | Z E
+        >> Q DELETE FROM t | Q ROLLBACK
+        << C ROLLBACK | Z I
+        wait {REPLAY}
+        << D 1 | C UPDATE 1 | Z T
+        >> Q DELETE FROM t
+        << C DELETE 1 | Z T
+        < C DELETE 1 | Z T"
+    ));
+}
+
+#[test]
+fn a_replay_after_a_conflict_waits_for_its_turn() {
+    let conflict = "> Q DELETE FROM t
+        << E 40001 | Z E
+        >> Q DELETE FROM t | Q ROLLBACK
+        << C ROLLBACK | Z I
+        queue
+        >>";
+    play(&format!("{OPEN}\n{conflict}\nwait {REPLAY}"));
+    play(&format!("{OPEN}\n{conflict}\ncancel\n< E 57014 | Z E"));
+    play(&format!("{OPEN}\n{conflict}\ncut\nconnect {REPLAY}"));
+    let known = "cut\n> Q SHOW a\nconnect first\n>> Q SHOW a\n<< C SHOW | Z I\n< C SHOW | Z I";
+    let killed = "<< E 57P01 FATAL\nconnect first\n< E 57P01 FATAL\nover";
+    play(&format!("{known}{OPEN}\n{conflict}\n{killed}"));
+    let pin = "> Q LISTEN c\n<< C LISTEN | Z I\n>> Q LISTEN c\n< C LISTEN | Z I";
+    play(&format!("{pin}{OPEN}\n{conflict}\ncut\n< E 40001 | Z E | E 08006 FATAL\nover"));
+}
+
+#[test]
+fn a_conflict_that_the_client_could_catch_is_left_to_it() {
+    play(&format!(
+        "{OPEN}
+        > Q SAVEPOINT s; DELETE FROM t
+        << C SAVEPOINT | E 40P01 | Z E
+        < C SAVEPOINT | E 40P01 | Z E"
+    ));
+}
+
+#[test]
+fn a_rollback_needs_no_server() {
+    play(&format!("{OPEN}\ncut\n> Q ROLLBACK\n< C ROLLBACK | Z I"));
+}
+
+#[test]
+fn an_autocommit_query_is_wrapped_and_hears_of_success_only_after_its_commit() {
+    play(
+        "> Q INSERT INTO t (a) VALUES (1)
+        >> Q BEGIN | Q INSERT INTO t (a) VALUES (1)
+        << C BEGIN | Z T | C INSERT 0 1 | Z T
+        mark
+        >> Q MARK; COMMIT
+        << C CALL | E 23503 | Z I
+        < E 23503 | Z I",
+    );
+}
+
+#[test]
+fn an_autocommit_execute_gets_its_marker_before_the_sync() {
+    play(
+        "> P SELECT writes() | B | E | S
+        >> P SELECT writes() | B | E | H
+        << 1 | 2 | D 1 | s
+        <
+        mark
+        >> own MARK | S
+        cut
+        settle committed
+        < 1 | 2 | D 1 | s | Z I",
+    );
+}
+
+#[test]
+fn autocommit_work_passes_as_it_is_when_asked() {
+    let options = Options { protect_autocommit: false, ..Options::default() };
+    play_with(options, "> Q DELETE FROM t\n>> Q DELETE FROM t\ncut\n< E 08007 | Z I");
+}
+
+#[test]
+fn a_routine_that_the_catalog_does_not_know_counts_as_writing() {
+    play("> Q SELECT reads(1), other(2)\nlook-up other\n>> Q BEGIN | Q SELECT reads(1), other(2)");
+}
+
+#[test]
+fn a_read_in_flight_is_replayed_read_only_and_is_unknown_if_it_writes() {
+    play(
+        "> Q SELECT * FROM v
+        >> Q SELECT * FROM v
+        cut
+        connect
+        >> Q BEGIN READ ONLY | Q SELECT * FROM v
+        << C BEGIN | Z T | E 25006 | Z E
+        < E 08007 | Z I",
+    );
+}
+
+#[test]
+fn a_session_that_only_seems_read_only_never_has_a_write_replayed() {
+    let promoted = "<< S in_hot_standby\0on\0\n> Q DELETE FROM t\n>> Q DELETE FROM t\ncut\nconnect";
+    play(&format!("{promoted}\n>> Q BEGIN READ ONLY | Q DELETE FROM t"));
+    play(
+        "> Q BEGIN; SAVEPOINT s; SET TRANSACTION READ ONLY; RELEASE s; DELETE FROM t; COMMIT
+        << C BEGIN | C SAVEPOINT | C SET | C RELEASE | C DELETE 1 | Z T
+        mark",
+    );
+}
+
+#[test]
+fn what_may_commit_inside_is_never_replayed() {
+    for sql in [
+        "CALL reads()",
+        "DO $$ BEGIN COMMIT; END $$",
+        "VACUUM",
+        "CREATE TABLE t (a int)",
+        "COMMIT PREPARED 'x'",
+        "BEGIN; DELETE FROM t; PREPARE TRANSACTION 'x'; COMMIT",
+        "BEGIN; DELETE FROM t; COMMIT; DELETE FROM u",
+        "DELETE FROM t; COMMIT",
+        "SELECT setval('s', 1)",
+    ] {
+        play(&format!("> Q {sql}\n>> Q {sql}\ncut\n< E 08007 | Z I"));
+        play(&format!("> Q {sql}\n<< E 40001 | Z I\n< E 40001 | Z I"));
+    }
+}
+
+#[test]
+fn a_commit_at_the_end_of_a_query_waits_for_the_rest() {
+    play(
+        "> Q BEGIN; DELETE FROM t;COMMIT
+        >> Q BEGIN; DELETE FROM t;
+        << C BEGIN | C DELETE 1 | Z T
+        mark
+        cut
+        settle committed
+        < C BEGIN | C DELETE 1 | C COMMIT | Z I",
+    );
+}
+
+#[test]
+fn a_chained_transaction_is_lost_with_its_connection() {
+    play(&format!(
+        "{OPEN}
+        > Q COMMIT AND CHAIN
+        mark
+        cut
+        settle committed
+        < C COMMIT | Z T
+        > Q DELETE FROM t
+        < E 40001 | Z E"
+    ));
+}
+
+#[test]
+fn a_refused_marker_does_not_fail_the_work() {
+    play(&format!(
+        "{OPEN}
+        > Q COMMIT
+        mark
+        << E 42501 | Z E
+        >> Q MARK; COMMIT | Q ROLLBACK
+        << C ROLLBACK | Z I
+        wait {REPLAY}
+        << D 1 | C UPDATE 1 | Z T
+        unwitnessed
+        >> Q COMMIT
+        << C COMMIT | Z I
+        < C COMMIT | Z I"
+    ));
+}
+
+#[test]
+fn a_transaction_that_is_read_only_or_only_reads_gets_no_marker() {
+    for (begin, sql) in [("BEGIN", "SELECT random()"), ("BEGIN READ ONLY", "SELECT writes()")] {
+        play(&format!(
+            "> Q {begin}; {sql}
+            << C BEGIN | C SELECT 0 | Z T
+            > Q COMMIT
+            >> Q {begin}; {sql} | Q COMMIT
+            < C BEGIN | C SELECT 0 | Z T"
+        ));
+    }
+}
+
+#[test]
+fn rows_that_the_client_has_are_not_sent_again() {
+    play(
+        "> P SELECT n FROM t | B | E | H
+        << 1 | 2 | D 1 | N note
+        < 1 | 2 | D 1 | N note
+        cut
+        connect
+        >> P SELECT n FROM t | B | E | H
+        << 1 | 2 | D 1 | N note | D 2 | C SELECT 2
+        < D 2 | C SELECT 2",
+    );
+}
+
+#[test]
+fn a_replay_that_differs_outside_a_block_is_rolled_back_before_any_sync() {
+    play(
+        "> P DELETE FROM t | B | E | H
+        << 1 | 2 | C DELETE 1
+        < 1 | 2 | C DELETE 1
+        cut
+        > S
+        connect
+        >> P DELETE FROM t | B | E | H
+        << 1 | 2 | C DELETE 2
+        >> own ROLLBACK | S
+        < E 40001 | Z I",
+    );
+}
+
+#[test]
+fn a_query_behind_a_failed_parse_is_dropped_without_a_ready_for_query() {
+    play("> P nonsense | Q DELETE FROM t | S\n>> P nonsense | H\n<< E 42601\n< E 42601\n>> S");
+}
+
+#[test]
+fn a_sync_during_copy_is_not_awaited() {
+    play(
+        "> P COPY t FROM STDIN | B | E | S | d 1 | c | S | f late | Q SELECT 1
+        >> P COPY t FROM STDIN | B | E | H
+        << 1 | 2 | G
+        >> d 1 | c | H
+        << C COPY 1
+        mark
+        << OWN | Z I
+        >> own MARK | S | Q SELECT 1
+        < 1 | 2 | G | C COPY 1 | Z I",
+    );
+}
+
+#[test]
+fn a_new_connection_gets_the_committed_settings_and_the_newest_statements() {
+    play(
+        "> Q SET a = 1 | Q BEGIN; SET b = 2 | Q ROLLBACK | P s: SELECT 1 | C s | P s: SELECT 2 | S
+        << C SET | Z I
+        << C BEGIN | C SET | Z T
+        << C ROLLBACK | Z I
+        << 1 | 3 | 1 | Z I
+        < C SET | Z I | C BEGIN | C SET | Z T | C ROLLBACK | Z I | 1 | 3 | 1 | Z I
+        cut
+        > B s | E | S
+        connect
+        >> Q SET a = 1 | P s: SELECT 2 | S
+        << C SET | Z I | 1 | Z I
+        >> B s | E | S",
+    );
+}
+
+#[test]
+fn a_session_with_other_state_ends_with_its_connection() {
+    for sql in [
+        "LISTEN c",
+        "SELECT pg_advisory_lock(1)",
+        "SELECT pg_catalog.set_config('a.b', lower('C'), false)",
+        "CREATE TEMP TABLE t (a int)",
+        "DECLARE c CURSOR WITH HOLD FOR SELECT 1",
+        "DO $$ BEGIN EXECUTE 'LISTEN c'; END $$",
+    ] {
+        let start = format!("> Q {sql}\n<< C DONE | Z I\n< C DONE | Z I");
+        play(&format!("{start}\ncut\n< E 08006 FATAL\nover"));
+        play(&format!(
+            "{start}
+            > Q DISCARD ALL
+            << C DISCARD ALL | Z I
+            cut
+            < C DISCARD ALL | Z I"
+        ));
+    }
+}
+
+#[test]
+fn a_pinned_session_hears_of_its_commit_before_it_ends() {
+    play(&format!(
+        "> Q LISTEN c\n<< C LISTEN | Z I\n>> Q LISTEN c\n< C LISTEN | Z I {OPEN}
+        > Q COMMIT
+        mark
+        cut
+        settle committed
+        < C COMMIT | Z I | E 08006 FATAL"
+    ));
+}
+
+#[test]
+fn some_transactions_are_not_replayed() {
+    for sql in [
+        "SELECT pg_advisory_xact_lock(1)",
+        "SELECT dblink_exec('c', 'x')",
+        "SET LOCAL pgretry.replay = off",
+        "COPY t TO PROGRAM 'x'",
+    ] {
+        play(&format!("{OPEN}\n> Q {sql}\ncut\n< E 40001 | Z E"));
+    }
+    for options in [
+        Options { replay: false, ..Options::default() },
+        Options { log_limit: 100, ..Options::default() },
+    ] {
+        play_with(
+            options,
+            &format!("{OPEN}\n> Q COMMIT\nmark\ncut\nsettle not_committed\n< E 40001 | Z I"),
+        );
+    }
+}
+
+#[test]
+fn nothing_is_replayed_for_a_client_that_has_gone() {
+    play(&format!("{OPEN}\n> Q DELETE FROM t\ngone\ncut\nover"));
+}
+
+#[test]
+fn a_cancel_ends_a_recovery_but_not_a_doubt() {
+    play(&format!("{OPEN}\n> Q DELETE FROM t\ncut\ncancel\n< E 57014 | Z E"));
+    play(&format!("{OPEN}\n> Q DELETE FROM t\ncancel passed on\ncut\n< E 57014 | Z E"));
+    let doubt = format!("{OPEN}\n> Q COMMIT\nmark\ncut\ncancel\n<");
+    play(&format!("{doubt}\nsettle committed\n< C COMMIT | Z I"));
+    play(&format!("{doubt}\nsettle not_committed\n< E 57014 | Z I"));
+    // The view may have written.
+    play("> Q TABLE v\ncut\ncancel\n< E 08007 | Z I");
+}
+
+#[test]
+fn a_refused_write_moves_on_only_if_the_node_has_turned_read_only() {
+    let refused = "> P DELETE FROM t | B | E | S\n<< 1 | 2 | E 25006";
+    play(&format!("{refused}\nnode writable\n< 1 | 2 | E 25006 | Z I"));
+    play(&format!("{refused}\nnode demoted\nconnect\n>> P DELETE FROM t | B | E | H"));
+}
+
+#[test]
+fn a_session_ends_when_no_node_answers_within_the_window() {
+    play(&format!("{OPEN}\n> Q DELETE FROM t\ncut\nrefuse\n< E 08006 FATAL\nover"));
+}
+
+#[test]
+fn a_message_out_of_place_ends_the_session_after_its_commit_is_answered() {
+    play("> ? what\n< E 08P01 FATAL\nover");
+    play("> Q SHOW a\n<< 2\n< E 40001 | Z I | E 08P01 FATAL\nover");
+    play(&format!(
+        "{OPEN}\n> Q COMMIT\nmark\n<< !\nsettle committed\n< C COMMIT | Z I | E 08P01 FATAL"
+    ));
+}
+
+#[test]
+fn nothing_can_commit_until_a_replay_has_caught_up() {
+    play(
+        "> P SELECT n FROM t | B | E | S
+        << 1 | 2 | D 1 | N note | E 40001 | Z I
+        < 1 | 2 | D 1 | N note
+        wait
+        >> P SELECT n FROM t | B | E | S | P SELECT n FROM t | B | E | H",
+    );
+    play(
+        "> Q SELECT n FROM t
+        << D 1 | N note | E 40001 | Z I
+        wait
+        >> Q SELECT n FROM t | Q BEGIN | Q SELECT n FROM t
+        < D 1 | N note",
+    );
+}
+
+#[test]
+fn a_new_request_waits_until_a_replay_has_caught_up() {
+    play(
+        "> P SELECT 1 | B | E | H
+        << 1 | 2 | C SELECT 0
+        < 1 | 2 | C SELECT 0
+        cut
+        > P DELETE FROM t | B | E
+        connect
+        >> P SELECT 1 | B | E | H
+        << 1 | 2 | C SELECT 0
+        >> P DELETE FROM t | B | E",
+    );
+}
+
+#[test]
+fn a_replay_that_waits_behind_the_lost_connection_ends_with_the_window() {
+    play(&format!("{OPEN}\n> Q DELETE FROM t\ncut\nconnect {REPLAY}\nwait\n< E 40001 | Z E"));
+}
+
+#[test]
+fn a_transaction_that_seemed_only_to_read_is_replayed_read_only_and_fails_as_unknown() {
+    let doubt = "
+        > Q BEGIN | Q TABLE v | Q COMMIT
+        << C BEGIN | Z T
+        << C SELECT 0 | Z T
+        < C BEGIN | Z T | C SELECT 0 | Z T
+        cut
+        connect
+        << C BEGIN | Z T
+        >> Q BEGIN | Q SET TRANSACTION READ ONLY | Q TABLE v
+        << C SET | Z T";
+    play(&format!("{doubt}\n<< C SELECT 1 | Z T\n< E 08007 | Z I"));
+    play("> Q TABLE v\ncut\nconnect\n<< C BEGIN | Z T | E P0001 | Z E\n< E 08007 | Z I");
+    let refused = "<< 1 | 2 | OWN | E P0001 | Z I\n< 1 | 2 | E 08007 | Z I";
+    play(&format!("> P TABLE v | B | E | S\ncut\nconnect\n{refused}"));
+}
+
+#[test]
+fn an_error_that_leaves_doubt_is_settled_or_else_left_as_it_is() {
+    let commit = format!("{OPEN}\n> Q COMMIT");
+    for error in ["E XX000 | Z I", "C CALL | E 57014 | Z I"] {
+        play(&format!("{commit}\nmark\n<< {error}\nsettle committed\n< C COMMIT | Z I"));
+    }
+    play(&format!("{commit}\nunwitnessed\n<< E 40003 | Z I\n< E 40003 | Z I"));
+}
+
+#[test]
+fn a_query_whose_wrapping_fails_is_unknown() {
+    play("> Q DELETE FROM t\n<< E 57014\n< E 08007 | Z I");
+}
+
+#[test]
+fn a_commit_that_only_its_tag_shows_ends_the_protection() {
+    play(&format!("{OPEN}\n> Q SELECT 1; SELECT 2\n<< C COMMIT\ncut\n< C COMMIT | E 08007 | Z E"));
+}
+
+#[test]
+fn a_request_that_waits_for_a_rollback_is_cancelled_in_its_turn() {
+    play(
+        "> Q DELETE FROM t
+        << C BEGIN | Z T | E 23503
+        < E 23503 | Z I
+        > Q DELETE FROM u
+        cancel
+        << Z E
+        >> Q BEGIN | Q DELETE FROM t | Q ROLLBACK
+        << C ROLLBACK | Z I
+        >> Q SELECT 'pgretry: this work was cancelled or not replayed'::int
+        << E 22P02 | Z I
+        < E 57014 | Z I",
+    );
+}
+
+#[test]
+fn a_kill_is_told_from_a_restart() {
+    let killed = "cut\n> Q BEGIN\nconnect first\n<< E 57P01 FATAL";
+    play(&format!("{killed}\nconnect first\n< E 57P01 FATAL\nover"));
+    play(&format!("{killed}\nconnect second\n>> Q BEGIN"));
+}
+
+#[test]
+fn an_idle_session_ends_at_a_kill_and_outlives_a_restart() {
+    let idle = "cut\n> Q SHOW a\nconnect first\n>> Q SHOW a\n<< C SHOW | Z I\n< C SHOW | Z I";
+    let ended = format!("{idle}\n<< E 57P01 FATAL");
+    play(&format!("{ended}\npostmaster first\n< E 57P01 FATAL\nover"));
+    play(&format!("{ended}\npostmaster second\n> Q BEGIN\nconnect second\n>> Q BEGIN"));
+}
+
+#[test]
+fn a_request_that_crashes_the_server_is_not_sent_for_ever() {
+    play("> Q DELETE FROM t\ncut\nconnect 1\ncut\nconnect 2\ncut\nconnect 3\n< E 40001 | Z I");
+}
+
+#[test]
+fn a_session_whose_settings_are_in_doubt_ends() {
+    play(&format!(
+        "{OPEN}
+        > Q SET a = 1; COMMIT
+        << C SET | Z T
+        mark
+        cut
+        settle unknown
+        < C SET | E 08007 | Z I | E 08006 FATAL"
+    ));
+}
+
+#[test]
+fn text_in_an_encoding_that_can_hide_a_quote_is_not_trusted() {
+    play("<< S client_encoding\0SJIS\0\n> Q DELETE FROM é\n>> Q DELETE FROM é");
+}
+
+#[test]
+fn nothing_is_recorded_once_the_process_has_no_room() {
+    play(&format!("no-room {OPEN}\n> Q DELETE FROM t\ncut\n< E 40001 | Z E"));
+}
+
+#[test]
+fn a_fetch_from_a_held_cursor_is_not_repeated() {
+    play(
+        "> Q DECLARE c CURSOR WITH HOLD FOR TABLE t | Q BEGIN; FETCH c; DELETE FROM t
+        << C DECLARE CURSOR | Z I
+        << C BEGIN | C FETCH 0 | E 40001 | Z E
+        < C DECLARE CURSOR | Z I | C BEGIN | C FETCH 0 | E 40001 | Z E",
+    );
+}
+
+#[test]
+fn ddl_and_copy_may_commit_on_yugabyte() {
+    for (sql, status) in [("BEGIN; TRUNCATE t", "E"), ("COPY t FROM STDIN", "I")] {
+        play(&format!("cut\n> Q {sql}\nconnect yugabyte\n>> Q {sql}\ncut\n< E 08007 | Z {status}"));
+    }
+}

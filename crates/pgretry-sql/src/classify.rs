@@ -1,0 +1,242 @@
+//! What one statement means for its transaction and its session.
+
+use super::calls::{FunctionCall, only_calls};
+use super::effects::Effects;
+use super::routines::{self, name_of};
+use super::setting::{Assignments, Setting, access};
+use super::statements::{Ending, Statement};
+use super::token::{Kind, Token};
+
+/// What a statement does to the transaction block.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Control {
+    #[default]
+    None,
+    Begin,
+    Commit {
+        chain: bool,
+    },
+    Rollback {
+        chain: bool,
+    },
+    /// SAVEPOINT or RELEASE.
+    Savepoint,
+    RollbackTo,
+}
+
+/// What a statement does to the state that a new connection needs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Edit {
+    Prepare {
+        name: Vec<u8>,
+        sql: Vec<u8>,
+        effects: Effects,
+    },
+    Deallocate(Vec<u8>),
+    DeallocateAll,
+    DiscardAll,
+    Set(Vec<Setting>),
+    Savepoint(Vec<u8>),
+    Release(Vec<u8>),
+    RollbackTo(Vec<u8>),
+    /// It lets go of all that these effects have left in the session.
+    Unpin(Effects),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StatementInfo {
+    pub control: Control,
+    pub effects: Effects,
+    pub edit: Option<Edit>,
+    /// The prepared statement that it runs, whose effects it takes on.
+    pub executes: Option<Vec<u8>>,
+    /// Its calls of `set_config`, if what they do depends on its parameters.
+    pub calls: Vec<FunctionCall>,
+}
+
+impl Control {
+    pub fn ends_transaction(self) -> bool {
+        matches!(self, Self::Commit { .. } | Self::Rollback { .. })
+    }
+}
+
+impl StatementInfo {
+    /// For a statement whose text is not known.
+    pub fn unknown() -> Self {
+        Self::with(Effects::WRITES | Effects::MAY_COMMIT | Effects::COPIES)
+    }
+
+    /// For a text that cannot be read.
+    pub fn unreadable() -> Self {
+        Self::with(Self::unknown().effects | Effects::PINS_AT_ONCE)
+    }
+
+    pub fn with(effects: Effects) -> Self {
+        Self { effects, ..Self::default() }
+    }
+
+    fn assigning(Assignments { effects, settings }: Assignments, besides: Effects) -> Self {
+        let edit = (!settings.is_empty()).then_some(Edit::Set(settings));
+        Self { edit, ..Self::with(effects | besides) }
+    }
+
+    /// What its [`calls`](Self::calls) do with these parameters, if that can be told.
+    pub fn bound_to(&self, parameters: &[Option<&[u8]>]) -> Option<Self> {
+        Some(Self::assigning(Assignments::of_calls(&self.calls, parameters)?, Effects::READS))
+    }
+
+    /// For a SELECT that only calls built-in routines.
+    fn calling(calls: Vec<FunctionCall>, effects: Effects) -> Self {
+        let unlocks = calls.iter().all(|call| call.name == b"pg_advisory_unlock_all");
+        let intent = Self { calls, ..Self::with(effects) };
+        match unlocks {
+            true => Self { edit: Some(Edit::Unpin(Effects::HOLDS_LOCK)), ..Self::with(effects) },
+            false => intent.bound_to(&[]).unwrap_or(intent),
+        }
+    }
+
+    /// `text` is the whole text that `statement` is from.
+    pub fn of(
+        statement: &Statement<'_>,
+        text: &[u8],
+        routine: &mut dyn FnMut(&str) -> Effects,
+    ) -> Self {
+        let sql = || text[statement.span()].to_vec();
+        let name = |at| statement.tokens().nth(at).as_ref().and_then(name_of);
+        let edit = |edit| Self { edit: Some(edit), ..Self::default() };
+        let control = |control| Self { control, ..Self::default() };
+        let at_savepoint = |kind, edit: fn(Vec<u8>) -> Edit| match name_of(&statement.last) {
+            Some(name) => Self { edit: Some(edit(name)), ..control(kind) },
+            None => Self { effects: Effects::PINS, ..control(kind) },
+        };
+        let alone = Effects::WRITES | Effects::STANDS_ALONE;
+        match &statement.first.text.to_ascii_uppercase()[..] {
+            b"BEGIN" | b"START" => Self { effects: access(statement), ..control(Control::Begin) },
+            b"COMMIT" | b"END" | b"ROLLBACK" | b"ABORT" => match ending(statement) {
+                Some(Control::RollbackTo) => at_savepoint(Control::RollbackTo, Edit::RollbackTo),
+                ending => ending.map_or_else(Self::unknown, control),
+            },
+            b"SAVEPOINT" => at_savepoint(Control::Savepoint, Edit::Savepoint),
+            b"RELEASE" => at_savepoint(Control::Savepoint, Edit::Release),
+            b"SET" | b"RESET" => {
+                Self::assigning(Assignments::of_statement(statement, sql()), Effects::empty())
+            }
+            b"PREPARE" if statement.prepares_transaction() => Self::unknown(),
+            b"PREPARE" => name(1).map_or_else(Self::unreadable, |name| {
+                let body = statement.tokens().skip_while(|token| !token.is("AS"));
+                let effects = query(statement) | routines::of_calls(body, routine);
+                // An EXECUTE in the same query runs before the session knows of this statement.
+                let switches = effects & Effects::SWITCHES_ROLE;
+                Self { effects: switches, ..edit(Edit::Prepare { name, sql: sql(), effects }) }
+            }),
+            b"DEALLOCATE" if statement.last.is("ALL") => edit(Edit::DeallocateAll),
+            b"DEALLOCATE" => name_of(&statement.last)
+                .map_or_else(Self::unreadable, |name| edit(Edit::Deallocate(name))),
+            b"DISCARD" if statement.last.is("ALL") => edit(Edit::DiscardAll),
+            b"EXECUTE" => name(1).map_or_else(Self::unreadable, |name| Self {
+                executes: Some(name),
+                ..Self::with(routines::of_calls(statement.tokens().skip(2), routine))
+            }),
+            b"DISCARD" if statement.last.is_any(&["TEMP", "TEMPORARY"]) => {
+                edit(Edit::Unpin(Effects::MAKES_TEMPORARY))
+            }
+            b"UNLISTEN" if statement.last.is("*") => edit(Edit::Unpin(Effects::LISTENS)),
+            b"CLOSE" if statement.last.is("ALL") => edit(Edit::Unpin(Effects::HOLDS_CURSOR)),
+            b"SHOW" | b"UNLISTEN" | b"DISCARD" => Self::default(),
+            b"CLOSE" => Self::with(Effects::MOVES_CURSOR),
+            b"FETCH" | b"MOVE" => Self::with(Effects::READS | Effects::MOVES_CURSOR),
+            b"LISTEN" => Self::with(Effects::LISTENS),
+            b"LOAD" => Self::with(Effects::PINS_FOR_GOOD),
+            b"NOTIFY" => Self::with(Effects::NOTIFIES),
+            b"DO" => Self::with(
+                statement
+                    .tokens()
+                    .filter_map(|t| routines::unquoted(&t))
+                    .fold(alone, |effects, source| {
+                        effects | routines::effects_of_source(source, routine)
+                    }),
+            ),
+            first => {
+                let own = match first {
+                    b"SELECT" | b"WITH" | b"VALUES" | b"TABLE" | b"(" | b"EXPLAIN" | b"INSERT"
+                    | b"UPDATE" | b"DELETE" | b"MERGE" => query(statement),
+                    b"DECLARE" if statement.has_pair("WITH", &["HOLD"]) => {
+                        query(statement) | Effects::STANDS_ALONE | Effects::HOLDS_CURSOR
+                    }
+                    b"DECLARE" => query(statement) | Effects::STANDS_ALONE,
+                    b"COPY" => copy(statement),
+                    _ => alone,
+                };
+                // A definition's parentheses mostly follow names of tables, types and columns.
+                let defines = statement.changes_schema();
+                let mut other = |name: &str| if defines { Effects::empty() } else { routine(name) };
+                let calls = routines::of_calls(statement.tokens(), &mut other);
+                match only_calls(statement) {
+                    Some(only) => Self::calling(only, own | calls),
+                    None if defines => Self::with(own | calls | definition(statement)),
+                    None => Self::with(own | calls),
+                }
+            }
+        }
+    }
+}
+
+/// Only exact forms count, since the proxy may have to answer for them.
+fn ending(statement: &Statement<'_>) -> Option<Control> {
+    let mut rest = statement.tokens().skip(1).peekable();
+    rest.next_if(|token| token.is_any(&["WORK", "TRANSACTION"]));
+    let rest: Vec<Token<'_>> = rest.take(4).collect();
+    let is = |words: &[&str]| {
+        rest.len() == words.len() && rest.iter().zip(words).all(|(token, word)| token.is(word))
+    };
+    let commits = statement.first.is_any(&["COMMIT", "END"]);
+    let chain = is(&["AND", "CHAIN"]);
+    if !commits && rest.first().is_some_and(|token| token.is("TO")) {
+        return Some(Control::RollbackTo);
+    }
+    let is_exact = (chain || is(&[]) || is(&["AND", "NO", "CHAIN"]))
+        && matches!(statement.ending, Ending::Semicolon | Ending::EndOfText);
+    is_exact.then_some(if commits {
+        Control::Commit { chain }
+    } else {
+        Control::Rollback { chain }
+    })
+}
+
+/// FOR UPDATE and FOR SHARE count as writes, as they do in a read-only transaction.
+fn query(statement: &Statement<'_>) -> Effects {
+    const WRITES: &[&str] = &["UPDATE", "DELETE", "MERGE", "SHARE", "EXECUTE"];
+    let (mut effects, mut inserts) = (Effects::READS, false);
+    for word in statement.tokens().filter(|token| token.kind == Kind::Word) {
+        inserts |= word.is("INSERT");
+        if inserts || word.is_any(WRITES) {
+            effects |= Effects::WRITES;
+        }
+        let is_drawn = word.is("nextval") && statement.first.is("SELECT");
+        if is_drawn || (inserts && word.is("RETURNING")) {
+            effects |= Effects::SHOWS_KEYS;
+        }
+    }
+    effects
+}
+
+fn copy(statement: &Statement<'_>) -> Effects {
+    Effects::COPIES
+        | if statement.has_pair("TO", &["STDOUT"]) {
+            query(statement)
+        } else if statement.has_pair("FROM", &["STDIN"]) {
+            Effects::WRITES
+        } else {
+            // A file or a program on the server.
+            Effects::WRITES | Effects::EXTERNAL | Effects::STANDS_ALONE
+        }
+}
+
+fn definition(statement: &Statement<'_>) -> Effects {
+    let is_temporary = ["CREATE", "LOCAL", "GLOBAL", "REPLACE", "INTO"]
+        .iter()
+        .any(|first| statement.has_pair(first, &["TEMP", "TEMPORARY"]))
+        || statement.tokens().any(|token| name_of(&token).is_some_and(|name| name == b"pg_temp"));
+    let effects = Effects::WRITES | Effects::STANDS_ALONE | Effects::CHANGES_SCHEMA;
+    if is_temporary { effects | Effects::MAKES_TEMPORARY } else { effects }
+}

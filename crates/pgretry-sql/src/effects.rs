@@ -1,0 +1,76 @@
+//! What a statement or routine may do, as far as it matters to a replay.
+
+bitflags::bitflags! {
+    /// What a statement or routine may do. One with none of these touches only its session.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Effects: u32 {
+        /// It runs a query.
+        const READS = 1;
+        /// It changes or locks rows.
+        const WRITES = 1 << 1;
+        /// It notifies, which even a read-only transaction can.
+        const NOTIFIES = 1 << 2;
+        /// Outside a transaction block it cannot be wrapped in one, and may commit by itself.
+        const STANDS_ALONE = 1 << 3;
+        /// Even inside a transaction block it may commit.
+        const MAY_COMMIT = 1 << 4;
+        /// It does something that no rollback undoes.
+        const EXTERNAL = 1 << 5;
+        /// It tells the client that it holds an advisory lock.
+        const SHOWS_LOCK = 1 << 6;
+        /// Once committed, it leaves state in the session that cannot be restored.
+        const PINS = 1 << 7;
+        /// It leaves such state at once.
+        const PINS_AT_ONCE = 1 << 8;
+        /// It changes a setting of the session.
+        const SETS = 1 << 9;
+        /// It moves or closes a cursor.
+        const MOVES_CURSOR = 1 << 10;
+        /// It is COPY.
+        const COPIES = 1 << 11;
+        /// It is DDL or TRUNCATE.
+        const CHANGES_SCHEMA = 1 << 12;
+        /// It makes its transaction read-only.
+        const READ_ONLY = 1 << 13;
+        /// It lets its transaction write.
+        const READ_WRITE = 1 << 14;
+        /// It turns `pgretry.replay` off.
+        const NO_REPLAY = 1 << 15;
+        /// It takes an advisory lock for the session.
+        const HOLDS_LOCK = 1 << 16;
+        /// It releases one such lock, which no rollback takes again.
+        const UNLOCKS = 1 << 17;
+        /// It is LISTEN.
+        const LISTENS = 1 << 18;
+        /// It declares a cursor WITH HOLD.
+        const HOLDS_CURSOR = 1 << 19;
+        /// It creates a temporary object.
+        const MAKES_TEMPORARY = 1 << 20;
+        /// It leaves state in the session that not even DISCARD ALL removes.
+        const PINS_FOR_GOOD = 1 << 21;
+        /// It reads the value that the session last drew from a sequence.
+        const RECALLS_SEQUENCE = 1 << 22;
+        /// It may show the client a key that the server has generated.
+        const SHOWS_KEYS = 1 << 23;
+        /// It may put the session or the transaction in another role.
+        const SWITCHES_ROLE = 1 << 24;
+        /// It runs a routine or a DO block with ALTER, DROP or TRUNCATE, which can restart a sequence.
+        const CALLS_DDL = 1 << 25;
+    }
+}
+
+impl Effects {
+    /// What is assumed of a routine whose source could not be read.
+    pub const UNREAD_ROUTINE: Self = Self::WRITES.union(Self::PINS_AT_ONCE).union(Self::CALLS_DDL);
+
+    /// Those that pin a session whether or not their transaction commits.
+    pub const LASTING_PINS: Self =
+        Self::PINS_AT_ONCE.union(Self::HOLDS_LOCK).union(Self::PINS_FOR_GOOD);
+
+    /// All that pin a session.
+    pub const ANY_PIN: Self = Self::LASTING_PINS
+        .union(Self::PINS)
+        .union(Self::LISTENS)
+        .union(Self::HOLDS_CURSOR)
+        .union(Self::MAKES_TEMPORARY);
+}

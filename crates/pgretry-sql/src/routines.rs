@@ -1,0 +1,177 @@
+//! What calling a routine may do.
+
+use super::effects::Effects;
+use super::lexer::{Lexer, Strings};
+use super::token::{Kind, Token};
+
+/// Keywords that a parenthesis may follow, and common routines that change nothing, though some
+/// are volatile. No catalog is asked about them.
+const HARMLESS: &str = " all and any array as avg between by case cast char character \
+    clock_timestamp coalesce conflict count current_setting decimal distinct else except exists \
+    extract filter from gen_random_uuid greatest group having in intersect join lateral least like \
+    limit lower materialized max min not now nullif numeric offset on or over \
+    pg_advisory_unlock_all pg_database_size pg_indexes_size pg_is_in_recovery pg_relation_size \
+    pg_sleep pg_table_size pg_total_relation_size random returning row select set some sum then \
+    timeofday timestamp union upper using uuidv4 uuidv7 values varchar when where ";
+
+const EXTERNAL: &str = " lo_export lo_import pg_cancel_backend pg_copy_logical_replication_slot \
+    pg_copy_physical_replication_slot pg_create_restore_point pg_drop_replication_slot \
+    pg_file_rename pg_file_unlink pg_file_write pg_logical_emit_message \
+    pg_logical_slot_get_binary_changes pg_logical_slot_get_changes pg_promote pg_reload_conf \
+    pg_replication_origin_advance pg_replication_slot_advance pg_rotate_logfile pg_switch_wal \
+    pg_terminate_backend setval ";
+
+/// These also leave something that belongs to the session, or can: a slot may be temporary.
+const EXTERNAL_AND_HELD: &str = " dblink_connect dblink_connect_u pg_backup_start pg_backup_stop \
+    pg_create_logical_replication_slot pg_create_physical_replication_slot \
+    pg_replication_origin_session_setup pg_start_backup pg_stop_backup ";
+
+/// The server keeps this many bytes of a name.
+const NAME_LENGTH: usize = 63;
+
+/// Dynamic SQL in a routine's source is read to this depth of quoting.
+const DEEPEST_STRING: usize = 3;
+
+/// What is known of a routine without the catalog.
+fn built_in(name: &str) -> Option<Effects> {
+    let listed = |list: &str| list.split(' ').any(|word| word == name);
+    let is_lock = name.starts_with("pg_advisory_") || name.starts_with("pg_try_advisory_");
+    let external = Effects::WRITES | Effects::EXTERNAL | Effects::STANDS_ALONE;
+    Some(match name {
+        _ if listed(HARMLESS) => Effects::empty(),
+        _ if listed(EXTERNAL_AND_HELD) => external | Effects::PINS_FOR_GOOD,
+        _ if listed(EXTERNAL) || name.starts_with("dblink") => external,
+        _ if is_lock && name.contains("_unlock") => Effects::UNLOCKS,
+        _ if is_lock && name.contains("_xact_") => Effects::SHOWS_LOCK,
+        _ if is_lock => Effects::SHOWS_LOCK | Effects::HOLDS_LOCK,
+        "currval" | "lastval" => Effects::RECALLS_SEQUENCE,
+        "pg_notify" => Effects::NOTIFIES,
+        "setseed" => Effects::PINS_FOR_GOOD,
+        _ => return None,
+    })
+}
+
+/// A name as the server takes it.
+pub(super) fn name_of(token: &Token<'_>) -> Option<Vec<u8>> {
+    let mut name: Vec<u8> = match (token.kind, token.text) {
+        (Kind::Word, text) => text.to_ascii_lowercase(),
+        (Kind::QuotedName, [b'"', inner @ .., b'"']) => {
+            let mut is_second_quote = false;
+            let keeps = |byte: &u8| {
+                is_second_quote = *byte == b'"' && !is_second_quote;
+                *byte != b'"' || is_second_quote
+            };
+            inner.iter().copied().filter(keeps).collect()
+        }
+        _ => return None,
+    };
+    if name.len() > NAME_LENGTH {
+        let end = str::from_utf8(&name).map_or(NAME_LENGTH, |n| n.floor_char_boundary(NAME_LENGTH));
+        name = name[..end].to_vec();
+    }
+    Some(name)
+}
+
+/// What the calls among `tokens` may do. `other` is asked about each routine that is not built in.
+pub(super) fn of_calls<'a>(
+    mut tokens: impl Iterator<Item = Token<'a>> + Clone,
+    other: &mut dyn FnMut(&str) -> Effects,
+) -> Effects {
+    let mut effects = Effects::empty();
+    let (mut previous, mut names_table, mut updates) = (None::<Token<'a>>, false, false);
+    while let Some(token) = tokens.next() {
+        if token.is("(") && !names_table {
+            let name = previous.as_ref().and_then(name_of).unwrap_or_default();
+            effects |= match &*String::from_utf8_lossy(&name) {
+                "" => Effects::empty(),
+                "set_config" if is_local(tokens.clone()) => Effects::SWITCHES_ROLE,
+                "set_config" => Effects::PINS,
+                name => built_in(name).unwrap_or_else(|| other(name)),
+            };
+        }
+        // Updating this view is another way to call `set_config`.
+        updates |= token.is("UPDATE");
+        if updates && token.is_any(&["pg_settings", "\"pg_settings\""]) {
+            effects |= Effects::PINS;
+        }
+        // In `INSERT INTO schema.name (columns)`, nothing is called.
+        names_table = previous.is_some_and(|previous| {
+            previous.is_any(&["INTO", "COPY"])
+                || (names_table && (previous.is(".") || token.is(".")))
+        }) && !token.is("(");
+        previous = Some(token);
+    }
+    effects
+}
+
+/// Whether the arguments of a `set_config` plainly end in `true`.
+fn is_local<'a>(arguments: impl Iterator<Item = Token<'a>>) -> bool {
+    // The limit keeps nested calls from taking quadratic time.
+    const MOST_TOKENS: usize = 64;
+    let (mut depth, mut after_comma, mut ends_in_true) = (0, false, false);
+    for token in arguments.take(MOST_TOKENS) {
+        match token.text {
+            b")" if depth == 0 => return ends_in_true,
+            b")" => depth -= 1,
+            b"(" => depth += 1,
+            _ => {}
+        }
+        ends_in_true = after_comma && token.is("true");
+        after_comma = token.is(",");
+    }
+    false
+}
+
+/// What a routine with this source may do, beyond reading and writing rows.
+///
+/// `other` is asked about each routine that it calls and that is not built in.
+pub fn effects_of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects) -> Effects {
+    of_source(source, other, DEEPEST_STRING)
+}
+
+fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects, depth: usize) -> Effects {
+    let tokens = Lexer::new(source, Strings::Standard).filter(|token| !token.is_blank());
+    let mut effects = of_calls(tokens.clone(), other);
+    let mut previous = None::<Token<'_>>;
+    for (token, next) in tokens.clone().zip(tokens.skip(1).map(Some).chain([None])) {
+        let follows = |words| previous.is_some_and(|previous| previous.is_any(words));
+        let starts = previous.is_none() || follows(&[";", "BEGIN", "THEN", "ELSE", "LOOP"]);
+        let is_local = next.is_some_and(|next| next.is_any(&["LOCAL", "CONSTRAINTS"]));
+        if starts && token.is_any(&["ALTER", "DROP", "TRUNCATE"]) {
+            effects |= Effects::CALLS_DDL;
+        } else if starts && token.is_any(&["PREPARE", "DEALLOCATE"]) {
+            effects |= Effects::PINS_AT_ONCE;
+        } else if starts && token.is("LOAD") {
+            effects |= Effects::PINS_FOR_GOOD;
+        } else if (starts && token.is_any(&["LISTEN", "RESET"]))
+            || (starts && token.is("SET") && !is_local)
+            || (token.is_any(&["TEMP", "TEMPORARY"])
+                && follows(&["CREATE", "LOCAL", "GLOBAL", "REPLACE"]))
+            || (token.is("HOLD") && follows(&["WITH"]))
+            || token.is("pg_temp")
+        {
+            effects |= Effects::PINS;
+        } else if starts && token.is("SET") {
+            effects |= Effects::SWITCHES_ROLE;
+        } else if starts && token.is("NOTIFY") {
+            effects |= Effects::NOTIFIES;
+        } else if let (Some(text), 1..) = (unquoted(&token), depth) {
+            effects |= of_source(text, other, depth - 1);
+        }
+        previous = Some(token);
+    }
+    effects
+}
+
+/// What stands between a string's quotes, with its escapes as they are.
+pub(super) fn unquoted<'a>(token: &Token<'a>) -> Option<&'a [u8]> {
+    let text = token.text;
+    let after =
+        |quote, from: usize| Some(from + text.get(from..)?.iter().position(|b| *b == quote)? + 1);
+    let (start, closing) = match token.kind {
+        Kind::String | Kind::Continuation => (after(b'\'', 0)?, 1),
+        Kind::DollarString => after(b'$', 1).map(|tag| (tag, tag))?,
+        _ => return None,
+    };
+    text.get(start..text.len().checked_sub(closing)?)
+}
