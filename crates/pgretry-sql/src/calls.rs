@@ -5,11 +5,12 @@ use super::statements::Statement;
 use super::token::{Kind, Token};
 
 /// A longer statement is not looked into.
-const MOST_TOKENS: usize = 512;
+const MAX_TOKENS: usize = 512;
 
 /// Quotes a parameter's value, whatever the session makes of a backslash.
 const QUOTE: &[u8] = b"$pgretry$";
 
+/// One call of a built-in routine, whose arguments are literals or parameters.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FunctionCall {
     pub(super) name: Vec<u8>,
@@ -61,7 +62,7 @@ impl Argument {
 /// The calls, if the statement has no other clause and their arguments are plain values.
 pub(super) fn only_calls(statement: &Statement<'_>) -> Option<Vec<FunctionCall>> {
     const KNOWN: [&[u8]; 3] = [b"set_config", b"current_setting", b"pg_advisory_unlock_all"];
-    let mut tokens = statement.tokens().take(MOST_TOKENS).peekable();
+    let mut tokens = statement.tokens().take(MAX_TOKENS).peekable();
     tokens.next_if(|token| token.is("SELECT"))?;
     let mut calls = Vec::new();
     loop {

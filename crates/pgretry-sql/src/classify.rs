@@ -1,63 +1,56 @@
 //! What one statement means for its transaction and its session.
 
 use super::calls::{FunctionCall, only_calls};
+use super::control::Control;
 use super::effects::Effects;
 use super::routines::{self, name_of};
 use super::setting::{Assignments, Setting, access};
-use super::statements::{Ending, Statement};
-use super::token::{Kind, Token};
-
-/// What a statement does to the transaction block.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Control {
-    #[default]
-    None,
-    Begin,
-    Commit {
-        chain: bool,
-    },
-    Rollback {
-        chain: bool,
-    },
-    /// SAVEPOINT or RELEASE.
-    Savepoint,
-    RollbackTo,
-}
+use super::statements::Statement;
+use super::token::Kind;
 
 /// What a statement does to the state that a new connection needs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Edit {
+    /// PREPARE.
     Prepare {
+        /// The prepared statement's name.
         name: Vec<u8>,
+        /// The whole PREPARE statement.
         sql: Vec<u8>,
+        /// What executing it may do.
         effects: Effects,
     },
+    /// DEALLOCATE of the statement with this name.
     Deallocate(Vec<u8>),
+    /// DEALLOCATE ALL.
     DeallocateAll,
+    /// DISCARD ALL.
     DiscardAll,
+    /// SET, RESET or `set_config`, for the session.
     Set(Vec<Setting>),
+    /// SAVEPOINT with this name.
     Savepoint(Vec<u8>),
+    /// RELEASE of the savepoint with this name.
     Release(Vec<u8>),
+    /// ROLLBACK TO the savepoint with this name.
     RollbackTo(Vec<u8>),
     /// It lets go of all that these effects have left in the session.
     Unpin(Effects),
 }
 
+/// All that the text of one statement tells about it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct StatementInfo {
+    /// What it does to the transaction block.
     pub control: Control,
+    /// What it may do on PostgreSQL. [`Effects::on`] adds what it may do on another engine.
     pub effects: Effects,
+    /// How it changes the session's state, if it succeeds.
     pub edit: Option<Edit>,
     /// The prepared statement that it runs, whose effects it takes on.
     pub executes: Option<Vec<u8>>,
     /// Its calls of `set_config`, if what they do depends on its parameters.
     pub calls: Vec<FunctionCall>,
-}
-
-impl Control {
-    pub fn ends_transaction(self) -> bool {
-        matches!(self, Self::Commit { .. } | Self::Rollback { .. })
-    }
 }
 
 impl StatementInfo {
@@ -71,6 +64,7 @@ impl StatementInfo {
         Self::with(Self::unknown().effects | Effects::PINS_AT_ONCE)
     }
 
+    /// For a statement that has these effects, and does nothing else.
     pub fn with(effects: Effects) -> Self {
         Self { effects, ..Self::default() }
     }
@@ -87,16 +81,38 @@ impl StatementInfo {
 
     /// For a SELECT that only calls built-in routines.
     fn calling(calls: Vec<FunctionCall>, effects: Effects) -> Self {
-        let unlocks = calls.iter().all(|call| call.name == b"pg_advisory_unlock_all");
-        let intent = Self { calls, ..Self::with(effects) };
-        match unlocks {
-            true => Self { edit: Some(Edit::Unpin(Effects::HOLDS_LOCK)), ..Self::with(effects) },
-            false => intent.bound_to(&[]).unwrap_or(intent),
+        if calls.iter().all(|call| call.name == b"pg_advisory_unlock_all") {
+            return Self { edit: Some(Edit::Unpin(Effects::HOLDS_LOCK)), ..Self::with(effects) };
+        }
+        let unbound = Self { calls, ..Self::with(effects) };
+        unbound.bound_to(&[]).unwrap_or(unbound)
+    }
+
+    /// Classifies a statement. `text` is the whole text that it is from, and `routine` is asked
+    /// about each routine that it calls and that is not built in.
+    pub fn of(
+        statement: &Statement<'_>,
+        text: &[u8],
+        routine: &mut dyn FnMut(&str) -> Effects,
+    ) -> Self {
+        let Some(control) = Control::of(statement) else { return Self::unknown() };
+        let plain = || Self { control, ..Self::default() };
+        let at_savepoint = |edit: fn(Vec<u8>) -> Edit| match name_of(&statement.last) {
+            Some(name) => Self { edit: Some(edit(name)), ..plain() },
+            None => Self { effects: Effects::PINS, ..plain() },
+        };
+        match control {
+            Control::None => Self::of_command(statement, text, routine),
+            Control::Begin => Self { effects: access(statement), ..plain() },
+            Control::Commit { .. } | Control::Rollback { .. } => plain(),
+            Control::Savepoint if statement.first.is("RELEASE") => at_savepoint(Edit::Release),
+            Control::Savepoint => at_savepoint(Edit::Savepoint),
+            Control::RollbackTo => at_savepoint(Edit::RollbackTo),
         }
     }
 
-    /// `text` is the whole text that `statement` is from.
-    pub fn of(
+    /// For a statement that is not transaction control.
+    fn of_command(
         statement: &Statement<'_>,
         text: &[u8],
         routine: &mut dyn FnMut(&str) -> Effects,
@@ -104,24 +120,11 @@ impl StatementInfo {
         let sql = || text[statement.span()].to_vec();
         let name = |at| statement.tokens().nth(at).as_ref().and_then(name_of);
         let edit = |edit| Self { edit: Some(edit), ..Self::default() };
-        let control = |control| Self { control, ..Self::default() };
-        let at_savepoint = |kind, edit: fn(Vec<u8>) -> Edit| match name_of(&statement.last) {
-            Some(name) => Self { edit: Some(edit(name)), ..control(kind) },
-            None => Self { effects: Effects::PINS, ..control(kind) },
-        };
         let alone = Effects::WRITES | Effects::STANDS_ALONE;
         match &statement.first.text.to_ascii_uppercase()[..] {
-            b"BEGIN" | b"START" => Self { effects: access(statement), ..control(Control::Begin) },
-            b"COMMIT" | b"END" | b"ROLLBACK" | b"ABORT" => match ending(statement) {
-                Some(Control::RollbackTo) => at_savepoint(Control::RollbackTo, Edit::RollbackTo),
-                ending => ending.map_or_else(Self::unknown, control),
-            },
-            b"SAVEPOINT" => at_savepoint(Control::Savepoint, Edit::Savepoint),
-            b"RELEASE" => at_savepoint(Control::Savepoint, Edit::Release),
             b"SET" | b"RESET" => {
                 Self::assigning(Assignments::of_statement(statement, sql()), Effects::empty())
             }
-            b"PREPARE" if statement.prepares_transaction() => Self::unknown(),
             b"PREPARE" => name(1).map_or_else(Self::unreadable, |name| {
                 let body = statement.tokens().skip_while(|token| !token.is("AS"));
                 let effects = query(statement) | routines::of_calls(body, routine);
@@ -179,28 +182,6 @@ impl StatementInfo {
             }
         }
     }
-}
-
-/// Only exact forms count, since the proxy may have to answer for them.
-fn ending(statement: &Statement<'_>) -> Option<Control> {
-    let mut rest = statement.tokens().skip(1).peekable();
-    rest.next_if(|token| token.is_any(&["WORK", "TRANSACTION"]));
-    let rest: Vec<Token<'_>> = rest.take(4).collect();
-    let is = |words: &[&str]| {
-        rest.len() == words.len() && rest.iter().zip(words).all(|(token, word)| token.is(word))
-    };
-    let commits = statement.first.is_any(&["COMMIT", "END"]);
-    let chain = is(&["AND", "CHAIN"]);
-    if !commits && rest.first().is_some_and(|token| token.is("TO")) {
-        return Some(Control::RollbackTo);
-    }
-    let is_exact = (chain || is(&[]) || is(&["AND", "NO", "CHAIN"]))
-        && matches!(statement.ending, Ending::Semicolon | Ending::EndOfText);
-    is_exact.then_some(if commits {
-        Control::Commit { chain }
-    } else {
-        Control::Rollback { chain }
-    })
 }
 
 /// FOR UPDATE and FOR SHARE count as writes, as they do in a read-only transaction.

@@ -1,5 +1,7 @@
 //! What a statement or routine may do, as far as it matters to a replay.
 
+use pgretry_core::Engine;
+
 bitflags::bitflags! {
     /// What a statement or routine may do. One with none of these touches only its session.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -73,4 +75,20 @@ impl Effects {
         .union(Self::LISTENS)
         .union(Self::HOLDS_CURSOR)
         .union(Self::MAKES_TEMPORARY);
+
+    /// These effects of one statement, with those that it also has on `engine`.
+    ///
+    /// Distributed engines may commit around DDL, even in a transaction block. Outside one,
+    /// YugabyteDB commits a COPY in batches.
+    #[inline]
+    #[must_use]
+    pub fn on(mut self, engine: Engine) -> Self {
+        if engine.is_distributed() && self.contains(Self::CHANGES_SCHEMA) {
+            self |= Self::MAY_COMMIT;
+        }
+        if engine == Engine::Yugabyte && self.contains(Self::COPIES | Self::WRITES) {
+            self |= Self::STANDS_ALONE;
+        }
+        self
+    }
 }

@@ -8,11 +8,13 @@ use super::statements::Statement;
 use super::token::{Kind, Token};
 
 /// A longer list of rows is not looked into.
-const MOST_ROWS: usize = 65_536;
+const MAX_ROWS: usize = 65_536;
 /// PostgreSQL's limit for a table.
 pub const MAX_COLUMNS: usize = 1600;
-const MOST_SELECTED_TOKENS: usize = 16 * MAX_COLUMNS;
+const MAX_SELECTED_TOKENS: usize = 16 * MAX_COLUMNS;
 
+/// An `INSERT .. RETURNING` in a form that can be given values for more columns.
+#[derive(Debug)]
 pub struct Insert {
     /// `None` if the statement has no list of columns.
     columns: Option<List<Option<Vec<u8>>>>,
@@ -26,6 +28,7 @@ pub struct Insert {
 /// Each item is its place in the text if it is `DEFAULT`.
 type Row = List<Option<Range<usize>>>;
 
+#[derive(Debug)]
 enum Source {
     DefaultValues(Range<usize>),
     Values,
@@ -39,6 +42,7 @@ enum Source {
 }
 
 /// What stands between two parentheses.
+#[derive(Debug)]
 struct List<T> {
     items: Vec<T>,
     /// Where the closing one is.
@@ -46,8 +50,11 @@ struct List<T> {
 }
 
 /// A column, and an SQL constant for each row that leaves it to its default.
+#[derive(Debug)]
 pub struct Supplied<'a> {
+    /// The column's name, without quotes.
     pub name: &'a [u8],
+    /// The constants, in the order of the rows.
     pub constants: Vec<String>,
 }
 
@@ -95,7 +102,7 @@ impl<'a, I: Iterator<Item = Token<'a>>> Parser<I> {
     ) -> Option<Vec<List<T>>> {
         self.word("VALUES")?;
         let mut rows = vec![self.list(&mut read)?];
-        while self.word(",").is_some() && rows.len() < MOST_ROWS {
+        while self.word(",").is_some() && rows.len() < MAX_ROWS {
             rows.push(self.list(&mut read)?);
         }
         Some(rows)
@@ -114,7 +121,7 @@ impl<'a, I: Iterator<Item = Token<'a>>> Parser<I> {
                 _ if token.is("(") => is_in_type || previous.is("CAST"),
                 _ => token.is_any(&["::", ",", ".", ")", "[", "]"]),
             };
-            (fits && tokens.len() < MOST_SELECTED_TOKENS).then_some(())?;
+            (fits && tokens.len() < MAX_SELECTED_TOKENS).then_some(())?;
             is_in_type = token.is_any(&["::", "AS"])
                 || (is_in_type && (!token.is(",") || previous.kind == Kind::Number));
             tokens.push(token);
@@ -183,7 +190,7 @@ fn takes_whole_row(items: &[Token<'_>], alias: &[u8], columns: &[Vec<u8>]) -> bo
 }
 
 impl Insert {
-    /// `None` for any other form, such as one with WITH, ON CONFLICT or a query of a table.
+    /// Reads a statement. `None` for any other form, such as one with WITH, ON CONFLICT or a query of a table.
     pub fn read(statement: &Statement<'_>) -> Option<Self> {
         let mut parser = Parser(statement.tokens().peekable());
         parser.word("INSERT")?;
@@ -197,7 +204,8 @@ impl Insert {
             // `a[1]` and `a.b` name a part of a column, which is no key.
             let list = parser
                 .list(|first, is_alone| name_of(&first).map(|name| is_alone.then_some(name)))?;
-            (head_end, columns) = (list.end + 1, Some(list));
+            head_end = list.end + 1;
+            columns = Some(list);
         }
         let has_overriding = parser.word("OVERRIDING").is_some();
         if has_overriding {
@@ -218,7 +226,7 @@ impl Insert {
         Some(Self { columns, head_end, has_overriding, source, rows })
     }
 
-    /// `None` if the text does not tell.
+    /// How many rows it inserts, if the text tells.
     pub fn row_count(&self) -> Option<usize> {
         (!matches!(self.source, Source::Arrays(_))).then(|| self.rows.len().max(1))
     }
@@ -271,7 +279,9 @@ impl Insert {
         let names = added.iter().map(|column| quoted(column.name));
         match &self.columns {
             Some(columns) => {
-                names.for_each(|name| edits.insert(columns.end, [b", ", &name[..]].concat()));
+                for name in names {
+                    edits.insert(columns.end, [b", ", &name[..]].concat());
+                }
             }
             None => {
                 let filled = table.iter().take(self.width()).map(|name| quoted(name));

@@ -8,6 +8,7 @@
 mod bytes;
 mod calls;
 mod classify;
+mod control;
 mod effects;
 mod expressions;
 mod insert;
@@ -23,13 +24,14 @@ mod statements;
 mod token;
 
 pub use calls::FunctionCall;
-pub use classify::{Control, Edit, StatementInfo};
+pub use classify::{Edit, StatementInfo};
+pub use control::Control;
 pub use effects::Effects;
 pub use expressions::{FIRST_USER_OID, any_expression_matches_sql};
 pub use insert::{Insert, MAX_COLUMNS, Supplied};
 pub use lexer::{Lexer, Strings};
 pub use nextval::Nextval;
-pub use partial_commit::{changes_schema, commits_inside, copies};
+pub use partial_commit::{changes_schema, commits_inside, commits_inside_on, copies};
 pub use routines::effects_of_source;
 pub use setting::Setting;
 pub use shape::shape;

@@ -4,6 +4,8 @@ use super::routines::name_of;
 use super::statements::Statement;
 use super::token::Kind;
 
+/// A statement that only draws one value from a sequence.
+#[derive(Debug)]
 pub struct Nextval<'a> {
     /// A string or a parameter.
     sequence: &'a [u8],
@@ -11,6 +13,7 @@ pub struct Nextval<'a> {
 }
 
 impl<'a> Nextval<'a> {
+    /// Reads a statement. `None` for any other form.
     pub fn read(statement: &Statement<'a>) -> Option<Self> {
         let mut tokens = statement.tokens().peekable();
         let mut word = |word| tokens.next_if(|token| token.is(word));

@@ -1,18 +1,21 @@
 //! What a text does, as far as its keywords tell. What a function or trigger does is not seen.
 
+use pgretry_core::Engine;
+
+use super::effects::Effects;
 use super::lexer::{Lexer, Strings};
 use super::statements::{Ending, Statement, Statements};
 use super::token::Kind;
 
 /// `pg_stat_activity` keeps 1,023 bytes by default, less the start of a character that is cut.
-const SHORTEST_CUT_TEXT: usize = 1020;
+const MIN_CUT_TEXT_LEN: usize = 1020;
 
 /// Whether an error from this text, sent in autocommit on PostgreSQL, may follow a commit.
 ///
 /// The text may be cut short at 1 kB. It is judged by the statements in sight, and the answer is
 /// `true` if there is none, or if the cut hides what the last one is. An empty text gives `false`.
 pub fn commits_inside(sql: &[u8]) -> bool {
-    let may_be_cut = sql.len() >= SHORTEST_CUT_TEXT;
+    let may_be_cut = sql.len() >= MIN_CUT_TEXT_LEN;
     let has_statement = Lexer::new(sql, Strings::Standard).any(|t| !t.is_blank() && !t.is(";"));
     (!has_statement && !sql.is_empty())
         || any_statement(sql, |statement| {
@@ -20,6 +23,16 @@ pub fn commits_inside(sql: &[u8]) -> bool {
                 || statement.first.kind == Kind::Comment
                 || (may_be_cut && is_cut_too_early(statement, sql.len()))
         })
+}
+
+/// [`commits_inside`] for any engine.
+pub fn commits_inside_on(sql: &[u8], engine: Engine) -> bool {
+    let mut effects = Effects::empty();
+    effects.set(Effects::CHANGES_SCHEMA, changes_schema(sql));
+    // Any COPY counts as a write, since a cut may hide its direction.
+    effects.set(Effects::COPIES | Effects::WRITES, copies(sql));
+    commits_inside(sql)
+        || effects.on(engine).intersects(Effects::MAY_COMMIT | Effects::STANDS_ALONE)
 }
 
 /// Whether any statement is DDL or TRUNCATE.
@@ -40,13 +53,13 @@ fn any_statement(sql: &[u8], test: impl Fn(&Statement<'_>) -> bool) -> bool {
 
 /// Whether more text could still make this a statement that commits inside itself.
 fn is_cut_too_early(statement: &Statement<'_>, cut: usize) -> bool {
-    const LONGEST_HEAD: usize = ["CREATE", "UNIQUE", "INDEX", "CONCURRENTLY"].len();
+    const MAX_HEAD_LEN: usize = ["CREATE", "UNIQUE", "INDEX", "CONCURRENTLY"].len();
     let first = &statement.first;
     statement.ending == Ending::EndOfText
         && (first.end() == cut
             || first.is("ALTER")
             || (first.is_any(&["CREATE", "DROP", "PREPARE"])
-                && statement.tokens().nth(LONGEST_HEAD).is_none()))
+                && statement.tokens().nth(MAX_HEAD_LEN).is_none()))
 }
 
 impl Statement<'_> {

@@ -57,8 +57,14 @@ pub(super) fn comment_end(text: &[u8]) -> Option<usize> {
     while depth > 0 {
         match text[at..] {
             [] => return None,
-            [b'/', b'*', ..] => (at, depth) = (at + 2, depth + 1),
-            [b'*', b'/', ..] => (at, depth) = (at + 2, depth - 1),
+            [b'/', b'*', ..] => {
+                at += 2;
+                depth += 1;
+            }
+            [b'*', b'/', ..] => {
+                at += 2;
+                depth -= 1;
+            }
             _ => at += 1,
         }
     }

@@ -27,10 +27,10 @@ const EXTERNAL_AND_HELD: &str = " dblink_connect dblink_connect_u pg_backup_star
     pg_replication_origin_session_setup pg_start_backup pg_stop_backup ";
 
 /// The server keeps this many bytes of a name.
-const NAME_LENGTH: usize = 63;
+const MAX_NAME_LEN: usize = 63;
 
 /// Dynamic SQL in a routine's source is read to this depth of quoting.
-const DEEPEST_STRING: usize = 3;
+const MAX_QUOTE_DEPTH: usize = 3;
 
 /// What is known of a routine without the catalog.
 fn built_in(name: &str) -> Option<Effects> {
@@ -65,8 +65,9 @@ pub(super) fn name_of(token: &Token<'_>) -> Option<Vec<u8>> {
         }
         _ => return None,
     };
-    if name.len() > NAME_LENGTH {
-        let end = str::from_utf8(&name).map_or(NAME_LENGTH, |n| n.floor_char_boundary(NAME_LENGTH));
+    if name.len() > MAX_NAME_LEN {
+        let end =
+            str::from_utf8(&name).map_or(MAX_NAME_LEN, |n| n.floor_char_boundary(MAX_NAME_LEN));
         name = name[..end].to_vec();
     }
     Some(name)
@@ -107,9 +108,9 @@ pub(super) fn of_calls<'a>(
 /// Whether the arguments of a `set_config` plainly end in `true`.
 fn is_local<'a>(arguments: impl Iterator<Item = Token<'a>>) -> bool {
     // The limit keeps nested calls from taking quadratic time.
-    const MOST_TOKENS: usize = 64;
+    const MAX_TOKENS: usize = 64;
     let (mut depth, mut after_comma, mut ends_in_true) = (0, false, false);
-    for token in arguments.take(MOST_TOKENS) {
+    for token in arguments.take(MAX_TOKENS) {
         match token.text {
             b")" if depth == 0 => return ends_in_true,
             b")" => depth -= 1,
@@ -126,7 +127,7 @@ fn is_local<'a>(arguments: impl Iterator<Item = Token<'a>>) -> bool {
 ///
 /// `other` is asked about each routine that it calls and that is not built in.
 pub fn effects_of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects) -> Effects {
-    of_source(source, other, DEEPEST_STRING)
+    of_source(source, other, MAX_QUOTE_DEPTH)
 }
 
 fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects, depth: usize) -> Effects {

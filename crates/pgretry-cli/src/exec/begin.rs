@@ -42,39 +42,43 @@ impl Modes {
 /// Reads BEGIN or START TRANSACTION, given as words in upper case.
 pub(super) fn modes(statement: &[&str]) -> Result<Modes, &'static str> {
     let mut modes = Modes::default();
-    let mut rest = without_noise(statement.get(1..).unwrap_or_default());
+    let mut rest = match statement {
+        [_, "WORK" | "TRANSACTION", rest @ ..] | [_, rest @ ..] => rest,
+        [] => statement,
+    };
     loop {
-        let length;
-        match rest {
+        rest = match rest {
             [] => return Ok(modes),
-            [",", _, ..] if modes != Modes::default() => length = 1,
-            ["ISOLATION", "LEVEL", "SERIALIZABLE", ..] => {
-                (modes.isolation, length) = (Some(Level::Serializable), 3);
+            [",", rest @ ..] if !rest.is_empty() && modes != Modes::default() => rest,
+            ["ISOLATION", "LEVEL", "SERIALIZABLE", rest @ ..] => {
+                modes.isolation = Some(Level::Serializable);
+                rest
             }
-            ["ISOLATION", "LEVEL", "REPEATABLE", "READ", ..] => {
-                (modes.isolation, length) = (Some(Level::RepeatableRead), 4);
+            ["ISOLATION", "LEVEL", "REPEATABLE", "READ", rest @ ..] => {
+                modes.isolation = Some(Level::RepeatableRead);
+                rest
             }
             // PostgreSQL runs the two alike.
-            ["ISOLATION", "LEVEL", "READ", "COMMITTED" | "UNCOMMITTED", ..] => {
-                (modes.isolation, length) = (Some(Level::ReadCommitted), 4);
+            ["ISOLATION", "LEVEL", "READ", "COMMITTED" | "UNCOMMITTED", rest @ ..] => {
+                modes.isolation = Some(Level::ReadCommitted);
+                rest
             }
-            ["READ", "ONLY", ..] => (modes.read_only, length) = (Some(true), 2),
-            ["READ", "WRITE", ..] => (modes.read_only, length) = (Some(false), 2),
-            ["DEFERRABLE", ..] => (modes.deferrable, length) = (Some(true), 1),
-            ["NOT", "DEFERRABLE", ..] => (modes.deferrable, length) = (Some(false), 2),
+            ["READ", access @ ("ONLY" | "WRITE"), rest @ ..] => {
+                modes.read_only = Some(*access == "ONLY");
+                rest
+            }
+            ["DEFERRABLE", rest @ ..] => {
+                modes.deferrable = Some(true);
+                rest
+            }
+            ["NOT", "DEFERRABLE", rest @ ..] => {
+                modes.deferrable = Some(false);
+                rest
+            }
             _ => {
                 return Err("BEGIN takes only ISOLATION LEVEL, READ ONLY, READ WRITE and \
                             [NOT] DEFERRABLE; is its semicolon missing?");
             }
-        }
-        rest = &rest[length..];
-    }
-}
-
-/// Skips the optional word after BEGIN or COMMIT.
-pub(super) fn without_noise<'a>(words: &'a [&'a str]) -> &'a [&'a str] {
-    match words {
-        ["WORK" | "TRANSACTION", rest @ ..] => rest,
-        all => all,
+        };
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use deadpool_postgres::{Hook, HookError, Pool};
 use pgretry::{Db, Engine, Witness};
+use pgretry_sql::Effects;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Error};
 
@@ -60,7 +61,7 @@ impl DdlCheck {
 
     /// Why the script must not run on the servers that have been seen.
     pub(super) async fn refusal(&self) -> Option<String> {
-        if *self.engine.get()? == Engine::Yugabyte {
+        if commits_ddl_at_once(*self.engine.get()?) {
             return Some(format!(
                 "line {}: YugabyteDB does not roll back DDL or TRUNCATE, so a failure could leave \
                  it done; run DDL with your migration tool, and use DELETE for TRUNCATE",
@@ -90,5 +91,10 @@ async fn ask_engine(client: &Client) -> Result<Option<Engine>, Error> {
 }
 
 fn may_refuse_ddl(engine: &Engine) -> bool {
-    matches!(engine, Engine::Yugabyte | Engine::Pgd)
+    commits_ddl_at_once(*engine) || *engine == Engine::Pgd
+}
+
+/// CockroachDB is exempt, since the library turns its `autocommit_before_ddl` off after BEGIN.
+fn commits_ddl_at_once(engine: Engine) -> bool {
+    Effects::CHANGES_SCHEMA.on(engine).contains(Effects::MAY_COMMIT) && engine != Engine::Cockroach
 }

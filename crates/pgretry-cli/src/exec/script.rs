@@ -1,7 +1,7 @@
 //! Checks SQL, and refuses what cannot run inside one transaction.
 
 use anyhow::{anyhow, bail, ensure};
-use pgretry_sql::{Ending, Kind};
+use pgretry_sql::{Control, Ending, Kind};
 
 use super::begin::{self, Modes};
 use super::statement::{Statement, Statements};
@@ -90,63 +90,76 @@ struct Reader {
 
 impl Reader {
     fn take(&mut self, statement: &Statement<'_>) -> anyhow::Result<()> {
-        const LONGEST_BEGIN: usize = 32;
         let Statement { line, ref lexed, .. } = *statement;
         if let Some(commit) = self.commit {
             bail!("line {commit}: COMMIT must come last, but line {line} has another statement");
         }
-        let head = lexed.tokens().take(LONGEST_BEGIN);
-        let head: Vec<_> =
-            head.map(|token| statement.text_of(&token).to_ascii_uppercase()).collect();
-        let words: Vec<_> = head.iter().map(String::as_str).collect();
         let refuse = |what: &str| {
             anyhow!(
                 "line {line}: {what} is transaction control; the SQL runs as one transaction, \
                  and may only have one BEGIN first and one COMMIT last"
             )
         };
-        match words[..] {
-            ["BEGIN", ..] | ["START", "TRANSACTION", ..] => {
-                if self.begin.is_some() || self.length > 0 {
-                    return Err(refuse("this BEGIN"));
-                }
-                self.modes = begin::modes(&words).map_err(|why| anyhow!("line {line}: {why}"))?;
+        // START without TRANSACTION is left for the server to reject.
+        let begins = lexed.first.is("BEGIN") || lexed.starts_with(&["START", "TRANSACTION"]);
+        match Control::of(lexed) {
+            Some(Control::Begin) if begins => {
+                ensure!(self.begin.is_none() && self.length == 0, refuse("this BEGIN"));
+                self.modes = modes_of(statement)?;
                 self.begin = Some(line);
             }
-            ["COMMIT" | "END", ref rest @ ..] => {
-                if !matches!(begin::without_noise(rest), [] | ["AND", "NO", "CHAIN"]) {
-                    return Err(refuse("this form of COMMIT"));
-                }
+            Some(Control::Commit { chain: false }) => {
                 ensure!(self.begin.is_some(), refuse("COMMIT without BEGIN"));
                 self.commit = Some(line);
             }
-            [word @ ("ROLLBACK" | "ABORT" | "SAVEPOINT" | "RELEASE"), ..] => {
-                return Err(refuse(word));
+            Some(Control::None | Control::Begin) => {
+                check_allowed(statement)?;
+                self.length += 1;
             }
-            _ if lexed.prepares_transaction() => {
-                return Err(refuse("PREPARE TRANSACTION"));
-            }
-            ["SET", "TRANSACTION", next, ..]
-            | ["SET", "LOCAL" | "SESSION", "TRANSACTION", next, ..]
-                if next != "." =>
-            {
-                bail!(
-                    "line {line}: SET TRANSACTION is transaction control; put its modes on BEGIN"
-                );
-            }
-            // Under BEGIN READ ONLY nobody would ask what became of a write.
-            _ if statement.changes("transaction_read_only") => {
-                bail!("line {line}: transaction_read_only is a mode; put it on BEGIN");
-            }
-            ["COPY", ..] if copies_with_client(statement) => {
-                bail!(
-                    "line {line}: COPY with STDIN or STDOUT is not supported; use INSERT or SELECT"
-                );
-            }
-            _ => self.length += 1,
+            _ => bail!(refuse(match statement.command().as_str() {
+                "COMMIT" | "END" => "this form of COMMIT",
+                "PREPARE" => "PREPARE TRANSACTION",
+                command => command,
+            })),
         }
         Ok(())
     }
+}
+
+fn modes_of(begin: &Statement<'_>) -> anyhow::Result<Modes> {
+    const MAX_BEGIN_LEN: usize = 32;
+    let tokens = begin.lexed.tokens().take(MAX_BEGIN_LEN);
+    let words: Vec<_> = tokens.map(|token| begin.text_of(&token).to_ascii_uppercase()).collect();
+    let words: Vec<_> = words.iter().map(String::as_str).collect();
+    begin::modes(&words).map_err(|why| anyhow!("line {}: {why}", begin.line))
+}
+
+/// Refuses what changes the transaction's modes, or needs a stream from or to the client.
+fn check_allowed(statement: &Statement<'_>) -> anyhow::Result<()> {
+    let Statement { line, lexed, .. } = statement;
+    ensure!(
+        !sets_transaction(statement),
+        "line {line}: SET TRANSACTION is transaction control; put its modes on BEGIN"
+    );
+    // Under BEGIN READ ONLY nobody would ask what became of a write.
+    ensure!(
+        !statement.changes("transaction_read_only"),
+        "line {line}: transaction_read_only is a mode; put it on BEGIN"
+    );
+    ensure!(
+        !(lexed.first.is("COPY") && copies_with_client(statement)),
+        "line {line}: COPY with STDIN or STDOUT is not supported; use INSERT or SELECT"
+    );
+    Ok(())
+}
+
+/// `SET transaction.name` is not SET TRANSACTION, but a custom setting.
+fn sets_transaction(statement: &Statement<'_>) -> bool {
+    let mut rest = statement.lexed.tokens().skip(1).peekable();
+    rest.next_if(|token| token.is_any(&["LOCAL", "SESSION"]));
+    statement.lexed.first.is("SET")
+        && rest.next().is_some_and(|token| token.is("TRANSACTION"))
+        && rest.next().is_some_and(|token| !token.is("."))
 }
 
 fn copies_with_client(statement: &Statement<'_>) -> bool {

@@ -1,5 +1,7 @@
 //! The crate through its public functions.
 
+mod control;
+mod fuzz;
 mod lexer;
 mod partial_commit;
 mod shape;

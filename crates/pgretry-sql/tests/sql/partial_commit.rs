@@ -1,4 +1,5 @@
-use pgretry_sql::{changes_schema, commits_inside, copies};
+use pgretry_core::Engine;
+use pgretry_sql::{Effects, changes_schema, commits_inside, commits_inside_on, copies};
 
 fn check(function: fn(&[u8]) -> bool, wanted: bool, texts: &[&str]) {
     for text in texts {
@@ -99,4 +100,31 @@ fn schema_changes_are_found_in_any_statement() {
 fn copy_is_found_in_any_statement() {
     check(copies, true, &["copy t FROM STDIN", "SELECT 1; /* */ COPY t TO '/f'"]);
     check(copies, false, &["", "SELECT copy FROM t", "SELECT '; COPY'"]);
+}
+
+#[test]
+fn distributed_engines_also_commit_inside_ddl_and_yugabyte_inside_copy() {
+    let engines = [Engine::Postgres, Engine::Pgd, Engine::Cockroach, Engine::Yugabyte];
+    for (sql, wanted) in [
+        ("INSERT INTO t VALUES (1)", [false; 4]),
+        ("COPY t FROM STDIN", [false, false, false, true]),
+        ("TRUNCATE t", [false, false, true, true]),
+        ("CALL p()", [true; 4]),
+    ] {
+        assert_eq!(
+            engines.map(|engine| commits_inside_on(sql.as_bytes(), engine)),
+            wanted,
+            "{sql}"
+        );
+    }
+}
+
+#[test]
+fn an_engine_adds_only_the_effect_that_it_has() {
+    let ddl = Effects::CHANGES_SCHEMA;
+    assert_eq!(ddl.on(Engine::Cockroach), ddl | Effects::MAY_COMMIT);
+    let copy_in = Effects::COPIES | Effects::WRITES;
+    assert_eq!(copy_in.on(Engine::Yugabyte), copy_in | Effects::STANDS_ALONE);
+    let copy_out = Effects::COPIES | Effects::READS;
+    assert_eq!(copy_out.on(Engine::Yugabyte), copy_out);
 }

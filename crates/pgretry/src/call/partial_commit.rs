@@ -8,6 +8,7 @@ use pgretry_core::sqlstate::{
     DUPLICATE_PREPARED_STATEMENT, READ_ONLY_SQL_TRANSACTION, SYNTAX_ERROR,
 };
 use pgretry_core::{AtCommit, Engine, ServerError};
+use pgretry_sql::commits_inside_on;
 
 use super::{Attempt, Driver};
 use crate::cluster::{AdminConn, Lease, Route, activity};
@@ -33,7 +34,7 @@ pub(super) async fn rule_out<D: Driver>(
         return fault;
     }
     let doubted = match &attempt.spec.settings.sql {
-        Some(sql) => Ok(commits_inside(sql, engine)),
+        Some(sql) => Ok(commits_inside_on(sql.as_bytes(), engine)),
         None => ask_the_server::<D>(error, engine, attempt, route, lease).await,
     };
     let why = match doubted {
@@ -45,13 +46,6 @@ pub(super) async fn rule_out<D: Driver>(
         }
     };
     fault.seen_as(FaultKind::Application).blaming(FailureKind::InDoubt, why)
-}
-
-fn commits_inside(sql: &str, engine: Engine) -> bool {
-    let sql = sql.as_bytes();
-    pgretry_sql::commits_inside(sql)
-        || (engine == Engine::Yugabyte && pgretry_sql::copies(sql))
-        || (engine.is_distributed() && pgretry_sql::changes_schema(sql))
 }
 
 async fn ask_the_server<D: Driver>(
@@ -81,14 +75,14 @@ async fn ask_the_server<D: Driver>(
         return Ok(true);
     }
     let suspects: Vec<_> =
-        recent.backends.iter().filter(|b| commits_inside(&b.sql, engine)).collect();
+        recent.backends.iter().filter(|b| commits_inside_on(b.sql.as_bytes(), engine)).collect();
     if !suspects.is_empty() && D::LENDS_CONNECTIONS {
         // Not before, since it replaces the connection's latest statement.
         let query = "SELECT pg_catalog.pg_backend_pid()::pg_catalog.text";
         let asked = lease.mark_dirty().sql().text(query, &[]);
         let pid = within(limit, asked).await?;
         if let Some(ours) = recent.backends.iter().find(|b| Some(&b.pid) == pid.as_ref()) {
-            return Ok(commits_inside(&ours.sql, engine));
+            return Ok(commits_inside_on(ours.sql.as_bytes(), engine));
         }
     }
     Ok(suspects.iter().any(|backend| backend.same_application))
