@@ -9,8 +9,8 @@ use std::time::Duration;
 use std::{env, io};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use pgretry::proxy::{Proxy, Users};
 use pgretry_connect::Login;
+use pgretry_proxy::{Proxy, Users};
 use rustix::process::{Pid, Signal, getpgrp, kill_process};
 use tokio::process::{Child, Command};
 use tokio::signal::unix::SignalKind;

@@ -4,15 +4,15 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use pgretry_cluster::database::{Database, Tables};
+use pgretry_cluster::error::ConfigError;
+use pgretry_cluster::nodes::{Cluster, SettlerOwner};
+use pgretry_cluster::settings::{Choices, Witness, check_scope_name, intern};
+use pgretry_cluster::telemetry::{Event, Listener, Telemetry, may_hold_a_secret};
 use pgretry_core::{Engine, Policy};
 
 use crate::call::Driver;
-use crate::cluster::{Cluster, SettlerOwner};
-use crate::database::{Database, Tables};
 use crate::db::Db;
-use crate::error::ConfigError;
-use crate::settings::{Choices, Witness, check_scope_name, intern};
-use crate::telemetry::{Event, Listener, Telemetry, may_hold_a_secret};
 
 /// Builds a [`Db`]. [`Db::builder`] has an example.
 #[must_use]
@@ -220,27 +220,29 @@ impl<D: Driver> Builder<D> {
     /// A schema, commit scope, address, setting or role that is not allowed.
     pub fn build(mut self) -> Result<Db<D>, ConfigError> {
         if let Some(scope) = &self.choices.commit_scope {
-            check_scope_name(scope).map_err(ConfigError)?;
+            check_scope_name(scope).map_err(ConfigError::new)?;
         }
         if self.choices.addresses.values().any(|address| may_hold_a_secret(address)) {
-            return Err(ConfigError("address: must be host:port, not a connection string".into()));
+            return Err(ConfigError::new(
+                "address: must be host:port, not a connection string".into(),
+            ));
         }
-        self.choices.locals.check().map_err(ConfigError)?;
+        self.choices.locals.check().map_err(ConfigError::new)?;
         let tables = self.schema.as_deref().map_or_else(|| Ok(Tables::default()), Tables::new)?;
         let tables = tables.trusting(std::mem::take(&mut self.trusted_roles))?;
         Ok(self.build_with(tables))
     }
 
     fn build_with(mut self, tables: Tables) -> Db<D> {
-        for (node, pool) in self.pools.iter().enumerate() {
-            if let Some(address) = pool.address().filter(|address| !may_hold_a_secret(address)) {
+        let sources: Vec<_> = self.pools.iter().map(D::source).collect();
+        for (node, source) in sources.iter().enumerate() {
+            if let Some(address) = source.address().filter(|address| !may_hold_a_secret(address)) {
                 self.choices.addresses.entry(node).or_insert(address);
             }
         }
         let telemetry = Telemetry::new(self.name, self.listener, self.choices.log_error_text);
         let cluster = Cluster::new(self.pools.len(), self.policy, self.choices, telemetry);
         let settler = Arc::new(SettlerOwner(cluster.settler.clone()));
-        let sources = self.pools.iter().map(|pool| Box::new(pool.clone()) as _).collect();
         let database = Arc::new(Database::new(Arc::new(cluster), sources, tables));
         Db { database, pools: self.pools.into(), settler, error: PhantomData }
     }

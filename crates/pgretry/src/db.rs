@@ -4,18 +4,18 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use pgretry_cluster::database::Database;
+use pgretry_cluster::nodes::SettlerOwner;
+use pgretry_cluster::settings::Spec;
+use pgretry_cluster::ticket::Ticket;
 use pgretry_core::{BreakerState, Outcome};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::call::{self, ConnFn, Driver, Keyed, TxFn};
-use crate::cluster::SettlerOwner;
-use crate::database::Database;
 use crate::error::{AsError, Error, Failure};
 use crate::inspect::{NodeReport, report_nodes};
 use crate::options::Options;
-use crate::settings::Spec;
-use crate::ticket::Ticket;
 
 /// Runs work on a pool, or on one pool for each node, and retries it when that is safe.
 ///

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use pgretry_core::{Engine, Outcome};
-
-use crate::cluster::{AdminConn, Route};
-use crate::database::{
+use pgretry_cluster::database::{
     Chosen, Database, DatabaseInfo, VERSION, check_quorum, choose_witness, count_expired,
     default_scope, missing_grants,
 };
-use crate::error::{Details, Failure, Fault};
-use crate::settings::Witness;
-use crate::witness::camo;
+use pgretry_cluster::error::{Details, Fault};
+use pgretry_cluster::nodes::{AdminConn, Route};
+use pgretry_cluster::settings::Witness;
+use pgretry_cluster::witness::camo;
+use pgretry_core::{Engine, Outcome};
+
+use crate::error::Failure;
 
 const BACKLOG_COUNTED: u64 = 100_000;
 const ABSENT_ROUTINES: &str = "some of the SQL routines for keys and tickets are not installed, or \
@@ -61,7 +62,7 @@ pub struct NodeReport {
 
 pub(crate) async fn report_nodes(database: &Database) -> Vec<Result<NodeReport, Failure>> {
     let reports = join_all(database.routes.all().iter().map(|route| report(database, route))).await;
-    let failure = |fault| Details::of(fault, Outcome::NotCommitted).into_failure();
+    let failure = |fault| Failure::new(Details::of(fault, Outcome::NotCommitted));
     reports.into_iter().map(|report| report.map_err(failure)).collect()
 }
 

@@ -1,13 +1,14 @@
 //! Looking a key up, without running any work.
 
+use pgretry_cluster::nodes::AdminConn;
+use pgretry_cluster::settings::{Spec, Verb};
+use pgretry_cluster::sql::Step;
+use pgretry_cluster::witness::{Claim, KeyRecord, read_key_record};
+
 use crate::call::{self, Attempt, Driver, Work};
-use crate::cluster::AdminConn;
 use crate::db::Db;
 use crate::error::Failure;
 use crate::options::Options;
-use crate::settings::{Spec, Verb};
-use crate::sql::Step;
-use crate::witness::{Claim, KeyRecord};
 
 impl<D: Driver, E> Db<D, E> {
     /// Reads what is stored under `key`. For a key in a [scope](Options::key_scope), use
@@ -56,11 +57,11 @@ impl<D: Driver, E> Options<'_, D, E> {
         let (database, spec) = (self.database, Spec::new(Verb::Own("look_up_key"), self.settings));
         async move {
             let claim = claim.map_err(|fault| {
-                call::refuse(&database.cluster.telemetry, &spec, fault).into_failure()
+                Failure::new(call::refuse(&database.cluster.telemetry, &spec, fault))
             })?;
             let mut lookup = Lookup { claim, found: None };
             let ended = Box::pin(call::run(database, &spec, &mut lookup)).await;
-            ended.map(|()| lookup.found).map_err(|details| details.into_failure())
+            ended.map(|()| lookup.found).map_err(Failure::new)
         }
     }
 }
@@ -78,7 +79,7 @@ impl Work for Lookup {
                 return Err(info.installed.refuse(&format!("keys cannot be used: {why}")));
             }
             let (mut conn, tables) = (AdminConn::pooled(route).await?, &attempt.database.tables);
-            self.found = KeyRecord::read(&mut conn, tables, &info, &self.claim).await?;
+            self.found = read_key_record(&mut conn, tables, &info, &self.claim).await?;
             Ok(())
         })
     }

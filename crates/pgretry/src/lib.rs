@@ -60,46 +60,39 @@
     allow(dead_code)
 )]
 
-// docs/architecture.md gives the order of these layers, which `tests/layers` checks.
+// docs/architecture.md gives the order of these layers.
 #[cfg(any(feature = "diesel-2", feature = "postgres-0_19"))]
 pub mod blocking;
 mod builder;
 mod call;
-mod cluster;
-mod database;
 mod db;
 mod drivers;
 mod error;
 mod inspect;
 mod key_lookup;
 mod options;
-mod plumbing;
-#[cfg(feature = "proxy")]
-#[doc(hidden)]
-pub mod proxy;
-mod settings;
 mod settling;
-mod sql;
-mod telemetry;
-mod ticket;
-mod witness;
 
 pub use builder::Builder;
 pub use call::{ConnFn, Driver, Keyed, Tx, TxFn};
-pub use database::{grant_sql, install_sql};
 pub use db::Db;
-pub use error::{AsError, ConfigError, Error, Failure, FailureKind, Settlement};
+pub use error::{AsError, Error, Failure, Settlement};
 pub use inspect::NodeReport;
 pub use options::Options;
+#[doc(inline)]
+pub use pgretry_cluster::{
+    database::{grant_sql, install_sql},
+    error::{ConfigError, FailureKind},
+    settings::{Isolation, Witness},
+    telemetry::Event,
+    ticket::{ParseTicketError, Ticket},
+    witness::KeyRecord,
+};
 #[doc(inline)]
 pub use pgretry_core::{
     AtCommit, BreakerState, Cause, Class, CustomRule, Engine, Limits, Outcome, Policy,
     PolicyBuilder, PolicyError, Rule, ServerError, Verdict, WhyUnknown,
 };
-pub use settings::{Isolation, Witness};
-pub use telemetry::Event;
-pub use ticket::{ParseTicketError, Ticket};
-pub use witness::KeyRecord;
 
 /// Has the tests compile the manual's examples.
 #[cfg(doctest)]

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use pgretry_cluster::database::Database;
+use pgretry_cluster::plumbing::sha256_hex;
+use pgretry_cluster::settings::{Isolation, Settings, Spec, Verb, intern};
+use pgretry_cluster::ticket::Ticket;
+use pgretry_cluster::witness::Claim;
 use pgretry_core::Outcome;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::call::{self, ConnFn, Driver, Job, Keyed, KeyedJob, TxFn};
-use crate::database::Database;
 use crate::error::{AsError, Error, Failure, Settlement, View};
-use crate::plumbing::sha256_hex;
-use crate::settings::{Isolation, Settings, Spec, Verb, intern};
-use crate::ticket::Ticket;
-use crate::witness::Claim;
 
 /// A call being prepared: set options, then use a verb.
 ///
@@ -282,7 +282,7 @@ impl<'a, D: Driver, E> Options<'a, D, E> {
         let (database, pools, view) = (self.database, self.pools, View::new());
         async move {
             let claim = claim.map_err(|fault| {
-                call::refuse(&database.cluster.telemetry, &spec, fault).into_failure()
+                Failure::new(call::refuse(&database.cluster.telemetry, &spec, fault))
             })?;
             let mut job = KeyedJob::new(Job::new(work, view));
             let ended = call::keyed(database, pools, &spec, claim, &mut job).await;

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use pgretry_cluster::settings::Spec;
+use pgretry_cluster::ticket::Ticket;
+use pgretry_cluster::witness::hand_over;
+
 use crate::call::Driver;
 use crate::db::Db;
 use crate::error::Settlement;
-use crate::settings::Spec;
-use crate::ticket::Ticket;
-use crate::witness::hand_over;
 
 impl<D: Driver, E> Db<D, E> {
     /// Asks about a ticket as [`resolve`](Self::resolve) does, and says why if the outcome stays

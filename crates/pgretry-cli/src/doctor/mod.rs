@@ -10,8 +10,8 @@ mod server;
 use std::slice;
 
 use futures_util::future::join_all;
-use pgretry::proxy::Survey;
 use pgretry::{NodeReport, Witness};
+use pgretry_proxy::Survey;
 use serde_json::{Value, json};
 
 use self::finding::{Finding, Level};

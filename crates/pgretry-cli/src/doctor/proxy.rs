@@ -1,8 +1,8 @@
 //! What the proxy can and cannot protect on one node.
 
-use pgretry::proxy::{Survey, survey};
 use pgretry::{Engine, NodeReport, Witness};
 use pgretry_connect::{Login, Settings};
+use pgretry_proxy::{Survey, survey};
 
 use super::finding::{Finding, ok, warning};
 use crate::connect::Node;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use deadpool_postgres::{Manager, Pool, PoolError, Runtime};
-use pgretry::proxy::{self, Proxy};
 use pgretry::{Db, Failure, Isolation, Outcome, Witness};
 use pgretry_lab::Relay;
+use pgretry_proxy::{self as proxy, Proxy};
 use tokio::time::sleep;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Config, IsolationLevel, NoTls};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use pgretry::proxy::{Proxy, Settled, Tally};
+use pgretry_proxy::{Proxy, Settled, Tally};
 use pgretry_session::Reason;
 use serde_json::{Map, Value, json};
 use tokio::time::{Instant, timeout_at};

@@ -4,8 +4,8 @@ use anyhow::Context;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, value_parser};
 use pgretry::Witness;
-use pgretry::proxy::{Config, Keep, Node};
 use pgretry_connect::{Host, Login, Settings, SocketOptions, Tls};
+use pgretry_proxy::{Config, Keep, Node};
 
 use super::logs::LogArgs;
 use crate::database::{self, DatabaseArgs};

@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use pgretry::proxy::{Access, Config, Proxy, Users};
 use pgretry_connect::Identity;
 use pgretry_connect::read::check_private;
+use pgretry_proxy::{Access, Config, Proxy, Users};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};

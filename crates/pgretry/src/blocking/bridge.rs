@@ -6,6 +6,8 @@ use std::time::Instant;
 use std::{fmt, iter};
 
 use futures_util::future::BoxFuture;
+use pgretry_cluster::error::{Fault, FaultKind};
+use pgretry_cluster::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
 use r2d2::{Pool, PooledConnection};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -14,8 +16,6 @@ use super::link::{Link, Origin};
 use super::manager::Manager;
 use super::threads::{DroppedOnHelper, on_helper};
 use crate::call::{Driver, Reach, commit_by_text, roll_back_after_error};
-use crate::error::{Fault, FaultKind};
-use crate::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
 
 /// A pool, and a manager that connects beside it.
 pub struct Bridge<M: Manager> {
@@ -52,6 +52,10 @@ impl<M: Manager> Driver for Bridge<M> {
     const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> =
         if M::STATEMENT_IN_TRANSACTION { Self::CONNECTION_IN_TRANSACTION } else { None };
     const LOOKS_UP_TYPES_LATE: bool = M::LOOKS_UP_TYPES_LATE;
+
+    fn source(&self) -> Box<dyn Source> {
+        Box::new(self.clone())
+    }
 
     fn checkout(&self, _: bool) -> Step<'_, Box<Link<M>>> {
         let (bridge, limit) = (self.clone(), self.pool().connection_timeout());
@@ -105,6 +109,8 @@ impl<M: Manager> Driver for Bridge<M> {
         M::recognise(error)
     }
 }
+
+impl<M: Manager> crate::call::Sealed for Bridge<M> {}
 
 impl<M: Manager> Source for Bridge<M> {
     fn pooled(&self) -> Step<'_, Box<dyn Session>> {

@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use pgretry_cluster::error::ConfigError;
+use pgretry_cluster::settings::Witness;
+use pgretry_cluster::telemetry::Event;
 use pgretry_core::{Engine, Policy};
 use r2d2::Pool;
 
@@ -10,9 +13,6 @@ use super::db::Db;
 use super::forward::forward;
 use super::manager::Manager;
 use super::threads::let_block;
-use crate::error::ConfigError;
-use crate::settings::Witness;
-use crate::telemetry::Event;
 
 /// Builds a blocking [`Db`]. [`Db::builder`] has an example.
 #[must_use]

@@ -5,6 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
+use pgretry_cluster::error::Details;
 use pgretry_core::Outcome;
 use tokio::sync::oneshot;
 use tracing::Span;
@@ -13,7 +14,7 @@ use super::link::{Link, Loan};
 use super::manager::Manager;
 use super::threads::runtime;
 use crate::call::Nest;
-use crate::error::{Details, Error};
+use crate::error::{Error, Failure};
 
 /// Stands in for the closure in the retry loop, which needs one that is async and `Send`.
 pub(super) struct StandIn<M: Manager, R>(mpsc::Sender<Request<M, R>>);
@@ -60,7 +61,7 @@ impl<M: Manager, R> Requests<M, R> {
             Err(_) => thread::park(),
         };
         M::on_this_thread(|| poll_to_end(call, between_polls))
-            .map_err(|fault| Details::of(fault, Outcome::NotCommitted).into_failure())?
+            .map_err(|fault| Failure::new(Details::of(fault, Outcome::NotCommitted)))?
     }
 }
 

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use pgretry_cluster::ticket::Ticket;
+use pgretry_cluster::witness::KeyRecord;
 use pgretry_core::{BreakerState, Outcome};
 use r2d2::Pool;
 use serde::Serialize;
@@ -16,8 +18,6 @@ use super::tx::Tx;
 use crate::call::Keyed;
 use crate::error::{AsError, Error, Failure, Settlement};
 use crate::inspect::NodeReport;
-use crate::ticket::Ticket;
-use crate::witness::KeyRecord;
 
 /// Runs blocking work on an r2d2 pool, or on one for each node, and retries it when that is safe.
 ///

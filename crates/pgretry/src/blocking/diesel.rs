@@ -9,11 +9,11 @@ use diesel::connection::{
 use diesel::r2d2::{ConnectionManager, Error as ConnectError};
 use diesel::result::{ConnectionError, DatabaseErrorKind, Error};
 use diesel::{Connection, PgConnection, RunQueryDsl};
+use pgretry_cluster::error::{Fault, FaultKind};
 use pgretry_core::ServerError;
 
 use super::manager::Manager;
 use crate::drivers::diesel_query::TextQuery;
-use crate::error::{Fault, FaultKind};
 
 /// libpq gives a failed login no SQLSTATE, so the server's words stand in. In another language they
 /// count as a lost connection, and are retried.

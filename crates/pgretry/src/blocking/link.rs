@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use pgretry_cluster::error::Fault;
+use pgretry_cluster::sql::{Session, Sql, Step};
 use r2d2::{Pool, PooledConnection};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::manager::Manager;
 use super::threads::{DroppedOnHelper, on_helper};
-use crate::error::Fault;
-use crate::sql::{Session, Sql, Step};
 
 /// Whoever uses the connection holds its lock, also after the step's future has been dropped. So
 /// steps keep their order, and the connection returns to its pool only after the last.

@@ -2,9 +2,8 @@
 
 use std::error::Error as StdError;
 
+use pgretry_cluster::error::Fault;
 use r2d2::ManageConnection;
-
-use crate::error::Fault;
 
 /// The r2d2 manager of a pool that a blocking [`Db`](crate::blocking::Db) can run on. This trait is
 /// sealed.

@@ -3,6 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
+use pgretry_cluster::settings::Isolation;
+use pgretry_cluster::ticket::Ticket;
+use pgretry_cluster::witness::KeyRecord;
 use pgretry_core::Outcome;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,9 +17,6 @@ use super::manager::Manager;
 use super::tx::Tx;
 use crate::call::Keyed;
 use crate::error::{AsError, Error, Failure, Settlement};
-use crate::settings::Isolation;
-use crate::ticket::Ticket;
-use crate::witness::KeyRecord;
 
 /// A blocking call being prepared: set options, then use a verb.
 ///

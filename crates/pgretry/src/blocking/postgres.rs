@@ -9,6 +9,7 @@ use std::task::{Context, Wake, Waker};
 use std::thread;
 use std::time::Duration;
 
+use pgretry_cluster::error::Fault;
 use postgres::types::{ToSql, Type};
 use postgres::{Client, Error};
 use r2d2::ManageConnection;
@@ -18,7 +19,6 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 use super::manager::Manager;
 use super::tx::Tx;
 use crate::drivers::postgres_errors::{self, fault};
-use crate::error::Fault;
 
 impl<Tls> Manager for PostgresConnectionManager<Tls>
 where

@@ -3,9 +3,8 @@
 use std::cell::Cell;
 use std::sync::LazyLock;
 
+use pgretry_cluster::error::{Fault, FaultKind};
 use tokio::runtime::{Builder, Handle, Runtime};
-
-use crate::error::{Fault, FaultKind};
 
 /// Helpers start on demand. Those that wait for a pool or a silent socket must leave room for a
 /// COMMIT.

@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use pgretry_cluster::database::{Database, DatabaseInfo};
+use pgretry_cluster::error::{FailureKind, Fault, FaultKind, within};
+use pgretry_cluster::nodes::{
+    AdminConn, Certainty, Cluster, Lease, Route, State, accepts_writes, activity,
+};
+use pgretry_cluster::settings::Spec;
+use pgretry_cluster::sql::{Session, Sql, Step};
+use pgretry_cluster::witness::Doubt;
 use pgretry_core::{Crashes, Effect, Engine, Phase, sqlstate};
 use tokio::time::Instant;
 
 use super::Driver;
-use crate::cluster::{
-    AdminConn, Certainty, Cluster, Lease, Route, State, accepts_writes, activity,
-};
-use crate::database::{Database, DatabaseInfo};
-use crate::error::{FailureKind, Fault, FaultKind, within};
-use crate::settings::Spec;
-use crate::sql::{Session, Sql, Step};
-use crate::witness::Doubt;
 
 /// A verb, as the retry loop sees it.
 pub(crate) trait Work: Send {

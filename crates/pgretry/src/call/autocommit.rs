@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use pgretry_cluster::database::Database;
+use pgretry_cluster::error::{Fault, FaultKind};
+use pgretry_cluster::nodes::{Lease, Route, State};
+use pgretry_cluster::settings::{Spec, Verb};
+use pgretry_cluster::sql::{Session, Step};
 use pgretry_core::Phase;
 use pgretry_core::sqlstate::{DUPLICATE_PREPARED_STATEMENT, INVALID_SQL_STATEMENT_NAME};
 
 use super::enclosed::in_transaction;
 use super::nesting::{self, WorkError};
 use super::{Attempt, ConnJob, Driver, Ended, Work, partial_commit, run};
-use crate::cluster::{Lease, Route, State};
-use crate::database::Database;
-use crate::error::{Fault, FaultKind};
-use crate::settings::{Spec, Verb};
-use crate::sql::{Session, Step};
 
 pub(crate) fn autocommit<'a, D: Driver>(
     database: &'a Arc<Database>,

@@ -2,11 +2,14 @@
 
 use std::error::Error as StdError;
 
-use crate::error::Fault;
-use crate::sql::{Begin, Prelude, Session, Source, Sql, Step};
+use pgretry_cluster::error::Fault;
+use pgretry_cluster::sql::{Begin, Prelude, Session, Source, Sql, Step};
 
 pub(crate) type Reach<D> =
     for<'a, 'c> fn(&'a mut <D as Driver>::Open<'c>) -> &'a mut <D as Driver>::Connection;
+
+/// Keeps other crates from implementing [`Driver`].
+pub trait Sealed {}
 
 /// A connection pool that a [`Db`](crate::Db) can run on. This trait is sealed.
 ///
@@ -22,7 +25,7 @@ pub(crate) type Reach<D> =
     note = "pass the pool itself, or a clone of it, not a reference",
     note = "the driver's version must be the one that pgretry uses: see `cargo tree --duplicates`"
 )]
-pub trait Driver: Source + Clone {
+pub trait Driver: Sealed + Clone + Send + Sync + 'static {
     /// The driver's error, which is the closure's error type until
     /// [`with_error`](crate::Db::with_error) changes it.
     type Error: StdError + Send + Sync + 'static;
@@ -57,6 +60,9 @@ pub trait Driver: Source + Clone {
     #[doc(hidden)]
     const LOOKS_UP_TYPES_LATE: bool = false;
 
+    /// The same pool, for pgretry's own SQL.
+    #[doc(hidden)]
+    fn source(&self) -> Box<dyn Source>;
     #[doc(hidden)]
     fn checkout(&self, for_transaction: bool) -> Step<'_, Box<Self::Pooled>>;
     #[doc(hidden)]

@@ -3,13 +3,12 @@
 use std::error::Error as StdError;
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
+use pgretry_cluster::database::Database;
+use pgretry_cluster::error::{Fault, FaultKind};
+use pgretry_cluster::settings::Spec;
+use pgretry_cluster::sql::{Begin, Prelude, Session, Source, Sql, Step};
 
-use super::{ConnJob, Driver, Ended, Reach, Run, Tx, TxJob, refuse, transaction};
-use crate::database::Database;
-use crate::error::{Fault, FaultKind};
-use crate::settings::Spec;
-use crate::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
+use super::{ConnJob, Driver, Ended, Reach, Run, Sealed, Tx, TxJob, refuse, transaction};
 
 pub(super) async fn in_transaction<D: Driver>(
     database: &Arc<Database>,
@@ -55,6 +54,8 @@ impl<D: Driver> TxJob<ByText<D>> for OnConnection<'_, D> {
 #[derive(Clone)]
 struct ByText<D>(D);
 
+impl<D> Sealed for ByText<D> {}
+
 impl<D: Driver> Driver for ByText<D> {
     type Error = D::Error;
     type Connection = D::Connection;
@@ -63,6 +64,10 @@ impl<D: Driver> Driver for ByText<D> {
     type Open<'c> = &'c mut D::Pooled;
 
     const CANCELS: bool = D::CANCELS;
+
+    fn source(&self) -> Box<dyn Source> {
+        self.0.source()
+    }
 
     fn checkout(&self, _: bool) -> Step<'_, Box<D::Pooled>> {
         self.0.checkout(false)
@@ -119,22 +124,4 @@ pub(crate) async fn roll_back_after_error(
         let _ = sql.batch("ROLLBACK").await;
     }
     result
-}
-
-impl<D: Source> Source for ByText<D> {
-    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
-        self.0.pooled()
-    }
-
-    fn direct(&self) -> Step<'_, Box<dyn Session>> {
-        self.0.direct()
-    }
-
-    fn usage(&self) -> Usage {
-        self.0.usage()
-    }
-
-    fn evict(&self) -> BoxFuture<'_, ()> {
-        self.0.evict()
-    }
 }

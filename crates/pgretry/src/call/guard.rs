@@ -1,10 +1,10 @@
 //! Noticing that the closure has left its transaction aborted, or ended it.
 
+use pgretry_cluster::error::{FailureKind, Fault, FaultKind};
+use pgretry_cluster::sql::TRANSACTION_ENDED;
 use pgretry_core::sqlstate;
 
 use super::{Driver, Tx};
-use crate::error::{FailureKind, Fault, FaultKind};
-use crate::sql::TRANSACTION_ENDED;
 
 /// Looks at the driver's count once the closure has returned or was interrupted. sqlx rolls the
 /// whole transaction back when a nested `begin` fails or is dropped.

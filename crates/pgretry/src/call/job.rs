@@ -5,10 +5,11 @@ use std::iter;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use pgretry_cluster::error::{Details, Fault, FaultKind};
+use pgretry_cluster::telemetry::warn_of_hidden_conflict;
 
 use super::{ConnFn, Driver, Tx, TxFn};
-use crate::error::{Details, Error, Failure, Fault, FaultKind, View};
-use crate::telemetry::warn_of_hidden_conflict;
+use crate::error::{Error, Failure, Held, View};
 
 /// A chain of sources can be a cycle.
 const LONGEST_CHAIN: usize = 64;
@@ -60,9 +61,9 @@ impl<F, T, E: Send + Sync + 'static> Job<F, T, E> {
             if details.is_the_works_own() {
                 return Err(Error::Work { error, view: self.view });
             }
-            details.work_error = Some(Arc::new((error, self.view)));
+            details.work_error = Some(Arc::new(Held(error, self.view)));
         }
-        Err(details.into_failure().into())
+        Err(Failure::new(details).into())
     }
 }
 

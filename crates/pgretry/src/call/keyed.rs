@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use pgretry_cluster::database::{Database, DatabaseInfo};
+use pgretry_cluster::error::{Details, FailureKind, Fault, FaultKind};
+use pgretry_cluster::nodes::{AdminConn, Route};
+use pgretry_cluster::settings::Spec;
+use pgretry_cluster::sql::Step;
+use pgretry_cluster::witness::{AttemptWitness, Claim, Claimed};
 use pgretry_core::{Outcome, Phase, sqlstate};
 
 use super::{Attempt, Driver, Ended, Replay, TxJob, Work, attempt_transaction, run};
-use crate::cluster::{AdminConn, Route};
-use crate::database::{Database, DatabaseInfo};
-use crate::error::{Details, FailureKind, Fault, FaultKind};
-use crate::settings::Spec;
-use crate::sql::Step;
-use crate::witness::{AttemptWitness, Claim, Claimed};
 
 pub(crate) fn keyed<'a, D: Driver, J: TxJob<D> + Replay>(
     database: &'a Arc<Database>,

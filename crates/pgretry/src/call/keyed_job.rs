@@ -1,10 +1,11 @@
 //! A keyed call's value, to and from JSON.
 
+use pgretry_cluster::error::{FailureKind, Fault};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Driver, Ended, Job, Run, Tx, TxJob};
-use crate::error::{Error, FailureKind, Fault};
+use crate::error::Error;
 
 const LARGEST: usize = 1 << 20;
 

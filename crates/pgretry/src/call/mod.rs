@@ -20,7 +20,7 @@ pub(crate) use attempt::{Attempt, Work};
 pub(crate) use autocommit::autocommit;
 pub use closure::{ConnFn, Tx, TxFn};
 pub use driver::Driver;
-pub(crate) use driver::Reach;
+pub(crate) use driver::{Reach, Sealed};
 pub(crate) use job::{ConnJob, Job, Run, TxJob};
 pub(crate) use keyed::keyed;
 pub use keyed_job::Keyed;

@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
+use pgretry_cluster::database::Database;
+use pgretry_cluster::error::{Fault, FaultKind};
+use pgretry_cluster::plumbing::lock;
+
 use super::Run;
-use crate::database::Database;
-use crate::error::{Fault, FaultKind};
-use crate::plumbing::lock;
 
 tokio::task_local! {
     static INSIDE: Arc<Closure>;

@@ -4,6 +4,9 @@
 
 use std::sync::Arc;
 
+use pgretry_cluster::error::{FailureKind, Fault, FaultKind, within};
+use pgretry_cluster::nodes::{AdminConn, Lease, Route, activity};
+use pgretry_cluster::sql::Session;
 use pgretry_core::sqlstate::{
     DUPLICATE_PREPARED_STATEMENT, READ_ONLY_SQL_TRANSACTION, SYNTAX_ERROR,
 };
@@ -11,9 +14,6 @@ use pgretry_core::{AtCommit, Engine, ServerError};
 use pgretry_sql::commits_inside_on;
 
 use super::{Attempt, Driver};
-use crate::cluster::{AdminConn, Lease, Route, activity};
-use crate::error::{FailureKind, Fault, FaultKind, within};
-use crate::sql::Session;
 
 /// Gives `fault` back as it is only if it still proves that nothing was committed.
 pub(super) async fn rule_out<D: Driver>(

@@ -3,6 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use pgretry_cluster::database::Database;
+use pgretry_cluster::error::{Details, FailureKind, Fault, FaultKind, within};
+use pgretry_cluster::nodes::Cluster;
+use pgretry_cluster::settings::Spec;
+use pgretry_cluster::telemetry::{Observed, Telemetry};
+use pgretry_cluster::ticket::Ticket;
+use pgretry_cluster::witness::{Doubt, settle_later};
 use pgretry_core::{
     Answer, AtCommit, Call, Class, Crashes, Effect, Ending, Engine, Finding, Outcome, Phase,
     Setback, Step, Stop, WhyUnknown, sqlstate,
@@ -11,13 +18,7 @@ use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use super::{Attempt, Progress, Work, guard, nesting};
-use crate::cluster::Cluster;
-use crate::database::Database;
-use crate::error::{Details, FailureKind, Fault, FaultKind, Settlement, within};
-use crate::settings::Spec;
-use crate::telemetry::{Observed, Telemetry};
-use crate::ticket::Ticket;
-use crate::witness::{Doubt, settle_later};
+use crate::error::{Failure, Settlement};
 
 /// `Ok` means that the last attempt committed.
 pub(crate) type Ended = Result<(), Box<Details>>;
@@ -64,7 +65,7 @@ pub(crate) async fn settle(database: &Arc<Database>, spec: Spec, ticket: &Ticket
             running.observed.ended(0, None, None);
             None
         }
-        None => running.conclude(ending).err().map(|details| details.into_failure()),
+        None => running.conclude(ending).err().map(Failure::new),
     };
     let finding = running.finding.unwrap_or(Finding::Unknown(WhyUnknown::Unreachable));
     Settlement { finding, failure }

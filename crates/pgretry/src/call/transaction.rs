@@ -4,17 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use pgretry_cluster::database::{Database, DatabaseInfo, named_scope};
+use pgretry_cluster::error::{Fault, FaultKind, within};
+use pgretry_cluster::nodes::{CLIENT_CHECK, NodeInfo, Route, State, Stopping};
+use pgretry_cluster::settings::Spec;
+use pgretry_cluster::sql::{Begin, Prelude, Session, Step, add_locals, blame_locals};
+use pgretry_cluster::witness::{AttemptWitness, Claimed};
 use pgretry_core::Phase;
 
 use super::guard::{Watched, found_no_transaction, nested_left_open, read_guard};
 use super::nesting::{self, WorkError};
 use super::{Attempt, Driver, Ended, Tx, TxJob, Work, run};
-use crate::cluster::{CLIENT_CHECK, NodeInfo, Route, State, Stopping};
-use crate::database::{Database, DatabaseInfo, named_scope};
-use crate::error::{Fault, FaultKind, within};
-use crate::settings::Spec;
-use crate::sql::{Begin, Prelude, Session, Step, add_locals, blame_locals};
-use crate::witness::{AttemptWitness, Claimed};
 
 /// The server's timeouts follow ours by this much, so that ours decide how the attempt ends.
 const SERVER_MARGIN: Duration = Duration::from_millis(100);
@@ -203,8 +203,7 @@ async fn work<D: Driver>(
 
 fn begin(attempt: &Attempt<'_>, node: &NodeInfo, scope: Option<&str>) -> Begin {
     let settings = &attempt.spec.settings;
-    let mut begin =
-        Begin { isolation: settings.isolation, read_only: settings.read_only, ..Begin::default() };
+    let mut begin = Begin::new(settings.isolation, settings.read_only);
     begin.commit_scope(scope);
     add_locals(&mut begin, &attempt.cluster.choices.locals, &settings.locals);
     node.guard().prepare(&mut begin);

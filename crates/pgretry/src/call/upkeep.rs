@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
+use pgretry_cluster::database::{
+    Database, Installer, check_role_name, grant, grants_for, refuse_unreadable,
+};
+use pgretry_cluster::error::Fault;
+use pgretry_cluster::nodes::{AdminConn, Certainty};
+use pgretry_cluster::settings::Spec;
+use pgretry_cluster::sql::Step;
+
 use super::{Attempt, Work, refuse, run};
-use crate::cluster::{AdminConn, Certainty};
-use crate::database::{Database, Installer, check_role_name, grant, grants_for, refuse_unreadable};
-use crate::error::{Failure, Fault};
-use crate::settings::Spec;
-use crate::sql::Step;
+use crate::error::Failure;
 
 /// `roles` are granted the use of the tables.
 pub(crate) async fn install(
@@ -16,11 +20,11 @@ pub(crate) async fn install(
     roles: Vec<String>,
 ) -> Result<(), Failure> {
     if let Err(why) = roles.iter().try_for_each(|role| check_role_name(role)) {
-        return Err(refuse(&database.cluster.telemetry, &spec, Fault::setup(why)).into_failure());
+        return Err(Failure::new(refuse(&database.cluster.telemetry, &spec, Fault::setup(why))));
     }
     let ended = run(database, &spec, &mut Install { roles }).await;
     database.routes.all().iter().for_each(|route| database.forget_info(route.node));
-    ended.map_err(|details| details.into_failure())?;
+    ended.map_err(Failure::new)?;
     // So that the first call need not wait for it. If this fails, that call tries again.
     if let Ok(route) = database.routes.to_writer(Certainty::Likely).await {
         drop(database.info(route.node).await);
@@ -57,7 +61,7 @@ impl Work for Install {
 
 pub(crate) async fn prune(database: &Arc<Database>, spec: Spec) -> Result<u64, Failure> {
     let mut prune = Prune { deleted: 0 };
-    run(database, &spec, &mut prune).await.map_err(|details| details.into_failure())?;
+    run(database, &spec, &mut prune).await.map_err(Failure::new)?;
     Ok(prune.deleted)
 }
 

@@ -4,22 +4,25 @@ use std::error::Error as StdError;
 
 use deadpool::managed::{Manager, Object, Pool, PoolError, TimeoutType};
 use futures_util::future::BoxFuture;
+use pgretry_cluster::error::{Fault, FaultKind};
+use pgretry_cluster::sql::{Session, Source, Step, Usage};
 use tokio_postgres::{CancelToken, NoTls};
 
-use crate::error::{Fault, FaultKind};
-use crate::sql::{Session, Source, Sql, Step, Usage};
-
 /// A deadpool manager whose connections pgretry can use.
-pub trait Managed: Manager<Type: Session, Error: StdError + Sync + 'static> + 'static {
+pub(super) trait Managed:
+    Manager<Error: StdError + Sync + 'static> + Sized + 'static
+{
     fn connect_fault(error: Self::Error) -> Fault;
+    fn pooled(connection: Object<Self>) -> Box<dyn Session>;
+    fn direct(connection: Self::Type) -> Box<dyn Session>;
 
     fn address(&self) -> Option<String> {
         None
     }
 }
 
-pub(super) async fn checkout<M: Managed>(pool: &Pool<M>) -> Result<Box<Object<M>>, Fault> {
-    pool.get().await.map(Box::new).map_err(|error| match error {
+pub(super) async fn checkout<M: Managed>(pool: &Pool<M>) -> Result<Object<M>, Fault> {
+    pool.get().await.map_err(|error| match error {
         PoolError::Backend(error) => M::connect_fault(error),
         PoolError::Timeout(TimeoutType::Wait) => Fault::new(FaultKind::PoolTimeout).because(error),
         PoolError::Timeout(_) => Fault::new(FaultKind::TimedOut).because(error),
@@ -28,41 +31,33 @@ pub(super) async fn checkout<M: Managed>(pool: &Pool<M>) -> Result<Box<Object<M>
     })
 }
 
-impl<M: Managed> Source for Pool<M> {
+pub(super) struct DeadpoolSource<M: Managed>(pub(super) Pool<M>);
+
+impl<M: Managed> Source for DeadpoolSource<M> {
     fn pooled(&self) -> Step<'_, Box<dyn Session>> {
-        Box::pin(async move { Ok(checkout(self).await? as _) })
+        Box::pin(async move { checkout(&self.0).await.map(M::pooled) })
     }
 
     fn direct(&self) -> Step<'_, Box<dyn Session>> {
         Box::pin(async move {
-            let mut connection = self.manager().create().await.map_err(M::connect_fault)?;
+            let mut connection = self.0.manager().create().await.map_err(M::connect_fault)?;
             // The manager would keep a reference to the connection for as long as the pool lives.
-            self.manager().detach(&mut connection);
-            Ok(Box::new(connection) as _)
+            self.0.manager().detach(&mut connection);
+            Ok(M::direct(connection))
         })
     }
 
     fn address(&self) -> Option<String> {
-        self.manager().address()
+        self.0.manager().address()
     }
 
     fn usage(&self) -> Usage {
-        let status = self.status();
+        let status = self.0.status();
         Usage { open: status.size, idle: status.available, limit: status.max_size }
     }
 
     fn evict(&self) -> BoxFuture<'_, ()> {
-        Box::pin(async move { drop(self.retain(|_, _| false)) })
-    }
-}
-
-impl<M: Managed> Session for Object<M> {
-    fn sql(&mut self) -> &mut dyn Sql {
-        (**self).sql()
-    }
-
-    fn discard(self: Box<Self>) {
-        drop(Object::take(*self));
+        Box::pin(async move { drop(self.0.retain(|_, _| false)) })
     }
 }
 

@@ -11,60 +11,72 @@ use diesel_async::{
     TransactionManager,
 };
 use futures_util::future::BoxFuture;
+use pgretry_cluster::error::{Fault, FaultKind};
+use pgretry_cluster::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
 use pgretry_core::ServerError;
 
-use super::deadpool::{self, Managed};
+use super::deadpool::{self, DeadpoolSource, Managed};
 use super::diesel_query::TextQuery;
 use super::labels::kind_by_label;
-use crate::call::{Driver, Reach};
-use crate::error::{Fault, FaultKind};
-use crate::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
+use crate::call::{Driver, Reach, Sealed};
 
 type Manager = AsyncDieselConnectionManager<AsyncPgConnection>;
+type Open<'c> = DieselAsync<&'c mut AsyncPgConnection>;
+type DeadpoolConnection = ::deadpool::managed::Object<Manager>;
 type Bb8Connection = bb8::PooledConnection<'static, AsyncPgConnection>;
 
+/// A connection, as pgretry's own SQL uses it.
+#[derive(Debug)]
+pub struct DieselAsync<C>(C);
+
 macro_rules! driver {
-    ($pool:ty, $pooled:ty, $checkout:path) => {
+    ($pool:ty, $pooled:ty, $checkout:path, $source:path) => {
+        impl Sealed for $pool {}
+
         impl Driver for $pool {
             type Error = Error;
             type Connection = AsyncPgConnection;
             type Transaction<'c> = AsyncPgConnection;
-            type Pooled = $pooled;
-            type Open<'c> = &'c mut AsyncPgConnection;
+            type Pooled = DieselAsync<$pooled>;
+            type Open<'c> = Open<'c>;
 
             // `get_result` and `first` return at the first row, and drop any error after it.
-            const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
+            const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut *open.0);
 
-            fn checkout(&self, _: bool) -> Step<'_, Box<$pooled>> {
-                Box::pin($checkout(self))
+            fn source(&self) -> Box<dyn Source> {
+                Box::new($source(self.clone()))
             }
 
-            fn connection(pooled: &mut $pooled) -> &mut AsyncPgConnection {
-                pooled
+            fn checkout(&self, _: bool) -> Step<'_, Box<Self::Pooled>> {
+                Box::pin(async move { Ok(Box::new(DieselAsync($checkout(self).await?))) })
             }
 
-            fn begin<'c>(pooled: &'c mut $pooled, how: Begin) -> Step<'c, Self::Open<'c>> {
-                Box::pin(begin(pooled, how))
+            fn connection(pooled: &mut Self::Pooled) -> &mut AsyncPgConnection {
+                &mut pooled.0
+            }
+
+            fn begin<'c>(pooled: &'c mut Self::Pooled, how: Begin) -> Step<'c, Self::Open<'c>> {
+                Box::pin(begin(DieselAsync(&mut pooled.0), how))
             }
 
             fn handle<'a, 'c>(open: &'a Self::Open<'c>) -> &'a Self::Transaction<'c> {
-                open
+                open.0
             }
 
             fn handle_mut<'a, 'c>(open: &'a mut Self::Open<'c>) -> &'a mut Self::Transaction<'c> {
-                open
+                open.0
             }
 
             fn sql<'a>(open: &'a mut Self::Open<'_>) -> &'a mut dyn Sql {
-                &mut **open
+                open
             }
 
             fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
                 Box::pin(commit(open, prelude))
             }
 
-            fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
-                Box::pin(end(open, "ROLLBACK"))
+            fn rollback<'c>(mut open: Self::Open<'c>) -> Step<'c, ()> {
+                Box::pin(async move { end(&mut open, "ROLLBACK").await })
             }
 
             fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {
@@ -74,27 +86,23 @@ macro_rules! driver {
     };
 }
 
-driver!(
-    ::deadpool::managed::Pool<Manager>,
-    ::deadpool::managed::Object<Manager>,
-    deadpool::checkout
-);
-driver!(bb8::Pool<AsyncPgConnection>, Bb8Connection, bb8_checkout);
+driver!(::deadpool::managed::Pool<Manager>, DeadpoolConnection, deadpool::checkout, DeadpoolSource);
+driver!(bb8::Pool<AsyncPgConnection>, Bb8Connection, bb8_checkout, Bb8Source);
 
 // Through Diesel, so that the closure's own `transaction()` makes a savepoint.
-async fn begin(conn: &mut AsyncPgConnection, how: Begin) -> Result<&mut AsyncPgConnection, Fault> {
-    let result = AnsiTransactionManager::begin_transaction_sql(conn, &how.sql()).await;
-    roll_back_after_error(conn, result.map_err(fault)).await?;
+async fn begin(mut conn: Open<'_>, how: Begin) -> Result<Open<'_>, Fault> {
+    let result = AnsiTransactionManager::begin_transaction_sql(&mut *conn.0, &how.sql()).await;
+    roll_back_after_error(&mut conn, result.map_err(fault)).await?;
     Ok(conn)
 }
 
-async fn commit(conn: &mut AsyncPgConnection, prelude: Option<Prelude>) -> Result<(), Fault> {
-    let result = Prelude::commit(prelude, conn).await.and_then(|()| conn.rolled_back());
-    roll_back_after_error(conn, result).await
+async fn commit(mut conn: Open<'_>, prelude: Option<Prelude>) -> Result<(), Fault> {
+    let result = Prelude::commit(prelude, &mut conn).await.and_then(|()| conn.rolled_back());
+    roll_back_after_error(&mut conn, result).await
 }
 
 async fn roll_back_after_error(
-    conn: &mut AsyncPgConnection,
+    conn: &mut Open<'_>,
     result: Result<(), Fault>,
 ) -> Result<(), Fault> {
     if result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Server) {
@@ -104,7 +112,7 @@ async fn roll_back_after_error(
     result
 }
 
-async fn end(conn: &mut AsyncPgConnection, sql: &str) -> Result<(), Fault> {
+async fn end(conn: &mut Open<'_>, sql: &str) -> Result<(), Fault> {
     conn.batch(sql).await?;
     conn.rolled_back()
 }
@@ -130,87 +138,107 @@ impl Managed for Manager {
         }
         .because(error)
     }
+
+    fn pooled(connection: DeadpoolConnection) -> Box<dyn Session> {
+        Box::new(DieselAsync(connection))
+    }
+
+    fn direct(connection: AsyncPgConnection) -> Box<dyn Session> {
+        Box::new(DieselAsync(Box::new(connection)))
+    }
 }
 
-async fn bb8_checkout(pool: &bb8::Pool<AsyncPgConnection>) -> Result<Box<Bb8Connection>, Fault> {
-    pool.get_owned().await.map(Box::new).map_err(|error| match error {
+async fn bb8_checkout(pool: &bb8::Pool<AsyncPgConnection>) -> Result<Bb8Connection, Fault> {
+    pool.get_owned().await.map_err(|error| match error {
         bb8::RunError::User(error) => Manager::connect_fault(error),
         bb8::RunError::TimedOut => Fault::new(FaultKind::PoolTimeout).because(error),
     })
 }
 
-impl Source for bb8::Pool<AsyncPgConnection> {
+struct Bb8Source(bb8::Pool<AsyncPgConnection>);
+
+impl Source for Bb8Source {
     fn pooled(&self) -> Step<'_, Box<dyn Session>> {
-        Box::pin(async move { Ok(bb8_checkout(self).await? as _) })
+        Box::pin(async move { Ok(Box::new(DieselAsync(bb8_checkout(&self.0).await?)) as _) })
     }
 
     fn direct(&self) -> Step<'_, Box<dyn Session>> {
         Box::pin(async move {
-            Ok(Box::new(self.dedicated_connection().await.map_err(Manager::connect_fault)?) as _)
+            self.0.dedicated_connection().await.map(Manager::direct).map_err(Manager::connect_fault)
         })
     }
 
     fn usage(&self) -> Usage {
-        let (state, limit) = (self.state(), self.config().max_size as usize);
+        let (state, limit) = (self.0.state(), self.0.config().max_size as usize);
         Usage { open: state.connections as usize, idle: state.idle_connections as usize, limit }
     }
 
     fn evict(&self) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            for _ in 0..self.state().idle_connections {
-                if let Ok(connection) = bb8_checkout(self).await {
-                    connection.discard();
+            for _ in 0..self.0.state().idle_connections {
+                if let Ok(connection) = bb8_checkout(&self.0).await {
+                    Box::new(DieselAsync(connection)).discard();
                 }
             }
         })
     }
 }
 
-impl Session for Bb8Connection {
+impl Session for DieselAsync<DeadpoolConnection> {
     fn sql(&mut self) -> &mut dyn Sql {
-        self.deref_mut()
+        self
     }
 
-    fn discard(mut self: Box<Self>) {
-        status(&mut self).set_in_error();
+    fn discard(self: Box<Self>) {
+        drop(DeadpoolConnection::take(self.0));
     }
 }
 
-impl Session for AsyncPgConnection {
+impl Session for DieselAsync<Bb8Connection> {
+    fn sql(&mut self) -> &mut dyn Sql {
+        self
+    }
+
+    fn discard(mut self: Box<Self>) {
+        status(&mut self.0).set_in_error();
+    }
+}
+
+impl Session for DieselAsync<Box<AsyncPgConnection>> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
 }
 
-impl Sql for AsyncPgConnection {
+impl<C: DerefMut<Target = AsyncPgConnection> + Send> Sql for DieselAsync<C> {
     fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
-        Box::pin(async move { self.batch_execute(sql).await.map_err(fault) })
+        Box::pin(async move { self.0.batch_execute(sql).await.map_err(fault) })
     }
 
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
         let query = TextQuery::new(sql, params);
         Box::pin(async move {
-            let rows: Vec<Option<String>> = query.load(self).await.map_err(fault)?;
+            let rows: Vec<Option<String>> = query.load(&mut *self.0).await.map_err(fault)?;
             Ok(rows.into_iter().next().flatten())
         })
     }
 
     fn cancel(&mut self) -> Option<BoxFuture<'static, ()>> {
-        deadpool::cancel(self.cancel_token())
+        deadpool::cancel(self.0.cancel_token())
     }
 
     fn rolled_back(&mut self) -> Result<(), Fault> {
-        *status(self) = TransactionManagerStatus::default();
+        *status(&mut self.0) = TransactionManagerStatus::default();
         Ok(())
     }
 
     fn forget_statements(&mut self) -> Step<'_, ()> {
-        self.set_prepared_statement_cache_size(CacheSize::Disabled);
+        self.0.set_prepared_statement_cache_size(CacheSize::Disabled);
         Box::pin(async { Ok(()) })
     }
 
     fn left_nested_open(&mut self) -> bool {
-        !matches!(status(self).transaction_depth(), Ok(Some(depth)) if depth.get() == 1)
+        !matches!(status(&mut self.0).transaction_depth(), Ok(Some(depth)) if depth.get() == 1)
     }
 }
 

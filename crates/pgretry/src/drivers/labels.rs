@@ -1,6 +1,6 @@
 //! What the text of a tokio-postgres error says of its connection.
 
-use crate::error::FaultKind;
+use pgretry_cluster::error::FaultKind;
 
 /// tokio-postgres keeps the kind of an error private, and diesel-async keeps only its text.
 pub(super) fn kind_by_label(label: &str) -> FaultKind {

@@ -2,13 +2,13 @@
 
 use std::error::Error as StdError;
 
+use pgretry_cluster::error::{Fault, FaultKind};
 use pgretry_core::ServerError;
 use tokio_postgres::Error;
 use tokio_postgres::error::{DbError, Severity};
 
 use super::labels::kind_by_label;
 use super::tls::tls_fault;
-use crate::error::{Fault, FaultKind};
 
 pub(crate) fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {
     if let Some(error) = error.downcast_ref::<Error>() {

@@ -3,6 +3,8 @@
 use std::error::Error as StdError;
 
 use futures_util::future::BoxFuture;
+use pgretry_cluster::error::{Fault, FaultKind};
+use pgretry_cluster::sql::{Begin, GUARD, Prelude, Session, Source, Sql, Step, Usage};
 use pgretry_core::sqlstate;
 use sea_orm::{
     ConnAcquireErr, ConnectionTrait, DatabaseConnection, DatabaseConnectionType,
@@ -10,10 +12,8 @@ use sea_orm::{
 };
 use sqlx::PgPool;
 
-use super::sqlx_pool;
-use crate::call::Driver;
-use crate::error::{Fault, FaultKind};
-use crate::sql::{Begin, GUARD, Prelude, Session, Source, Sql, Step, Usage};
+use super::sqlx_pool::{self, SqlxSource};
+use crate::call::{Driver, Sealed};
 
 #[derive(Debug)]
 pub struct Checkout {
@@ -22,14 +22,24 @@ pub struct Checkout {
     begun: Option<DatabaseTransaction>,
 }
 
+/// A transaction, as pgretry's own SQL uses it.
+#[derive(Debug)]
+pub struct Open(DatabaseTransaction);
+
+impl Sealed for DatabaseConnection {}
+
 impl Driver for DatabaseConnection {
     type Error = DbErr;
     type Connection = DatabaseConnection;
     type Transaction<'c> = DatabaseTransaction;
     type Pooled = Checkout;
-    type Open<'c> = DatabaseTransaction;
+    type Open<'c> = Open;
 
     const LENDS_CONNECTIONS: bool = false;
+
+    fn source(&self) -> Box<dyn Source> {
+        Box::new(SeaOrmSource(pool(self).cloned().map(SqlxSource)))
+    }
 
     fn checkout(&self, for_transaction: bool) -> Step<'_, Box<Checkout>> {
         Box::pin(async move {
@@ -45,9 +55,10 @@ impl Driver for DatabaseConnection {
         &mut pooled.db
     }
 
-    fn begin<'c>(pooled: &'c mut Checkout, begin: Begin) -> Step<'c, DatabaseTransaction> {
+    fn begin<'c>(pooled: &'c mut Checkout, begin: Begin) -> Step<'c, Open> {
         Box::pin(async move {
-            let mut tx = pooled.begun.take().ok_or_else(|| Fault::new(FaultKind::Lost))?;
+            let mut tx =
+                pooled.begun.take().map(Open).ok_or_else(|| Fault::new(FaultKind::Lost))?;
             let settings = match begin.modes().as_str() {
                 "" => begin.locals,
                 modes => format!("SET TRANSACTION{modes}; {}", begin.locals),
@@ -60,11 +71,11 @@ impl Driver for DatabaseConnection {
     }
 
     fn handle<'a, 'c>(open: &'a Self::Open<'c>) -> &'a Self::Transaction<'c> {
-        open
+        &open.0
     }
 
     fn handle_mut<'a, 'c>(open: &'a mut Self::Open<'c>) -> &'a mut Self::Transaction<'c> {
-        open
+        &mut open.0
     }
 
     fn sql<'a>(open: &'a mut Self::Open<'_>) -> &'a mut dyn Sql {
@@ -95,7 +106,7 @@ impl Driver for DatabaseConnection {
                 {
                     Err(fault)
                 }
-                _ => open.rollback().await.map_err(fault),
+                _ => open.0.rollback().await.map_err(fault),
             }
         })
     }
@@ -111,31 +122,34 @@ impl Driver for DatabaseConnection {
     }
 }
 
-impl Source for DatabaseConnection {
+/// The sqlx pool underneath, or why there is none.
+struct SeaOrmSource(Result<SqlxSource, Fault>);
+
+impl Source for SeaOrmSource {
     fn pooled(&self) -> Step<'_, Box<dyn Session>> {
-        Box::pin(async move { pool(self)?.pooled().await })
+        Box::pin(async move { self.0.as_ref().map_err(Fault::clone)?.pooled().await })
     }
 
     fn direct(&self) -> Step<'_, Box<dyn Session>> {
-        Box::pin(async move { pool(self)?.direct().await })
+        Box::pin(async move { self.0.as_ref().map_err(Fault::clone)?.direct().await })
     }
 
     fn address(&self) -> Option<String> {
-        pool(self).ok()?.address()
+        self.0.as_ref().ok()?.address()
     }
 
     fn usage(&self) -> Usage {
-        pool(self).map(Source::usage).unwrap_or_default()
+        self.0.as_ref().map(Source::usage).unwrap_or_default()
     }
 
     fn evict(&self) -> BoxFuture<'_, ()> {
-        pool(self).map_or_else(|_| Box::pin(async {}) as _, Source::evict)
+        self.0.as_ref().map_or_else(|_| Box::pin(async {}) as _, Source::evict)
     }
 }
 
 impl Session for Checkout {
     fn sql(&mut self) -> &mut dyn Sql {
-        &mut self.db
+        self
     }
 
     // Our ROLLBACK would go to another of the pool's connections.
@@ -149,13 +163,13 @@ impl Session for Checkout {
     }
 }
 
-impl Sql for DatabaseConnection {
+impl Sql for Checkout {
     fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
-        Box::pin(async move { self.pooled().await?.sql().batch(sql).await })
+        Box::pin(async move { sqlx_pool::checkout(pool(&self.db)?).await?.batch(sql).await })
     }
 
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
-        Box::pin(async move { self.pooled().await?.sql().text(sql, params).await })
+        Box::pin(async move { sqlx_pool::checkout(pool(&self.db)?).await?.text(sql, params).await })
     }
 
     fn reads_batches(&self) -> bool {
@@ -163,16 +177,16 @@ impl Sql for DatabaseConnection {
     }
 }
 
-impl Sql for DatabaseTransaction {
+impl Sql for Open {
     fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
-        Box::pin(async move { self.execute_unprepared(sql).await.map(drop).map_err(fault) })
+        Box::pin(async move { self.0.execute_unprepared(sql).await.map(drop).map_err(fault) })
     }
 
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
         Box::pin(async move {
             let values = params.iter().map(|param| (*param).into());
             let statement = Statement::from_sql_and_values(DbBackend::Postgres, sql, values);
-            let rows = self.query_all_raw(statement).await.map_err(fault)?;
+            let rows = self.0.query_all_raw(statement).await.map_err(fault)?;
             rows.first().map_or(Ok(None), |row| row.try_get_by_index(0)).map_err(fault)
         })
     }

@@ -1,10 +1,14 @@
 //! sqlx's pool and errors, which SeaORM shares.
 
 use std::io;
+use std::ops::DerefMut;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
+use pgretry_cluster::error::{FailureKind, Fault, FaultKind};
+use pgretry_cluster::plumbing::spawn;
+use pgretry_cluster::sql::{Session, Source, Sql, Step, Usage, host_and_port};
 use pgretry_core::ServerError;
 use sqlx::error::DatabaseError;
 use sqlx::pool::PoolConnection;
@@ -14,82 +18,86 @@ use sqlx::{
 };
 
 use super::tls::tls_fault;
-use crate::error::{FailureKind, Fault, FaultKind};
-use crate::plumbing::spawn;
-use crate::sql::{Session, Source, Sql, Step, Usage, host_and_port};
 
-pub(super) async fn checkout(pool: &PgPool) -> Result<Box<PoolConnection<Postgres>>, Fault> {
-    pool.acquire().await.map(Box::new).map_err(|error| connect_fault(&error).because(error))
+/// An sqlx connection or transaction, as pgretry's own SQL uses it.
+#[derive(Debug)]
+pub struct Sqlx<C>(pub(super) C);
+
+pub(super) async fn checkout(pool: &PgPool) -> Result<Box<Sqlx<PoolConnection<Postgres>>>, Fault> {
+    let connection = pool.acquire().await.map_err(|error| connect_fault(&error).because(error))?;
+    Ok(Box::new(Sqlx(connection)))
 }
 
-impl Source for PgPool {
+pub(super) struct SqlxSource(pub(super) PgPool);
+
+impl Source for SqlxSource {
     fn pooled(&self) -> Step<'_, Box<dyn Session>> {
-        Box::pin(async move { Ok(checkout(self).await? as _) })
+        Box::pin(async move { Ok(checkout(&self.0).await? as _) })
     }
 
     fn direct(&self) -> Step<'_, Box<dyn Session>> {
         Box::pin(async move {
-            match self.connect_options().connect().await {
-                Ok(connection) => Ok(Box::new(connection) as _),
+            match self.0.connect_options().connect().await {
+                Ok(connection) => Ok(Box::new(Sqlx(Box::new(connection))) as _),
                 Err(error) => Err(connect_fault(&error).because(error)),
             }
         })
     }
 
     fn address(&self) -> Option<String> {
-        let options = self.connect_options();
+        let options = self.0.connect_options();
         let socket = options.get_socket().and_then(|folder| folder.to_str());
         Some(host_and_port(socket.unwrap_or(options.get_host()), options.get_port()))
     }
 
     fn usage(&self) -> Usage {
-        let limit = self.options().get_max_connections() as usize;
-        Usage { open: self.size() as usize, idle: self.num_idle(), limit }
+        let limit = self.0.options().get_max_connections() as usize;
+        Usage { open: self.0.size() as usize, idle: self.0.num_idle(), limit }
     }
 
     fn evict(&self) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            let idle = std::iter::from_fn(|| self.try_acquire()).take(self.num_idle());
+            let idle = std::iter::from_fn(|| self.0.try_acquire()).take(self.0.num_idle());
             idle.for_each(|connection| drop(connection.detach()));
         })
     }
 }
 
-impl Session for PoolConnection<Postgres> {
+impl Session for Sqlx<PoolConnection<Postgres>> {
     fn sql(&mut self) -> &mut dyn Sql {
-        &mut **self
+        self
     }
 
     // Dropping it does the same, but on a silent link would keep its place in the pool for ever.
     fn release(mut self: Box<Self>, limit: Duration) {
-        let returning = self.return_to_pool();
+        let returning = self.0.return_to_pool();
         spawn(async move { drop(tokio::time::timeout(limit, returning).await) });
     }
 
     fn discard(self: Box<Self>) {
-        drop(self.detach());
+        drop(self.0.detach());
     }
 }
 
-impl Session for PgConnection {
+impl Session for Sqlx<Box<PgConnection>> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
 }
 
-impl Sql for PgConnection {
+impl<C: DerefMut<Target = PgConnection> + Send> Sql for Sqlx<C> {
     fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
-        Box::pin(async move { self.execute(AssertSqlSafe(sql)).await.map(drop).map_err(fault) })
+        Box::pin(async move { self.0.execute(AssertSqlSafe(sql)).await.map(drop).map_err(fault) })
     }
 
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
         Box::pin(async move {
             // Neither form leaves a prepared statement behind, which an old PgBouncer would lose.
             let rows: Vec<PgRow> = if params.is_empty() {
-                self.fetch_all(AssertSqlSafe(sql)).await
+                self.0.fetch_all(AssertSqlSafe(sql)).await
             } else {
                 let query = sqlx::query(AssertSqlSafe(sql)).persistent(false);
-                self.fetch_all(params.iter().fold(query, |query, param| query.bind(*param))).await
+                self.0.fetch_all(params.iter().fold(query, |query, param| query.bind(*param))).await
             }
             .map_err(fault)?;
             rows.first().map_or(Ok(None), |row| row.try_get(0)).map_err(fault)
@@ -100,7 +108,7 @@ impl Sql for PgConnection {
     // ROLLBACK itself, which it does along with its ping on release. The empty transaction keeps
     // the server from warning about that.
     fn commit_after(&mut self, prelude: String) -> Step<'_, ()> {
-        Box::pin(async move { commit_then(self, &prelude, "BEGIN").await })
+        Box::pin(async move { commit_then(&mut self.0, &prelude, "BEGIN").await })
     }
 
     fn reads_batches(&self) -> bool {
@@ -108,15 +116,15 @@ impl Sql for PgConnection {
     }
 
     fn in_transaction(&self) -> Option<bool> {
-        Some(self.is_in_transaction())
+        Some(self.0.is_in_transaction())
     }
 
     fn rolled_back(&mut self) -> Result<(), Fault> {
-        if self.is_in_transaction() { Err(Fault::new(FaultKind::Lost)) } else { Ok(()) }
+        if self.0.is_in_transaction() { Err(Fault::new(FaultKind::Lost)) } else { Ok(()) }
     }
 
     fn forget_statements(&mut self) -> Step<'_, ()> {
-        Box::pin(async move { self.clear_cached_statements().await.map_err(fault) })
+        Box::pin(async move { self.0.clear_cached_statements().await.map_err(fault) })
     }
 }
 
@@ -192,7 +200,7 @@ mod tests {
         // First the statement after COMMIT fails, then COMMIT itself.
         for expected in [(FaultKind::Lost, None), (FaultKind::Server, Some("23505"))] {
             let mut conn = PgConnection::connect(&cluster.url()).await.unwrap();
-            conn.batch("BEGIN").await.unwrap();
+            conn.execute("BEGIN").await.unwrap();
             let fault = commit_then(&mut conn, prelude, "SELECT 1 / 0").await.unwrap_err();
             assert_eq!((fault.kind, fault.sqlstate()), expected);
             assert_eq!(judge.query("TABLE paid", &[]).await.unwrap().len(), 1);

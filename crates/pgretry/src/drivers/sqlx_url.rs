@@ -1,12 +1,12 @@
 //! libpq's multi-host URLs, which sqlx cannot read.
 
+use pgretry_cluster::error::ConfigError;
 use pgretry_connect::one_per_host;
 use sqlx::PgPool;
 use sqlx::postgres::PgPoolOptions;
 
 use crate::builder::Builder;
 use crate::db::Db;
-use crate::error::ConfigError;
 
 impl Db<PgPool> {
     /// A builder with one lazy pool for each host in `url`, each made with `options`.
@@ -48,5 +48,5 @@ impl Db<PgPool> {
 }
 
 fn refuse(why: &str) -> ConfigError {
-    ConfigError(format!("url: {why}"))
+    ConfigError::new(format!("url: {why}"))
 }

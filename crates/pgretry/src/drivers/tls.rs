@@ -2,7 +2,7 @@
 
 use std::error::Error as StdError;
 
-use crate::error::{Fault, FaultKind};
+use pgretry_cluster::error::{Fault, FaultKind};
 
 /// Some TLS libraries report a cut in the handshake as they do a bad certificate.
 pub(super) fn tls_fault(error: &(dyn StdError + 'static)) -> Fault {

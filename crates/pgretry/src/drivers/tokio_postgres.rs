@@ -6,42 +6,53 @@ use std::sync::{Arc, Mutex};
 
 use deadpool_postgres::{ClientWrapper, Manager, Object, Pool, StatementCache, Transaction};
 use futures_util::future::BoxFuture;
+use pgretry_cluster::error::Fault;
+use pgretry_cluster::plumbing::lock;
+use pgretry_cluster::settings::Isolation;
+use pgretry_cluster::sql::{Begin, Prelude, Session, Source, Sql, Step, host_and_port};
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Error, IsolationLevel, SimpleQueryMessage};
 
-use super::deadpool::{self, Managed};
+use super::deadpool::{self, DeadpoolSource, Managed};
 use super::postgres_errors::{self, fault};
-use crate::call::Driver;
-use crate::error::Fault;
-use crate::plumbing::lock;
-use crate::settings::Isolation;
-use crate::sql::{Begin, Prelude, Session, Sql, Step, host_and_port};
+use crate::call::{Driver, Sealed};
+
+/// A client or transaction, as pgretry's own SQL uses it.
+#[derive(Debug)]
+pub struct TokioPostgres<C>(C);
+
+impl Sealed for Pool {}
 
 impl Driver for Pool {
     type Error = Error;
     type Connection = Object;
     type Transaction<'c> = Transaction<'c>;
-    type Pooled = Object;
-    type Open<'c> = Transaction<'c>;
+    type Pooled = TokioPostgres<Object>;
+    type Open<'c> = TokioPostgres<Transaction<'c>>;
 
     const LOOKS_UP_TYPES_LATE: bool = true;
 
-    fn checkout(&self, _: bool) -> Step<'_, Box<Object>> {
-        Box::pin(deadpool::checkout(self))
+    fn source(&self) -> Box<dyn Source> {
+        Box::new(DeadpoolSource(self.clone()))
     }
 
-    fn connection(pooled: &mut Object) -> &mut Object {
-        pooled
+    fn checkout(&self, _: bool) -> Step<'_, Box<Self::Pooled>> {
+        Box::pin(async move { Ok(Box::new(TokioPostgres(deadpool::checkout(self).await?))) })
     }
 
-    fn begin<'c>(pooled: &'c mut Object, begin: Begin) -> Step<'c, Transaction<'c>> {
+    fn connection(pooled: &mut Self::Pooled) -> &mut Object {
+        &mut pooled.0
+    }
+
+    fn begin<'c>(pooled: &'c mut Self::Pooled, begin: Begin) -> Step<'c, Self::Open<'c>> {
         Box::pin(async move {
-            let mut builder = pooled.build_transaction();
+            let mut builder = pooled.0.build_transaction();
             if let Some(isolation) = begin.isolation {
                 builder = builder.isolation_level(match isolation {
                     Isolation::ReadCommitted => IsolationLevel::ReadCommitted,
                     Isolation::RepeatableRead => IsolationLevel::RepeatableRead,
-                    Isolation::Serializable => IsolationLevel::Serializable,
+                    // No level is stricter.
+                    _ => IsolationLevel::Serializable,
                 });
             }
             if begin.read_only {
@@ -54,16 +65,16 @@ impl Driver for Pool {
                 // Not waiting saves a round trip. A failure would abort the transaction.
                 drop(tx.client().simple_query_raw(&begin.locals).await.map_err(fault)?);
             }
-            Ok(tx)
+            Ok(TokioPostgres(tx))
         })
     }
 
     fn handle<'a, 'c>(open: &'a Self::Open<'c>) -> &'a Self::Transaction<'c> {
-        open
+        &open.0
     }
 
     fn handle_mut<'a, 'c>(open: &'a mut Self::Open<'c>) -> &'a mut Self::Transaction<'c> {
-        open
+        &mut open.0
     }
 
     fn sql<'a>(open: &'a mut Self::Open<'_>) -> &'a mut dyn Sql {
@@ -73,16 +84,16 @@ impl Driver for Pool {
     fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
         Box::pin(async move {
             if prelude.is_none() {
-                return open.commit().await.map_err(fault);
+                return open.0.commit().await.map_err(fault);
             }
             Prelude::commit(prelude, &mut open).await?;
-            forget_committed(open);
+            forget_committed(open.0);
             Ok(())
         })
     }
 
     fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
-        Box::pin(async move { open.rollback().await.map_err(fault) })
+        Box::pin(async move { open.0.rollback().await.map_err(fault) })
     }
 
     fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault> {
@@ -124,9 +135,27 @@ impl Managed for Manager {
     fn connect_fault(error: Error) -> Fault {
         postgres_errors::connect_fault(error)
     }
+
+    fn pooled(connection: Object) -> Box<dyn Session> {
+        Box::new(TokioPostgres(connection))
+    }
+
+    fn direct(connection: ClientWrapper) -> Box<dyn Session> {
+        Box::new(TokioPostgres(connection))
+    }
 }
 
-impl Session for ClientWrapper {
+impl Session for TokioPostgres<Object> {
+    fn sql(&mut self) -> &mut dyn Sql {
+        self
+    }
+
+    fn discard(self: Box<Self>) {
+        drop(Object::take(self.0));
+    }
+}
+
+impl Session for TokioPostgres<ClientWrapper> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
@@ -147,20 +176,30 @@ impl HasClient for ClientWrapper {
     }
 }
 
+impl HasClient for Object {
+    fn as_client(&self) -> &Client {
+        self
+    }
+
+    fn clear_cache(&self) {
+        self.statement_cache.clear();
+    }
+}
+
 impl HasClient for Transaction<'_> {
     fn as_client(&self) -> &Client {
         self.client()
     }
 }
 
-impl<C: HasClient> Sql for C {
+impl<C: HasClient> Sql for TokioPostgres<C> {
     fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
-        let client = self.as_client();
+        let client = self.0.as_client();
         Box::pin(async move { client.batch_execute(sql).await.map_err(fault) })
     }
 
     fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
-        let client = self.as_client();
+        let client = self.0.as_client();
         Box::pin(async move {
             if params.is_empty() {
                 return simple_text(client, sql).await;
@@ -173,11 +212,11 @@ impl<C: HasClient> Sql for C {
     }
 
     fn cancel(&mut self) -> Option<BoxFuture<'static, ()>> {
-        deadpool::cancel(self.as_client().cancel_token())
+        deadpool::cancel(self.0.as_client().cancel_token())
     }
 
     fn forget_statements(&mut self) -> Step<'_, ()> {
-        self.clear_cache();
+        self.0.clear_cache();
         Box::pin(async { Ok(()) })
     }
 

@@ -5,12 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use pgretry_cluster::error::{Details, FailureKind, Fault, FaultKind, Viewed};
+use pgretry_cluster::ticket::Ticket;
 use pgretry_core::Outcome;
 
 use super::as_error::View;
-use super::fault::{Fault, FaultKind};
-use super::kind::FailureKind;
-use crate::ticket::Ticket;
 
 /// Why a call did not return its closure's value.
 ///
@@ -108,63 +107,22 @@ impl<E> StdError for Error<E> {
 ///
 /// It is not generic, so it fits in an application's error enum, and it is cheap to clone.
 #[derive(Clone)]
-pub struct Failure(pub(crate) Arc<Details>);
+pub struct Failure(Arc<Details>);
 
-#[derive(Clone)]
-pub(crate) struct Details {
-    pub(crate) kind: FailureKind,
-    pub(crate) outcome: Outcome,
-    pub(crate) attempts: u32,
-    pub(crate) last: Option<Arc<Fault>>,
-    pub(crate) rule: Option<String>,
-    pub(crate) ticket: Option<Ticket>,
-    pub(crate) retry_after: Option<Duration>,
-    pub(crate) work_error: Option<Arc<dyn Viewed>>,
-}
+/// The closure's error, with the means to look into it.
+pub(crate) struct Held<E>(pub(crate) E, pub(crate) View<E>);
 
-/// The closure's error, whatever its type.
-pub(crate) trait Viewed: Send + Sync {
-    fn error(&self) -> &(dyn StdError + 'static);
-}
-
-impl<E: Send + Sync> Viewed for (E, View<E>) {
+impl<E: Send + Sync> Viewed for Held<E> {
     fn error(&self) -> &(dyn StdError + 'static) {
         self.1.of(&self.0)
     }
 }
 
-impl Details {
-    /// A failure that is decided outside the retry loop.
-    pub(crate) fn of(fault: Fault, outcome: Outcome) -> Self {
-        Self {
-            kind: fault.blame.as_ref().map_or(FailureKind::Rejected, |(kind, _)| *kind),
-            outcome,
-            attempts: 0,
-            last: Some(Arc::new(fault)),
-            rule: None,
-            ticket: None,
-            retry_after: None,
-            work_error: None,
-        }
-    }
-
-    /// Whether the caller gets its own error back.
-    pub(crate) fn is_the_works_own(&self) -> bool {
-        self.is_from_work()
-            && self.kind == FailureKind::Rejected
-            && self.outcome == Outcome::NotCommitted
-    }
-
-    pub(crate) fn is_from_work(&self) -> bool {
-        self.last.as_ref().is_some_and(|fault| fault.from_work)
-    }
-
-    pub(crate) fn into_failure(self) -> Failure {
-        Failure(Arc::new(self))
-    }
-}
-
 impl Failure {
+    pub(crate) fn new(details: impl Into<Arc<Details>>) -> Self {
+        Self(details.into())
+    }
+
     /// A failure of no real call, with which to test your own handling of errors. It has made one
     /// attempt, and has no source. Any kind goes with any outcome.
     ///
@@ -178,7 +136,7 @@ impl Failure {
     /// ```
     pub fn for_test(kind: FailureKind, outcome: Outcome) -> Self {
         let details = Details::of(Fault::new(FaultKind::Refused), outcome);
-        Details { kind, attempts: 1, last: None, ..details }.into_failure()
+        Self::new(Details { kind, attempts: 1, last: None, ..details })
     }
 
     /// Sets the [`ticket`](Self::ticket) of a failure made [for a test](Self::for_test).
@@ -247,7 +205,7 @@ impl fmt::Display for Failure {
         let blame = self.0.last.as_ref().and_then(|fault| fault.blame.as_ref());
         match blame.filter(|(kind, _)| *kind == self.kind()) {
             Some((_, why)) => f.write_str(why)?,
-            None => f.write_str(self.kind().sentence())?,
+            None => f.write_str(sentence(self.kind()))?,
         }
         write!(f, " (outcome: {}", self.outcome())?;
         if self.attempts() > 1 {
@@ -266,6 +224,20 @@ impl fmt::Display for Failure {
             write!(f, "; ticket {ticket}")?;
         }
         f.write_str(")")
+    }
+}
+
+/// The message of a failure that has none of its own. The other kinds always have one.
+fn sentence(kind: FailureKind) -> &'static str {
+    match kind {
+        FailureKind::Exhausted => "the attempts ran out",
+        FailureKind::DeadlineExceeded => "the deadline passed",
+        FailureKind::BreakerOpen => "the circuit breaker is open",
+        FailureKind::InDoubt => {
+            "the work may have committed, and no witness could tell, or not in time"
+        }
+        FailureKind::Rejected => "the database failed the call with an error that is not retried",
+        other => other.as_str(),
     }
 }
 

@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::net::Ipv4Addr;
 
 use futures_util::future::{LocalBoxFuture, join_all};
-use pgretry::proxy::{Config, Proxy};
 use pgretry::{Db, Engine, Policy, Witness, install_sql};
 use pgretry_lab::{Cluster, Fault, Point, connect, wait_until, with_addr};
+use pgretry_proxy::{Config, Proxy};
 
 use crate::common::*;
 use crate::formats::{RELEASES, install_fixture, tickets};

@@ -6,8 +6,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use pgretry::proxy::{Config, Proxy};
 use pgretry_lab::Cluster;
+use pgretry_proxy::{Config, Proxy};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use tokio::time;

@@ -1,11 +1,11 @@
 //! Failovers, crashes, PgBouncer, and the stand-ins for other engines.
 
-use pgretry::proxy::Config;
 use pgretry::{Engine, Witness};
 use pgretry_lab::{
     Cluster, Fault, PgBouncer, Pgd, Plan, Point, Relay, Replication, Yugabyte, wait_until,
     with_addr,
 };
+use pgretry_proxy::Config;
 
 use crate::client::Client;
 use crate::pgbench::{

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use pgretry::Policy;
-use pgretry::proxy::Config;
 use pgretry_lab::{Fault, Plan, Point, wait_until};
+use pgretry_proxy::Config;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use pgretry::proxy::Config;
 use pgretry_lab::{Cluster, Fault, Plan, Point, wait_until};
+use pgretry_proxy::Config;
 
 use crate::client::{Client, message, packet};
 use crate::rig::{Judge, Rig, config, shared_cluster, start};

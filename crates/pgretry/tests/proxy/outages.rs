@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use pgretry::proxy::{Config, Settled, Standing};
 use pgretry::{BreakerState, Outcome, Policy, Ticket};
 use pgretry_lab::{Cluster, Fault, Injection, Plan, Point, wait_until};
+use pgretry_proxy::{Config, Settled, Standing};
 
 use crate::client::Client;
 use crate::rig::{Rig, start};

@@ -4,8 +4,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use pgretry::Policy;
-use pgretry::proxy::Config;
 use pgretry_lab::{Fault, Injection, Plan, Point, Relay, bindir};
+use pgretry_proxy::Config;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 

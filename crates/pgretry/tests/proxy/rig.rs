@@ -4,9 +4,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use pgretry::proxy::{Config, Proxy};
 use pgretry::{Engine, Policy};
 use pgretry_lab::{Cluster, Relay, connect, with_addr};
+use pgretry_proxy::{Config, Proxy};
 use tokio::sync::OnceCell;
 
 use crate::client::Client;

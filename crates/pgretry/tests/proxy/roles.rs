@@ -1,7 +1,7 @@
 //! The marker in a session that has taken a role with no grants on the ledger.
 
-use pgretry::proxy::Config;
 use pgretry_lab::wait_until;
+use pgretry_proxy::Config;
 
 use crate::client::Client;
 use crate::rig::Rig;

@@ -1,8 +1,8 @@
 //! Where a kept key could give a duplicate, a wrong reference or an injection.
 
 use pgretry::Witness;
-use pgretry::proxy::{Config, Keep, Proxy};
 use pgretry_lab::{Cluster, Fault, Point, Relay, Replication, ServerError};
+use pgretry_proxy::{Config, Keep, Proxy};
 
 use super::support::{KEPT, Shown, check, in_each_protocol, replayed, trigger};
 use crate::client::Client;

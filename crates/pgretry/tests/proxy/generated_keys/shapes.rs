@@ -2,8 +2,8 @@
 
 use std::time::SystemTime;
 
-use pgretry::proxy::{Config, Keep};
 use pgretry_lab::{Fault, PgBouncer, Pgd, Point, Relay, ServerError, Yugabyte, connect};
+use pgretry_proxy::{Config, Keep};
 
 use super::support::{KEPT, Shown, assert_stored, check, in_each_protocol, replayed, trigger};
 use crate::client::Client;

@@ -1,0 +1,144 @@
+//! Counting and deleting expired tokens and keys, in small batches, from any number of processes.
+
+use std::str::FromStr;
+
+use pgretry_core::{Engine, sqlstate};
+
+use super::Installed;
+use super::tables::Tables;
+use crate::error::Fault;
+use crate::nodes::AdminConn;
+use crate::sql::Sql;
+
+const BATCH: u64 = 1000;
+const LARGEST_BATCH: u64 = 64 * BATCH;
+const BUCKETS: &str = "bucket IN (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)";
+
+pub(super) async fn delete_expired(
+    conn: &mut AdminConn,
+    tables: &Tables,
+    installed: &Installed,
+    engine: Engine,
+    deleted: &mut u64,
+) -> Result<(), Fault> {
+    conn.role.clone_from(&installed.role);
+    for target in targets(tables, installed, true) {
+        // Each batch starts where the last ended. An old snapshot elsewhere keeps the deleted rows
+        // in the index, and stepping over them all again would take quadratic time.
+        let (mut from, mut size) = (i64::MIN + 1, BATCH);
+        loop {
+            conn.begin().await?;
+            let reply = match conn.text(&target.delete_sql(engine, from, size), &[]).await {
+                // Another process is at the same rows, or has locked the table.
+                Err(fault) if fault.has_code(sqlstate::LOCK_NOT_AVAILABLE) => {
+                    conn.rollback().await?;
+                    break;
+                }
+                Err(fault) => return Err(fault.in_own_sql(&tables.remedy("pruning failed"))),
+                Ok(reply) => reply.unwrap_or_default(),
+            };
+            conn.commit().await?;
+            let (count, last) = reply.split_once(' ').unwrap_or_default();
+            let (count, last): (u64, i64) = (number(count)?, number(last)?);
+            *deleted += count;
+            if count < size {
+                break;
+            }
+            // Rows that expire in the same second can only be read from their start.
+            size = if last == from && !engine.is_distributed() {
+                LARGEST_BATCH.min(size * 2)
+            } else {
+                BATCH
+            };
+            from = last;
+        }
+    }
+    Ok(())
+}
+
+/// Counts up to `most` prunable rows in each table; `None` if this role can use neither. Calls wait
+/// for this, so it must never scan a table.
+pub async fn count_expired(
+    conn: &mut AdminConn,
+    tables: &Tables,
+    installed: &Installed,
+    engine: Engine,
+    most: u64,
+) -> Result<Option<u64>, Fault> {
+    let counts: Vec<_> =
+        targets(tables, installed, false).map(|target| target.count_sql(engine, most)).collect();
+    if counts.is_empty() {
+        return Ok(None);
+    }
+    let count = installed.query(conn, &format!("SELECT ({})::text", counts.join(" + "))).await?;
+    number(&count.unwrap_or_default()).map(Some)
+}
+
+struct Target<'t> {
+    table: &'t str,
+    key: &'static str,
+    expired: String,
+}
+
+fn targets<'t>(
+    tables: &'t Tables,
+    installed: &Installed,
+    even_if_locked: bool,
+) -> impl Iterator<Item = Target<'t>> {
+    // The grace covers clocks that disagree after a failover.
+    let expired = format!(
+        "expires < (SELECT floor(date_part('epoch', now()))::bigint - grace_seconds FROM {})",
+        tables.installation
+    );
+    let keys = Target {
+        table: &tables.keys,
+        key: "key, scope",
+        expired: format!("{BUCKETS} AND {expired}"),
+    };
+    let ledger = Target { table: &tables.ledger, key: "expires, token", expired };
+    let ledger =
+        (installed.ledger.is_ok() && (even_if_locked || !installed.is_locked())).then_some(ledger);
+    let keys =
+        (installed.keys.is_ok() && (even_if_locked || !installed.keys_locked)).then_some(keys);
+    ledger.into_iter().chain(keys)
+}
+
+impl Target<'_> {
+    fn count_sql(&self, engine: Engine, most: u64) -> String {
+        let Self { table, expired, .. } = self;
+        let rows = match engine.is_distributed() {
+            // No index has the rows in order of expiry, so this is a sample.
+            true => format!("(SELECT * FROM {table} LIMIT {most}) s WHERE {expired}"),
+            // Without the order, the planner expects to find them soon in a scan.
+            false => format!("{table} WHERE {expired} ORDER BY expires LIMIT {most}"),
+        };
+        format!("(SELECT count(*) FROM (SELECT 1 FROM {rows}) e)")
+    }
+
+    /// Gives how many rows it deleted, and their latest expiry.
+    fn delete_sql(&self, engine: Engine, from: i64, size: u64) -> String {
+        let Self { table, key, expired, .. } = self;
+        let (batch, expired) = match engine.is_distributed() {
+            true => (
+                format!("({key}) IN (SELECT {key} FROM {table} WHERE {expired} LIMIT {BATCH})"),
+                expired.clone(),
+            ),
+            false => {
+                let expired = format!("expires >= {from} AND {expired}");
+                let rows = format!("{table} WHERE {expired} ORDER BY expires LIMIT {size}");
+                // In a form that no index serves, so that the rows are fetched by their place.
+                let again = format!("({expired}) IS TRUE");
+                (format!("ctid = ANY (ARRAY(SELECT ctid FROM {rows}))"), again)
+            }
+        };
+        // Checked again, since a key may have been pruned and claimed anew meanwhile.
+        format!(
+            "WITH gone AS (DELETE FROM {table} WHERE {batch} AND {expired} RETURNING expires) \
+             SELECT count(*)::text || ' ' || coalesce(max(expires), 0)::text FROM gone"
+        )
+    }
+}
+
+fn number<T: FromStr>(reply: &str) -> Result<T, Fault> {
+    reply.parse().map_err(|_| Fault::odd_reply("expired rows"))
+}

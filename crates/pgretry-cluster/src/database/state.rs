@@ -1,0 +1,227 @@
+//! One database as one role sees it. Its upkeep runs beside the calls, which wait only for the
+//! first reading of a node.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use pgretry_core::Engine;
+use tokio::time::Instant;
+
+use super::expired::delete_expired;
+use super::tables::Tables;
+use super::{Chosen, DatabaseInfo, PruneSchedule, Trust, choose_witness};
+use crate::error::{FailureKind, Fault, FaultKind};
+use crate::nodes::{AdminConn, Certainty, Cluster, Route, Routes, SingleFlight};
+use crate::plumbing::lock;
+use crate::settings::Witness;
+use crate::sql::Source;
+use crate::telemetry::{Look, WitnessLog};
+
+/// How often a first reading may be refused before the calls go on without it.
+const TRIES: u32 = 3;
+
+pub struct Database {
+    pub cluster: Arc<Cluster>,
+    pub routes: Arc<Routes>,
+    pub tables: Tables,
+    /// For each node.
+    known: Vec<(Mutex<Known>, SingleFlight<Reading>)>,
+    pruning: PruneSchedule,
+    /// A call has named a role, or was denied something that a role could explain. Until then, no
+    /// call pays for stepping into the tables' role.
+    pub has_met_other_role: Arc<AtomicBool>,
+    witnesses: WitnessLog,
+}
+
+/// With the edition at which it began.
+type Reading = (Arc<DatabaseInfo>, u64);
+
+#[derive(Default)]
+struct Known {
+    /// And when a newer one was last asked for.
+    info: Option<(Arc<DatabaseInfo>, Instant)>,
+    /// Rises when it is forgotten, so that a reading under way by then is not kept.
+    edition: u64,
+}
+
+impl Database {
+    /// `sources` has one for each of the cluster's nodes, in their order.
+    pub fn new(cluster: Arc<Cluster>, sources: Vec<Box<dyn Source>>, tables: Tables) -> Self {
+        let known = sources.iter().map(|_| Default::default()).collect();
+        let routes = Arc::new(Routes::new(cluster.clone(), sources));
+        Self {
+            cluster,
+            routes,
+            tables,
+            known,
+            pruning: PruneSchedule::default(),
+            has_met_other_role: Arc::default(),
+            witnesses: WitnessLog::default(),
+        }
+    }
+
+    /// What is known of the node. Only if nothing is does this wait.
+    pub async fn info(self: &Arc<Self>, node: usize) -> Result<Arc<DatabaseInfo>, Fault> {
+        let mut wanted = None;
+        loop {
+            if let Some(info) = self.known_info(node) {
+                return Ok(info);
+            }
+            // A reading begun after we asked will do, however often others have it forgotten.
+            let wanted = *wanted.get_or_insert_with(|| lock(&self.known[node].0).edition);
+            let (info, edition) = Box::pin(self.refresh(node)).await?;
+            if edition >= wanted {
+                return Ok(info);
+            }
+        }
+    }
+
+    /// An old reading serves on while a new one is taken, and also if that fails.
+    pub fn known_info(self: &Arc<Self>, node: usize) -> Option<Arc<DatabaseInfo>> {
+        let mut known = lock(&self.known[node].0);
+        let (info, asked) = known.info.as_mut()?;
+        let info = info.clone();
+        if asked.elapsed() > info.trusted_for() {
+            *asked = Instant::now();
+            drop(known);
+            drop(self.refresh(node));
+        }
+        Some(info)
+    }
+
+    fn latest_info(&self, node: usize) -> Option<Arc<DatabaseInfo>> {
+        lock(&self.known[node].0).info.as_ref().map(|(info, _)| info.clone())
+    }
+
+    pub fn forget_info(&self, node: usize) {
+        let mut known = lock(&self.known[node].0);
+        *known = Known { info: None, edition: known.edition + 1 };
+    }
+
+    /// A reading that is neither kept nor logged.
+    pub async fn read_info(&self, conn: &mut AdminConn) -> Result<DatabaseInfo, Fault> {
+        DatabaseInfo::read(conn, &self.tables, self.cluster.choices.engine, None).await
+    }
+
+    /// Starts a reading in the background.
+    pub fn refresh(
+        self: &Arc<Self>,
+        node: usize,
+    ) -> impl Future<Output = Result<Reading, Fault>> + use<> {
+        let database = self.clone();
+        self.known[node].1.join(async move { database.read_and_keep(node).await })
+    }
+
+    async fn read_and_keep(&self, node: usize) -> Result<Reading, Fault> {
+        let (route, choices) = (self.routes.to(node), &self.cluster.choices);
+        let edition = lock(&self.known[node].0).edition;
+        let info = match self.latest_info(node).filter(|info| info.problem.is_none()) {
+            Some(old) => {
+                let mut conn = AdminConn::spare(route).await?;
+                DatabaseInfo::read(&mut conn, &self.tables, choices.engine, Some(&old)).await?
+            }
+            None => self.read_first(route).await?,
+        };
+        self.report_witness(node, &info);
+        *lock(&route.engine) = Some(info.node.engine);
+        let (info, mut known) = (Arc::new(info), lock(&self.known[node].0));
+        if known.edition == edition {
+            known.info = Some((info.clone(), Instant::now()));
+        }
+        Ok((info, edition))
+    }
+
+    fn report_witness(&self, node: usize, info: &DatabaseInfo) {
+        let (cluster, engine) = (&self.cluster, info.node.engine);
+        let choice = choose_witness(&cluster.choices, info, None).map(Chosen::witness);
+        let look = Look {
+            node,
+            address: cluster.address(node),
+            engine,
+            choice: info.problem.clone().map_or(choice, Err),
+            expects_ledger: cluster.choices.witness == Witness::Auto
+                && engine != Engine::Pgd
+                && (info.installed.complete || info.installed.distrust.is_some()),
+            obstacle: match &info.installed.ledger {
+                _ if engine == Engine::Pgd => "the commit scope is not known to be a CAMO scope",
+                Ok(_) => "another session has locked the ledger",
+                Err(why) => why,
+            },
+        };
+        self.witnesses.note(&cluster.telemetry, look, cluster.now());
+    }
+
+    /// The server's clock, if any node's has been read.
+    pub(crate) fn server_time(&self) -> Option<SystemTime> {
+        let mut known = (0..self.known.len()).filter_map(|node| self.latest_info(node));
+        let seconds = known.find(|info| info.problem.is_none())?.server_time();
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
+    }
+
+    /// On a pooled connection, since the pool's hooks may give it its role and settings. It fails
+    /// only where the call's own connection would.
+    async fn read_first(&self, route: &Arc<Route>) -> Result<DatabaseInfo, Fault> {
+        let mut tries = 1;
+        loop {
+            let fault = match self.read_info(&mut AdminConn::pooled(route).await?).await {
+                Ok(info) => return Ok(info),
+                Err(fault) => fault,
+            };
+            let refused = matches!(fault.kind, FaultKind::Server | FaultKind::Refused)
+                && !self
+                    .cluster
+                    .policy
+                    .judge(fault.cause(), Default::default())
+                    .spends_connection();
+            if !refused {
+                return Err(fault);
+            } else if tries == TRIES {
+                return Ok(DatabaseInfo::blind(self.cluster.choices.engine, &fault));
+            }
+            tries += 1;
+        }
+    }
+
+    /// The role that may use the tables, if it is known that a session can be in another.
+    pub(crate) fn tables_role(&self, node: usize) -> Option<String> {
+        self.latest_info(node)?.installed.role.clone()
+    }
+
+    /// Draws the consequences of a failed attempt or question.
+    pub async fn note_fault(&self, node: usize, fault: &Fault) {
+        if matches!(fault.blame, Some((FailureKind::Setup, _)))
+            || matches!(fault.kind, FaultKind::NodeReadOnly | FaultKind::TokenExpired)
+        {
+            self.forget_info(node);
+        } else if fault.kind == FaultKind::LedgerChanged
+            && let Some(info) = self.latest_info(node)
+        {
+            // The lock that has turned a marker away may be gone before the next reading.
+            self.report_witness(node, &info);
+        }
+        self.routes.note_fault(node, fault).await;
+    }
+
+    /// Starts pruning in the background, if rows may have expired.
+    pub fn prune_if_due(self: &Arc<Self>, info: &DatabaseInfo) {
+        self.pruning.start_if_due(info, || {
+            let database = self.clone();
+            async move {
+                if let Err(fault) = database.prune(&mut 0).await {
+                    database.cluster.telemetry.could_not_prune(&fault);
+                }
+            }
+        });
+    }
+
+    pub async fn prune(self: &Arc<Self>, deleted: &mut u64) -> Result<(), Fault> {
+        let route = self.routes.to_writer(Certainty::Checked).await?;
+        let info = self.info(route.node).await?;
+        let mut conn = AdminConn::separate(route).await?;
+        if !Trust::require(&mut conn, &self.tables).await? {
+            return Err(Fault::setup(self.tables.remedy("pruning failed")));
+        }
+        delete_expired(&mut conn, &self.tables, &info.installed, info.node.engine, deleted).await
+    }
+}

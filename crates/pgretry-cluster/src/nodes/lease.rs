@@ -1,0 +1,182 @@
+//! A connection on loan, and what becomes of one whose user goes away in mid-statement.
+
+use std::iter;
+use std::ops::Range;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
+use pgretry_core::Engine;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::activity::{self, Stage};
+use super::route::Route;
+use crate::error::{Fault, FaultKind, within};
+use crate::plumbing::{lock, spawn};
+use crate::sql::{SECURE_PATH, Session, Step};
+
+/// How long an interrupted statement has to end by itself.
+const GRACE: Duration = Duration::from_millis(250);
+const RECHECK_EVERY: Duration = Duration::from_secs(1);
+/// How often the server checks that its client is still there, once it is told to.
+pub const CLIENT_CHECK: Duration = Duration::from_millis(100);
+
+/// Fails if the session holds an advisory lock, which only closing it is sure to free.
+const NO_ADVISORY_LOCKS: &str = "; SELECT ('pgretry closes this session to free lock ' || objid)::int \
+    FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()";
+
+/// Fails if the session is in a role, which an interrupted closure may have meant to leave.
+const NO_ROLE: &str = "; SELECT ('pgretry closes this session to leave role ' || current_user)::int \
+    WHERE current_user <> session_user";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Clean,
+    /// A statement or transaction may be under way. This is how to end it if it takes long.
+    InUse(Stopping),
+    Spent,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stopping {
+    Cancel,
+    /// The transaction has asked the server to check for its client every [`CLIENT_CHECK`].
+    Close,
+    /// Cancelling a COMMIT could end its wait for a standby.
+    Wait,
+}
+
+/// Only a connection that is known to be clean goes back to its pool, also on a panic or a drop.
+pub struct Lease<S: Session + ?Sized> {
+    pub(super) route: Arc<Route>,
+    session: Option<Box<S>>,
+    pub state: State,
+    /// It is closed afterwards, whatever its state.
+    pub last_use: bool,
+    /// Its user runs in autocommit, where a statement commits and no ROLLBACK undoes a SET ROLE.
+    pub in_autocommit: bool,
+    pub since: Instant,
+}
+
+impl<S: Session + ?Sized> Lease<S> {
+    pub async fn acquire(route: &Arc<Route>, checkout: Step<'_, Box<S>>) -> Result<Self, Fault> {
+        route.wait_for(checkout).await.map(|session| Self::new(route.clone(), session))
+    }
+
+    pub(super) fn new(route: Arc<Route>, session: Box<S>) -> Self {
+        let (state, since) = (State::Clean, Instant::now());
+        Self { route, session: Some(session), state, last_use: false, in_autocommit: false, since }
+    }
+
+    /// The connection, which counts as in use from here on.
+    pub fn mark_dirty(&mut self) -> &mut S {
+        self.mark_dirty_with_state().0
+    }
+
+    pub fn mark_dirty_with_state(&mut self) -> (&mut S, &mut State) {
+        if self.state == State::Clean {
+            self.state = State::InUse(Stopping::Cancel);
+        }
+        (self.session.as_mut().expect("the session is only taken on drop"), &mut self.state)
+    }
+
+    /// Rolls the connection back and returns it, if its statement ends soon. Closing it instead
+    /// would cost the next caller a login, which may be slow or refused. While the statement runs
+    /// it keeps its place in the pool, so that abandoned ones cannot pile up on the server.
+    async fn recover(mut self, stopping: Stopping) {
+        let (route, used) = (self.route.clone(), self.since..Instant::now() + GRACE);
+        let mut cancel = self.mark_dirty().sql().cancel().filter(|_| stopping == Stopping::Cancel);
+        // A cancel may arrive late, and must not hit the next borrower.
+        let mut cancelled = false;
+        let autocommit = self.in_autocommit;
+        let given_up = async {
+            for pause in iter::repeat_n(GRACE, 2).chain(iter::repeat(RECHECK_EVERY)) {
+                sleep(pause).await;
+                let stage = match find_stage(&route, &used).await {
+                    // No other connection could take this one's place.
+                    Err(fault) if route.is_refusal(&fault) => continue,
+                    // In autocommit, the statement is its own COMMIT.
+                    Ok(Stage::AwaitingStandby) if autocommit => continue,
+                    stage => stage.unwrap_or(Stage::Absent),
+                };
+                if let Some(cancel) = cancel.take() {
+                    cancelled = true;
+                    let _ = timeout(route.cluster.limits.step_timeout, cancel).await;
+                }
+                match stopping {
+                    _ if stage == Stage::Absent => break,
+                    Stopping::Close => return route.closing.acquire().await.ok(),
+                    _ => {}
+                }
+            }
+            None
+        };
+        let checks = checks(&route, autocommit);
+        let (clean, closing) =
+            match select(pin!(clean(self.mark_dirty(), &checks)), pin!(given_up)).await {
+                Either::Left((cleaned, _)) => (cleaned.is_ok(), None),
+                Either::Right((closing, _)) => (false, closing),
+            };
+        if clean && !cancelled {
+            self.state = State::Clean;
+        }
+        drop(self);
+        if closing.is_some() {
+            sleep(CLIENT_CHECK * 2).await;
+        }
+    }
+}
+
+impl<S: Session + ?Sized> Drop for Lease<S> {
+    fn drop(&mut self) {
+        let Some(session) = self.session.take() else {
+            return;
+        };
+        match self.state {
+            State::Clean if !self.last_use => {
+                self.route.connection_worked();
+                session.release(self.route.cluster.limits.step_timeout);
+            }
+            State::InUse(stopping)
+                if session.is_worth_recovering() && !std::thread::panicking() =>
+            {
+                // Spent, in case the task never runs to its end.
+                let (route, session, state) = (self.route.clone(), Some(session), State::Spent);
+                spawn(Self { route, session, state, ..*self }.recover(stopping));
+            }
+            _ => session.discard(),
+        }
+    }
+}
+
+/// Statements that fail if the session holds something that its next borrower must not get.
+fn checks(route: &Route, in_autocommit: bool) -> String {
+    let has_pg_locks = !lock(&route.engine).is_some_and(Engine::is_distributed);
+    let locks = if has_pg_locks { NO_ADVISORY_LOCKS } else { "" };
+    match [locks, if in_autocommit { NO_ROLE } else { "" }].concat() {
+        none if none.is_empty() => none,
+        checks => format!("; {SECURE_PATH}{checks}"),
+    }
+}
+
+async fn clean<S: Session + ?Sized>(session: &mut S, checks: &str) -> Result<(), Fault> {
+    // BEGIN keeps the server from warning. It fails in an aborted transaction, and sqlx may also
+    // report the interrupted statement's error here.
+    for rollback in ["BEGIN; ROLLBACK", "ROLLBACK", "ROLLBACK"] {
+        match session.sql().batch(&format!("{rollback}{checks}")).await {
+            Err(fault) if fault.kind == FaultKind::Server && !fault.mentions("pgretry") => {}
+            result => return result.and_then(|()| session.sql().rolled_back()),
+        }
+    }
+    Err(Fault::new(FaultKind::Lost))
+}
+
+/// Tells a connection whose statement is slow from one whose link is silent. It fails if we cannot
+/// log in.
+async fn find_stage(route: &Route, begun: &Range<Instant>) -> Result<Stage, Fault> {
+    let (mut kept, limit) =
+        (Box::new(route.borrow_kept().await?), route.cluster.limits.step_timeout);
+    let stage = within(limit, activity::stage_of_those_begun_in(kept.sql(), begun)).await;
+    Ok(stage.inspect(|_| kept.release(limit)).unwrap_or(Stage::Absent))
+}

@@ -1,0 +1,100 @@
+//! PGD's commit scopes, as one node reports them.
+
+use std::collections::HashMap;
+
+use pgretry_core::{ScopeRule, sqlstate};
+use serde_json::Value;
+
+use crate::error::Fault;
+use crate::sql::Sql;
+
+const SESSION_SCOPE: &str = "SELECT current_setting('bdr.commit_scope', true)";
+/// EDB's reference gives the rule's column the first name, and sample output the second.
+const RULE_COLUMNS: [&str; 2] = ["sync_scope_rule", "commit_scope_rule"];
+
+#[derive(Default)]
+pub struct Scopes {
+    /// What a pooled connection has set.
+    pub session: Option<String>,
+    /// The default of the node's group, or of the nearest group above it that has one.
+    pub group: Option<String>,
+    /// The rules that can apply on this node; `None` if the catalog cannot be read.
+    rules: Option<HashMap<String, Vec<String>>>,
+}
+
+impl Scopes {
+    pub(super) async fn read(conn: &mut dyn Sql) -> Result<Self, Fault> {
+        let session = conn.secure_text(SESSION_SCOPE).await?.filter(|name| !name.is_empty());
+        // Its other columns call functions that few roles may.
+        let node = rows(conn, "node_group_name", "local_node_summary").await?;
+        let groups = rows(conn, "*", "node_group_summary").await?;
+        let ids = rows(conn, "*", "node_group").await?;
+        let rules = rows(conn, "*", "commit_scopes").await?;
+
+        let own = node.first().and_then(|node| group_named(&groups, &node["node_group_name"]));
+        let lineage: Vec<_> =
+            std::iter::successors(own, |group| group_named(&groups, &group["parent_group_name"]))
+                .take(groups.len())
+                .collect();
+        let group = lineage.iter().find_map(|group| group["default_commit_scope"].as_str());
+        let origins: Option<Vec<_>> = lineage
+            .iter()
+            .map(|group| Some(&group_named(&ids, &group["node_group_name"])?["node_group_id"]))
+            .collect();
+        let origins = origins.filter(|origins| !origins.is_empty());
+        Ok(Self {
+            session,
+            group: group.filter(|name| !name.is_empty()).map(str::to_owned),
+            rules: by_scope(&rules, origins.as_deref()),
+        })
+    }
+
+    /// The session's scope, or else the group's.
+    pub(crate) fn default_scope(&self) -> Option<&str> {
+        self.session.as_deref().or(self.group.as_deref())
+    }
+
+    /// `None` if the catalog cannot tell.
+    pub fn rule(&self, scope: Option<&str>) -> Option<ScopeRule> {
+        let all = self.rules.as_ref()?;
+        Some(ScopeRule::of(scope.and_then(|scope| all.get(scope)).map_or(&[], Vec::as_slice)))
+    }
+}
+
+fn group_named<'v>(groups: &'v [Value], name: &Value) -> Option<&'v Value> {
+    groups.iter().find(|group| name.is_string() && group["node_group_name"] == *name)
+}
+
+/// PGD ignores a rule whose origin group does not hold the node, so those are left out if the ids
+/// of the node's groups are known.
+fn by_scope(rows: &[Value], origins: Option<&[&Value]>) -> Option<HashMap<String, Vec<String>>> {
+    let mut scopes = HashMap::<_, Vec<_>>::new();
+    for row in rows {
+        let rule = RULE_COLUMNS.iter().find_map(|column| row[column].as_str())?;
+        let rules = scopes.entry(row["commit_scope_name"].as_str()?.to_owned()).or_default();
+        if origins.is_none_or(|ids| ids.contains(&&row["commit_scope_origin_node_group"])) {
+            rules.push(rule.to_uppercase());
+        }
+    }
+    (!scopes.is_empty()).then_some(scopes)
+}
+
+/// Mostly whole rows, since the columns differ between releases. None if the role may not read
+/// them, as `bdr_application` alone may not.
+async fn rows(conn: &mut dyn Sql, columns: &str, catalog: &str) -> Result<Vec<Value>, Fault> {
+    // Asking first keeps errors out of the server's log.
+    let readable = format!(
+        "SELECT (has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'))::text \
+         FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace \
+         WHERE n.nspname = 'bdr' AND c.relname = '{catalog}'"
+    );
+    if conn.secure_text(&readable).await?.as_deref() != Some("true") {
+        return Ok(Vec::new());
+    }
+    let sql = format!("SELECT json_agg(c)::text FROM (SELECT {columns} FROM bdr.{catalog}) c");
+    match conn.secure_text(&sql).await {
+        // A view may call a function that the role may not.
+        Err(fault) if fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => Ok(Vec::new()),
+        other => Ok(serde_json::from_str(&other?.unwrap_or_default()).unwrap_or_default()),
+    }
+}

@@ -1,0 +1,254 @@
+//! One role's way to one database on one node: getting a connection, and telling a busy pool from
+//! a dead server.
+
+use std::pin::pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
+use pgretry_core::{Class, Engine, Health};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::own_connections::{Borrowed, Counted, Kept};
+use super::single_flight::SingleFlight;
+use super::state::Cluster;
+use super::timer::EarlyTimer;
+use crate::error::{FailureKind, Fault, FaultKind, within};
+use crate::plumbing::lock;
+use crate::sql::{Session, Source, Step};
+
+/// A checkout that takes longer is checked with a login, since sqlx and bb8 report a dead server
+/// only as a timeout.
+const SLOW_CHECKOUT: Duration = Duration::from_millis(250);
+const RECHECK_EVERY: Duration = Duration::from_secs(1);
+/// How many connections resolvers may open beside the pool.
+const RESOLVERS: usize = 8;
+/// How many closed connections may wait for the server to notice.
+const CLOSING: usize = 2;
+
+/// Why a server that is up would not let us log in, if it would not.
+type Refusal = Option<Fault>;
+
+pub struct Route {
+    /// The node's place in the cluster.
+    pub node: usize,
+    pub(super) cluster: Arc<Cluster>,
+    pub(super) source: Box<dyn Source>,
+    pub(super) closing: Semaphore,
+    /// Once it is known. PGD is an extension, so one server's databases can differ.
+    pub engine: Mutex<Option<Engine>>,
+    /// The pool's idle connections are suspect.
+    stale: AtomicBool,
+    probing: SingleFlight<Refusal>,
+    latest_probe: Mutex<Option<(Instant, Refusal)>>,
+    resolvers: Arc<Semaphore>,
+    kept: Kept,
+    timer: EarlyTimer,
+}
+
+impl Route {
+    pub(super) fn new(cluster: Arc<Cluster>, node: usize, source: Box<dyn Source>) -> Self {
+        Self {
+            node,
+            cluster,
+            source,
+            closing: Semaphore::new(CLOSING),
+            engine: Mutex::default(),
+            stale: AtomicBool::new(false),
+            probing: SingleFlight::default(),
+            latest_probe: Mutex::default(),
+            resolvers: Arc::new(Semaphore::new(RESOLVERS)),
+            kept: Kept::default(),
+            timer: EarlyTimer::default(),
+        }
+    }
+
+    pub(super) fn health(&self) -> MutexGuard<'_, Health> {
+        self.cluster.health(self.node)
+    }
+
+    /// Waits for `checkout` within the time limit.
+    pub(super) async fn wait_for<T>(
+        self: &Arc<Self>,
+        mut checkout: Step<'_, T>,
+    ) -> Result<T, Fault> {
+        if self.health().is_down() {
+            Box::pin(self.reach()).await?;
+        }
+        if self.stale.swap(false, Relaxed) {
+            Box::pin(self.close_idle()).await;
+        }
+        self.timer.keep_running(self.cluster.now());
+        let limit = self.cluster.limits.checkout_timeout;
+        let result = match timeout(SLOW_CHECKOUT.min(limit), &mut checkout).await {
+            Ok(result) => result,
+            Err(_) => {
+                Box::pin(self.keep_waiting(checkout, limit.saturating_sub(SLOW_CHECKOUT))).await
+            }
+        };
+        match result {
+            Err(fault) if fault.kind == FaultKind::PoolTimeout => {
+                Err(Box::pin(self.explain_wait(fault)).await)
+            }
+            // A connection from the pool shows nothing until it has been used.
+            other => other.inspect_err(|fault| self.report_login(Some(fault))),
+        }
+    }
+
+    /// Tells the log how a try to connect has ended.
+    pub fn report_login(&self, fault: Option<&Fault>) {
+        let Cluster { outages, telemetry, .. } = &*self.cluster;
+        match fault {
+            Some(fault) if matches!(fault.kind, FaultKind::Refused | FaultKind::PoolTimeout) => {}
+            Some(fault) if fault.kind != FaultKind::NodeReadOnly && !self.is_refusal(fault) => {
+                outages[self.node].failed(telemetry, fault, self.cluster.now());
+            }
+            _ => outages[self.node].answered(telemetry, self.cluster.now()),
+        }
+    }
+
+    pub(super) fn connection_worked(&self) {
+        let now = self.cluster.now();
+        self.health().connection_worked(now);
+        self.cluster.outages[self.node].answered(&self.cluster.telemetry, now);
+    }
+
+    async fn keep_waiting<T>(
+        self: &Arc<Self>,
+        checkout: Step<'_, T>,
+        limit: Duration,
+    ) -> Result<T, Fault> {
+        let hopeless = pin!(async {
+            loop {
+                match self.probe_lately().await {
+                    Err(fault) => return fault,
+                    // bb8 would keep trying to log in, and never say why it cannot.
+                    Ok(Some(refusal)) if self.source.usage().open == 0 => return refusal,
+                    Ok(_) => sleep(RECHECK_EVERY).await,
+                }
+            }
+        });
+        match timeout(limit, select(checkout, hopeless)).await {
+            Ok(Either::Left((result, _))) => result,
+            Ok(Either::Right((fault, _))) => Err(fault),
+            Err(_) => Err(Fault::new(FaultKind::PoolTimeout)),
+        }
+    }
+
+    /// Finds out why a checkout timed out.
+    pub async fn explain_wait(self: &Arc<Self>, timed_out: Fault) -> Fault {
+        match self.probe_lately().await {
+            Ok(_) if self.is_saturated() => timed_out.seen_as(FaultKind::Refused).blaming(
+                FailureKind::PoolBusy,
+                "the server is up, but every pooled connection stayed in use",
+            ),
+            Err(fault) | Ok(Some(fault)) => fault,
+            Ok(None) => {
+                self.stale.store(true, Relaxed);
+                timed_out.seen_as(FaultKind::TimedOut)
+            }
+        }
+    }
+
+    pub fn is_saturated(&self) -> bool {
+        let usage = self.source.usage();
+        usage.open >= usage.limit && usage.idle == 0
+    }
+
+    /// Whether logins go unanswered.
+    pub fn is_suspect(&self) -> bool {
+        self.health().is_suspect(self.cluster.now())
+    }
+
+    /// An idle connection that has gone silent is seldom the only one.
+    pub fn note_silence(&self, fault: &Fault) {
+        self.stale.fetch_or(fault.kind == FaultKind::TimedOut, Relaxed);
+    }
+
+    /// Closes the idle connections now, and again before the next checkout, for those in transit.
+    pub async fn evict(&self) {
+        self.stale.store(true, Relaxed);
+        self.close_idle().await;
+    }
+
+    async fn close_idle(&self) {
+        // Only bb8 does I/O here, and what it leaves is discarded when it fails.
+        let _ = timeout(SLOW_CHECKOUT, self.source.evict()).await;
+    }
+
+    /// Fails if the server is down. It costs one login, where a pool might try many.
+    pub(super) async fn reach(self: &Arc<Self>) -> Result<(), Fault> {
+        if self.source.usage().idle == 0 {
+            self.probe().await?;
+        }
+        Ok(())
+    }
+
+    /// Finds out, in the background, whether the server still answers.
+    pub fn check_soon(self: &Arc<Self>) {
+        if self.recent_probe().is_none() {
+            drop(self.probe());
+        }
+    }
+
+    async fn probe_lately(self: &Arc<Self>) -> Result<Refusal, Fault> {
+        match self.recent_probe() {
+            Some(refusal) => Ok(refusal),
+            None => self.probe().await,
+        }
+    }
+
+    fn recent_probe(&self) -> Option<Refusal> {
+        let (ended, refusal) = lock(&self.latest_probe).clone()?;
+        (ended.elapsed() < RECHECK_EVERY && !self.health().is_down()).then_some(refusal)
+    }
+
+    fn probe(self: &Arc<Self>) -> impl Future<Output = Result<Refusal, Fault>> + use<> {
+        let route = self.clone();
+        self.probing.join(async move {
+            let refusal = match route.log_in().await {
+                Err(fault) if route.health().is_down() => return Err(fault),
+                result => result.err().filter(|fault| route.is_permanent(fault)),
+            };
+            *lock(&route.latest_probe) = Some((Instant::now(), refusal.clone()));
+            Ok(refusal)
+        })
+    }
+
+    async fn log_in(&self) -> Result<Box<dyn Session>, Fault> {
+        self.health().login_started(self.cluster.now());
+        let result = within(self.cluster.limits.step_timeout, self.source.direct()).await;
+        self.report_login(result.as_ref().err());
+        let answered = result.as_ref().err().is_none_or(|fault| self.is_refusal(fault));
+        let mut health = self.health();
+        // Not before, when the idle connections might be all that still works.
+        self.stale.fetch_or(health.is_down() && answered, Relaxed);
+        health.login_ended(answered, self.cluster.now());
+        result
+    }
+
+    /// The server is up, but will not take this login, or one more.
+    pub(super) fn is_refusal(&self, fault: &Fault) -> bool {
+        let verdict = self.cluster.policy.judge(fault.cause(), Engine::Postgres);
+        matches!(verdict.rule().id(), "too_many_connections" | "pooler_full" | "gateway_full")
+            || self.is_permanent(fault)
+    }
+
+    fn is_permanent(&self, fault: &Fault) -> bool {
+        self.cluster.class_of(fault) == Class::Permanent
+    }
+
+    /// A new connection beside the pool, once fewer than [`RESOLVERS`] are open.
+    pub(super) async fn open_counted(&self) -> Result<Counted, Fault> {
+        let permit = self.resolvers.clone().acquire_owned().await.ok();
+        Ok(Counted { session: self.log_in().await?, _permit: permit })
+    }
+
+    /// The one connection beside the pool that short questions share.
+    pub(super) async fn borrow_kept(&self) -> Result<Borrowed, Fault> {
+        self.kept.borrow(self.log_in()).await
+    }
+}

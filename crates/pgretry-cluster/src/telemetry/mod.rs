@@ -1,0 +1,19 @@
+//! Logs, metrics and the callback. Every label is a name, a constant or a rule's id.
+
+mod event;
+mod fingerprint;
+mod hidden_conflict;
+mod histograms;
+mod meters;
+mod observed;
+mod redact;
+mod reporter;
+mod witness_log;
+
+pub use event::Event;
+pub use hidden_conflict::warn_of_hidden_conflict;
+pub use observed::Observed;
+pub(crate) use redact::connect_error;
+pub use redact::may_hold_a_secret;
+pub use reporter::{Listener, Telemetry};
+pub(crate) use witness_log::{Look, WitnessLog};

@@ -1,0 +1,151 @@
+//! What concerns a whole `Db`.
+
+use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use metrics::{counter, gauge};
+use pgretry_core::{BreakerState, Finding, WhyUnknown};
+use tracing::{error, info, warn};
+
+use super::event::Event;
+use super::histograms::Histograms;
+use super::meters::{self, TARGET};
+use crate::error::Fault;
+use crate::plumbing::lock;
+use crate::ticket::Ticket;
+
+pub type Listener = Box<dyn Fn(Event<'_>) + Send + Sync>;
+
+pub struct Telemetry {
+    pub(super) db: &'static str,
+    listener: Option<Listener>,
+    /// Unfamiliar errors are logged with their messages as they are.
+    pub(super) log_error_text: bool,
+    breaker_open: AtomicBool,
+    pub(super) histograms: Histograms,
+    /// The options, and their verbs, that have been warned about.
+    warned: Mutex<HashSet<(&'static str, &'static str)>>,
+}
+
+impl Telemetry {
+    pub fn new(db: &'static str, listener: Option<Listener>, log_error_text: bool) -> Self {
+        meters::describe();
+        // Shows the gauge from the start, without resetting it for another `Db` of this name.
+        gauge!(meters::BREAKER_OPEN, "db" => db).increment(0);
+        Self {
+            db,
+            listener,
+            log_error_text,
+            breaker_open: AtomicBool::new(false),
+            histograms: Default::default(),
+            warned: Mutex::default(),
+        }
+    }
+
+    /// A listener's panic must not cost the caller its outcome.
+    pub(super) fn tell(&self, event: Event<'_>) {
+        if let Some(listener) = &self.listener
+            && catch_unwind(AssertUnwindSafe(|| listener(event))).is_err()
+        {
+            error!(target: TARGET, db = self.db, "the event callback panicked");
+        }
+    }
+
+    pub(crate) fn breaker_changed(&self, state: BreakerState) {
+        let (db, name) = (self.db, state.as_str());
+        match state {
+            BreakerState::Open { retry_after } => {
+                warn!(target: TARGET, db, state = name, ?retry_after, "circuit breaker changed");
+            }
+            _ => info!(target: TARGET, db, state = name, "circuit breaker changed"),
+        }
+        counter!(meters::BREAKER_CHANGES, "db" => db, "state" => name).increment(1);
+        let open = state != BreakerState::Closed;
+        self.breaker_open.store(open, Relaxed);
+        gauge!(meters::BREAKER_OPEN, "db" => db).set(u8::from(open));
+        self.tell(Event::Breaker { state });
+    }
+
+    pub fn option_has_no_effect(&self, option: &'static str, verb: &'static str) {
+        if lock(&self.warned).insert((option, verb)) {
+            warn!(target: TARGET, db = self.db, option, verb, "the option has no effect here");
+        }
+    }
+
+    pub(crate) fn node_is_away(
+        &self,
+        node: usize,
+        address: Option<&str>,
+        error: &str,
+        failures: u64,
+        lasted: Duration,
+    ) {
+        let (db, seconds) = (self.db, lasted.as_secs());
+        warn!(target: TARGET, db, node, address, error, failures, seconds, "a node cannot be reached");
+    }
+
+    /// A warning, so that whoever was shown the outage is shown its end.
+    pub(crate) fn node_is_back(&self, node: usize, address: Option<&str>, lasted: Duration) {
+        let (db, seconds) = (self.db, lasted.as_secs());
+        warn!(target: TARGET, db, node, address, seconds, "a node can be reached again");
+    }
+
+    pub(crate) fn moved_to(&self, node: usize, address: Option<&str>) {
+        info!(target: TARGET, db = self.db, node, address, "calls go to another node");
+    }
+
+    pub(crate) fn tickets_held(&self, change: i8) {
+        gauge!(meters::TICKETS_HELD, "db" => self.db).increment(change);
+    }
+
+    pub fn settled(
+        &self,
+        name: &'static str,
+        request_id: Option<&str>,
+        ticket: &Ticket,
+        finding: Finding,
+    ) {
+        let (db, outcome, why_unknown) = (self.db, finding.outcome(), finding.why_unknown());
+        let (answer, reason) = (outcome.as_str(), why_unknown.map_or("none", WhyUnknown::as_str));
+        match why_unknown {
+            // A warning, since it answers an error.
+            None => warn!(
+                target: TARGET,
+                { db, db.operation.name = name, request_id, %ticket, answer },
+                "a ticket is settled"
+            ),
+            Some(why) => error!(
+                target: TARGET,
+                { db, db.operation.name = name, request_id, %ticket, reason, remedy = %why },
+                "a ticket stays unknown"
+            ),
+        }
+        counter!(meters::TICKETS, "db" => db, "name" => name, "answer" => answer, "reason" => reason)
+            .increment(1);
+        self.tell(Event::Settled { name, request_id, ticket, outcome, why_unknown });
+    }
+
+    pub(crate) fn could_not_prune(&self, fault: &Fault) {
+        let remedy = fault.blame.as_ref().map(|(_, remedy)| &**remedy);
+        warn!(
+            target: TARGET,
+            db = self.db,
+            db.response.status_code = fault.sqlstate(),
+            remedy,
+            "pruning failed, and will be tried again"
+        );
+    }
+}
+
+impl Drop for Telemetry {
+    /// Nothing could close this breaker any more, so its alert would never end.
+    fn drop(&mut self) {
+        if *self.breaker_open.get_mut() {
+            gauge!(meters::BREAKER_OPEN, "db" => self.db).set(0);
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! What a witness does inside one attempt's transaction.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pgretry_core::{Effect, Engine, sqlstate};
+
+use super::doubt::Doubt;
+use super::key::Claim;
+use super::ledger::Marker;
+use super::{camo, ledger, xid};
+use crate::database::{
+    Chosen, Database, DatabaseInfo, Installation, LEDGER_REPLACED, assume_role_sql, check_quorum,
+    choose_witness, leave_role_sql,
+};
+use crate::error::{Fault, FaultKind, within};
+use crate::nodes::Route;
+use crate::sql::{Begin, Prelude, Sql};
+use crate::ticket::{Subject, Ticket};
+
+/// The witness of one attempt.
+pub struct AttemptWitness<'a> {
+    database: &'a Database,
+    info: &'a DatabaseInfo,
+    evidence: Evidence<'a>,
+}
+
+/// What will show whether the attempt committed.
+#[derive(Clone, Copy)]
+enum Evidence<'a> {
+    Chosen(Chosen<'a>),
+    /// A key's row.
+    Key(&'a Claim, &'a Installation),
+}
+
+pub enum Claimed {
+    Yes,
+    /// The key is another call's. With the serialization failure that showed it, if one did.
+    No(Option<Fault>),
+}
+
+/// How to commit.
+pub struct CommitPlan {
+    /// What to send in COMMIT's message; `None` if the guard has already run.
+    pub prelude: Option<Prelude>,
+    pub doubt: Option<Doubt>,
+}
+
+impl<'a> AttemptWitness<'a> {
+    /// For work without a key.
+    pub async fn choose(
+        database: &'a Arc<Database>,
+        (route, info): (&Arc<Route>, &'a DatabaseInfo),
+        effect: Effect,
+        call_scope: Option<&'a str>,
+    ) -> Result<Self, Fault> {
+        let choices = &database.cluster.choices;
+        let mut chosen = match (effect, choose_witness(choices, info, call_scope)) {
+            (Effect::AtMostOnce, chosen) => chosen.map_err(|why| info.installed.refuse(&why))?,
+            (Effect::ReadOnly, _) => Chosen::Nobody,
+            // COMMIT must still travel alone under CAMO, and the partner must be there.
+            (_, Ok(camo @ Chosen::Camo { .. })) => camo,
+            _ => Chosen::Nobody,
+        };
+        match &mut chosen {
+            Chosen::Camo { may_degrade, .. } => {
+                *may_degrade |= !Box::pin(camo::check_partner(choices, route)).await?;
+            }
+            Chosen::Ledger(_) => database.prune_if_due(info),
+            Chosen::Xid | Chosen::Nobody => {}
+        }
+        Ok(Self { database, info, evidence: Evidence::Chosen(chosen) })
+    }
+
+    pub fn key(
+        database: &'a Arc<Database>,
+        info: &'a DatabaseInfo,
+        claim: &'a Claim,
+        call_scope: Option<&str>,
+    ) -> Result<Self, Fault> {
+        let installation = check_quorum(&database.cluster.choices, &info.node, call_scope)
+            .and(info.installed.keys.as_ref().map_err(String::clone))
+            .map_err(|why| info.installed.refuse(&format!("keys cannot be used: {why}")))?;
+        database.prune_if_due(info);
+        Ok(Self { database, info, evidence: Evidence::Key(claim, installation) })
+    }
+
+    /// The commit scope to set, beyond what the caller named. A session's own would not survive a
+    /// pooler in transaction mode.
+    pub fn pinned_scope(&self) -> Option<&str> {
+        match self.evidence {
+            Evidence::Chosen(Chosen::Camo { scope, .. }) => Some(scope),
+            _ => None,
+        }
+    }
+
+    /// The guard, and then the marker.
+    ///
+    /// The guard goes first: a marker that is refused has the work run again, which is only safe if
+    /// the closure has not ended the transaction.
+    fn prelude(&self, marker: &Marker<'_>) -> Prelude {
+        let Self { database, info: DatabaseInfo { node, installed, .. }, .. } = self;
+        let guarded = |sql: String| Prelude::new(node.guard().sql(true) + "; " + &sql);
+        let write = |restore_role| marker.statements(restore_role).join("; ");
+        let Some(role) = &installed.role else {
+            return guarded(write(false));
+        };
+        let step_in = match node.engine {
+            Engine::Postgres => leave_role_sql(role),
+            _ => assume_role_sql(role),
+        };
+        let in_role = step_in + "; " + &write(true);
+        if node.engine != Engine::Postgres
+            || installed.must_switch
+            || database.has_met_other_role.load(Relaxed)
+        {
+            return guarded(in_role);
+        }
+        let denied = database.has_met_other_role.clone();
+        Prelude::probing(&marker.probe_sql(), &write(false), &in_role, denied)
+    }
+
+    /// Adds to BEGIN's message, last. An earlier closure may have left the session in a tenant's
+    /// role.
+    pub fn prepare(&self, begin: &mut Begin) {
+        let Evidence::Key(_, installation) = self.evidence else { return };
+        let check = installation.check_schema_sql(&self.database.tables);
+        begin.locals += &match &self.info.installed.role {
+            Some(role) => format!("{}, {check};", assume_role_sql(role)),
+            None => format!("SELECT {check};"),
+        };
+    }
+
+    /// Tells the errors of [`prepare`](Self::prepare)'s SQL from those of the application's settings.
+    /// A driver that does not wait for that SQL finds the transaction aborted at the claim.
+    pub fn read_begin_error(&self, fault: Fault) -> Fault {
+        let is_replaced = fault.mentions(LEDGER_REPLACED)
+            || fault.has_code(sqlstate::INVALID_SCHEMA_NAME)
+            || fault.has_code(sqlstate::IN_FAILED_SQL_TRANSACTION);
+        if !is_replaced || !matches!(self.evidence, Evidence::Key(..)) {
+            return fault;
+        }
+        let remedy = self.database.tables.remedy("the schema of the keys was dropped");
+        fault.in_own_sql(&remedy).seen_as(FaultKind::LedgerChanged)
+    }
+
+    /// Runs before the work. `None` if there is no key to claim.
+    pub async fn claim(&self, sql: &mut dyn Sql) -> Result<Option<Claimed>, Fault> {
+        let Evidence::Key(claim, _) = self.evidence else { return Ok(None) };
+        let (tables, limits) = (&self.database.tables, &self.database.cluster.limits);
+        let taking = Box::pin(claim.take(sql, tables, limits, self.info));
+        match within(limits.key_wait.saturating_add(limits.step_timeout), taking).await {
+            Ok(true) => Ok(Some(Claimed::Yes)),
+            Ok(false) => Ok(Some(Claimed::No(None))),
+            // Each replay rewrites the row, so in a crowd a new snapshot would conflict again.
+            Err(fault) if fault.has_code(sqlstate::SERIALIZATION_FAILURE) => {
+                Ok(Some(Claimed::No(Some(fault))))
+            }
+            Err(fault) => Err(self.read_begin_error(fault)),
+        }
+    }
+
+    /// Runs after the work. `result` is the JSON that a key stores.
+    pub async fn plan_commit(&self, sql: &mut dyn Sql, result: &str) -> Result<CommitPlan, Fault> {
+        let (Database { tables, cluster, .. }, info) = (self.database, self.info);
+        let guard = || Some(Prelude::new(info.node.guard().sql(false)));
+        let ticket = |subject| Some(Doubt::Ticket(Ticket(subject)));
+        let (prelude, doubt) = match self.evidence {
+            Evidence::Chosen(Chosen::Nobody) => (guard(), None),
+            Evidence::Chosen(Chosen::Ledger(installation)) => {
+                let marker = Marker::new(installation, tables, &cluster.choices, info);
+                (Some(self.prelude(&marker)), ticket(Subject::Ledger(marker.token)))
+            }
+            Evidence::Chosen(Chosen::Xid) => {
+                let id = xid::identify(sql, &info.node, cluster.limits.commit_timeout).await?;
+                (None, ticket(Subject::Xid(id)))
+            }
+            Evidence::Chosen(Chosen::Camo { scope, may_degrade }) => {
+                (None, ticket(Subject::Camo(camo::identify(sql, scope, may_degrade).await?)))
+            }
+            Evidence::Key(claim, _) => {
+                let doubt = claim.store(sql, tables, &cluster.limits, info, result).await?;
+                (guard(), Some(Doubt::Key(Box::new(doubt))))
+            }
+        };
+        Ok(CommitPlan { prelude, doubt })
+    }
+
+    /// Tells the errors of what was sent with COMMIT from COMMIT's own.
+    pub fn read_commit_error(&self, fault: Fault) -> Fault {
+        match self.evidence {
+            Evidence::Chosen(Chosen::Ledger(_)) => {
+                ledger::read_commit_error(fault, &self.database.tables, &self.info.installed)
+            }
+            _ => fault,
+        }
+    }
+}

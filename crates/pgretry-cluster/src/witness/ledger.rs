@@ -1,0 +1,158 @@
+//! The ledger: a token that commits with the work, and a fence that takes its place.
+
+use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate, witness};
+use uuid::Uuid;
+
+use crate::database::{
+    DatabaseInfo, Installation, Installed, LEDGER_REPLACED, TOKEN_EXPIRED, Tables, VERSION,
+    check_quorum, is_missing, restore_role_sql,
+};
+use crate::error::{Fault, FaultKind};
+use crate::nodes::{AdminConn, NodeInfo};
+use crate::settings::{Choices, Witness};
+use crate::sql::{CLOCK, EQ, LT, NE, Sql};
+use crate::ticket::Token;
+
+/// One attempt's row in the ledger.
+pub struct Marker<'a> {
+    pub token: Token,
+    tables: &'a Tables,
+    installed: &'a Installed,
+    installation: &'a Installation,
+    /// Whether to wait for a lock on a whole table. Only `auto` can do without the ledger.
+    wait: bool,
+}
+
+impl<'a> Marker<'a> {
+    pub fn new(
+        installation: &'a Installation,
+        tables: &'a Tables,
+        choices: &Choices,
+        info: &'a DatabaseInfo,
+    ) -> Self {
+        let expires = info.server_time().saturating_add(installation.token_seconds);
+        let wait = choices.witness != Witness::Auto || info.node.engine != Engine::Postgres;
+        let token = Token { installation: installation.id, expires, id: Uuid::new_v4() };
+        Self { token, tables, installed: &info.installed, installation, wait }
+    }
+
+    /// Inserts the token, in one statement if the routine is installed. `restore_role` ends a role
+    /// that was assumed for it.
+    ///
+    /// The expiry is checked after the insert, which may have waited while its fence was pruned. A
+    /// ledger that was made anew has lost its fences too.
+    pub fn statements(&self, restore_role: bool) -> Vec<String> {
+        let Self { token: Token { installation, expires, id }, tables, wait, .. } = self;
+        let Tables { ledger, mark_token, .. } = tables;
+        let ledger_oid = self.installation.ledger_oid;
+        let check = self.installation.check_schema_sql(tables);
+        let restore = restore_role.then(restore_role_sql);
+        if self.installed.has_routines {
+            let restore = restore.map(|sql| format!(", {sql}")).unwrap_or_default();
+            return vec![format!(
+                "SELECT {check}, {mark_token}({expires}, '{id}', '{installation}', '{ledger_oid}', \
+                 {wait}){restore}"
+            )];
+        }
+        let mut statements = vec![format!("SELECT {check}")];
+        if !wait {
+            if self.installed.awaits_migration {
+                statements.push(self.installation.await_migration_sql());
+            }
+            statements.extend(tables.lock_now_sql());
+        }
+        statements.push(format!(
+            "INSERT INTO {ledger} VALUES ({expires}, '{id}', true) RETURNING (CASE \
+             WHEN '{ledger}'::pg_catalog.regclass::pg_catalog.oid {NE} '{ledger_oid}' OR NOT EXISTS \
+             (SELECT 1 FROM {} WHERE id {EQ} '{installation}') THEN '{LEDGER_REPLACED}' \
+             WHEN {CLOCK} {LT} {expires} THEN '0' ELSE '{TOKEN_EXPIRED}' END)::int",
+            tables.installation,
+        ));
+        statements.extend(restore.map(|sql| format!("SELECT {sql}")));
+        statements
+    }
+
+    /// Fails, without writing, in a role that may not write the ledger.
+    pub(super) fn probe_sql(&self) -> String {
+        let nowait = if self.wait { "" } else { " NOWAIT" };
+        format!("LOCK {} IN ROW EXCLUSIVE MODE{nowait}", self.tables.ledger)
+    }
+}
+
+/// Takes the token's place, so that a late COMMIT fails. It writes even if the row is there,
+/// so that its own COMMIT waits until a synchronous standby has that row.
+pub(super) async fn fence(
+    conn: &mut AdminConn,
+    tables: &Tables,
+    choices: &Choices,
+    token: &Token,
+) -> Result<Finding, Fault> {
+    let sql = format!(
+        "INSERT INTO {} AS l (expires, token, committed) \
+         SELECT $1::bigint, $2::uuid, false FROM {} WHERE id = $3::uuid AND version <= {VERSION} \
+         ON CONFLICT (expires, token) DO UPDATE SET committed = l.committed \
+         RETURNING committed::text || ' ' || \
+         (date_part('epoch', clock_timestamp()) < expires)::text || ' ' || \
+         (coalesce(current_setting('bdr.local_node_id', true), '') <> '')::text",
+        tables.ledger, tables.installation
+    );
+    let params = [token.expires.to_string(), token.id.to_string(), token.installation.to_string()];
+    let mut quorum_checked = false;
+    loop {
+        conn.begin().await?;
+        let row = match conn.text(&sql, &params.each_ref().map(String::as_str)).await {
+            Err(fault) if is_missing(&fault) => None,
+            other => other?,
+        };
+        let Some(row) = row else {
+            return conn.rollback().await.map(|()| Finding::Unknown(WhyUnknown::OtherDatabase));
+        };
+        let flags: Option<Vec<bool>> = row.split(' ').map(|flag| flag.parse().ok()).collect();
+        let Some(&[committed, fresh, on_pgd]) = flags.as_deref() else {
+            return Err(Fault::odd_reply("a ledger row"));
+        };
+        if !on_pgd || committed || quorum_checked {
+            return conn.commit().await.map(|()| witness::ledger_finding(committed, fresh));
+        }
+        // A ticket can be brought to a `Db` whose fence the other nodes would not honour. Reading
+        // the scopes may meet errors, so it is done between two transactions.
+        conn.rollback().await?;
+        let node = NodeInfo::read(conn, choices.engine, None).await?;
+        if check_quorum(choices, &node, None).is_err() {
+            return Ok(Finding::Unknown(WhyUnknown::Unproven));
+        }
+        quorum_checked = true;
+    }
+}
+
+/// Tells the marker's errors from those of COMMIT, with which it shares a message.
+pub fn read_commit_error(fault: Fault, tables: &Tables, installed: &Installed) -> Fault {
+    let ours = tables.is_about_ledger(&fault);
+    let changed = |fault: Fault| {
+        let remedy = tables.remedy("the ledger could not be written");
+        fault.in_own_sql(&remedy).seen_as(FaultKind::LedgerChanged)
+    };
+    match fault.sqlstate().unwrap_or_default() {
+        sqlstate::INVALID_TEXT_REPRESENTATION if fault.mentions(TOKEN_EXPIRED) => {
+            fault.seen_as(FaultKind::TokenExpired)
+        }
+        sqlstate::INVALID_TEXT_REPRESENTATION if fault.mentions(LEDGER_REPLACED) => changed(fault),
+        sqlstate::INSUFFICIENT_PRIVILEGE
+        | sqlstate::UNDEFINED_FUNCTION
+        | sqlstate::UNDEFINED_TABLE
+        | sqlstate::INVALID_SCHEMA_NAME
+            if ours =>
+        {
+            changed(fault)
+        }
+        // Only NOWAIT names the table, and it is never raised after the commit.
+        sqlstate::LOCK_NOT_AVAILABLE if ours => {
+            installed.note_lock();
+            fault.seen_as(FaultKind::LedgerChanged)
+        }
+        sqlstate::READ_ONLY_SQL_TRANSACTION => fault.in_own_sql(
+            "the ledger cannot be written in a read-only transaction; use the read_only option",
+        ),
+        _ => fault,
+    }
+}

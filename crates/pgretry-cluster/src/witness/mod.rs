@@ -1,0 +1,17 @@
+//! Marking a commit, and finding out later what happened to it.
+
+mod attempt;
+pub mod camo;
+mod doubt;
+mod key;
+mod key_record;
+mod key_text;
+mod later;
+pub mod ledger;
+pub mod xid;
+
+pub use attempt::{AttemptWitness, Claimed};
+pub use doubt::Doubt;
+pub use key::Claim;
+pub use key_record::{KeyRecord, read_key_record};
+pub use later::{hand_over, settle_later};

@@ -1,0 +1,131 @@
+//! What a proxy is started with.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pgretry_cluster::settings::Witness;
+use pgretry_connect::{ChannelBinding, Host, Identity, SocketOptions, Tls};
+use pgretry_core::{Engine, Policy};
+use pgretry_session::Keep;
+
+use super::users::Users;
+
+/// A proxy's settings. Those that the library's `Builder` has too mean the same here.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The servers.
+    pub nodes: Vec<Node>,
+    /// For the connections to them.
+    pub socket: Option<SocketOptions>,
+    /// For the logins to them.
+    pub channel_binding: ChannelBinding,
+    /// How many threads of its own serve the clients. With none, the caller's runtime does.
+    pub threads: usize,
+    /// Where it also listens on a Unix socket.
+    pub socket_dir: Option<PathBuf>,
+    /// Who may log in to the proxy.
+    pub access: Access,
+    /// How many sessions there may be at once.
+    pub max_clients: usize,
+    /// How long a client has for its part of the login.
+    pub login_timeout: Duration,
+    /// The most bytes that all replay logs hold together.
+    pub replay_memory: usize,
+    /// The most bytes that are recorded of one transaction.
+    pub transaction_memory: usize,
+    /// Attempts, delays, time limits and rules.
+    pub policy: Policy,
+    /// The schema of pgretry's tables.
+    pub schema: String,
+    /// Roles that may control those tables, whoever logs in.
+    pub trusted_roles: Vec<String>,
+    /// Whether unfamiliar errors are logged with their messages as they are.
+    pub log_error_text: bool,
+    /// Who is asked about a commit in doubt.
+    pub witness: Witness,
+    /// What the server is, if it does not say.
+    pub engine: Option<Engine>,
+    /// On PGD, the commit scope that each session starts with.
+    pub commit_scope: Option<String>,
+    /// On PGD, declares that all transactions use Quorum Commit.
+    pub quorum_commit: bool,
+    /// Whether transactions are replayed.
+    pub replay: bool,
+    /// Whether an autocommit write gets a witness.
+    pub protect_autocommit: bool,
+    /// Which generated values a replay keeps.
+    pub keep: Keep,
+}
+
+/// One server.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// Its name is looked up for each connection.
+    pub host: Host,
+    /// `None` for plain text.
+    pub tls: Option<Tls>,
+}
+
+/// How clients are checked.
+#[derive(Clone, Debug, Default)]
+pub struct Access {
+    /// With these the proxy checks passwords itself. Without, the server does.
+    pub users: Option<Arc<Users>>,
+    /// The certificate that clients are shown.
+    pub identity: Option<Identity>,
+    /// Whether a login for which the server wants no password is open to anyone, from anywhere.
+    pub trust_clients: bool,
+}
+
+impl Config {
+    /// The defaults, for nodes without TLS.
+    pub fn new(nodes: impl IntoIterator<Item = SocketAddr>) -> Self {
+        let node = |at: SocketAddr| Node {
+            host: Host { name: at.ip().to_string(), address: None, port: at.port() },
+            tls: None,
+        };
+        Self {
+            nodes: nodes.into_iter().map(node).collect(),
+            socket: None,
+            channel_binding: ChannelBinding::Prefer,
+            socket_dir: None,
+            access: Access::default(),
+            threads: 0,
+            max_clients: 400,
+            login_timeout: Duration::from_secs(10),
+            replay_memory: 256 << 20,
+            transaction_memory: pgretry_session::Options::default().log_limit,
+            policy: Policy::default(),
+            schema: "pgretry".to_owned(),
+            trusted_roles: Vec::new(),
+            log_error_text: false,
+            witness: Witness::Auto,
+            engine: None,
+            commit_scope: None,
+            quorum_commit: false,
+            replay: true,
+            protect_autocommit: true,
+            keep: Keep::Keys,
+        }
+    }
+}
+
+impl Access {
+    /// Refuses a listener beyond loopback at which clients could not log in safely.
+    pub(super) fn check(&self, listen: SocketAddr) -> Result<(), String> {
+        let is_guarded = self.users.is_some() || self.identity.is_some() || self.trust_clients;
+        if is_guarded || is_loopback(listen) {
+            return Ok(());
+        }
+        Err(format!(
+            "{listen} is not a loopback address, so passwords would cross the network in clear \
+             text; listen on 127.0.0.1, or add --tls-cert and --tls-key, or --users"
+        ))
+    }
+}
+
+pub(super) fn is_loopback(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
