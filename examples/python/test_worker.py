@@ -8,7 +8,7 @@ from pathlib import Path
 import psycopg
 from psycopg.rows import dict_row
 
-from harness.stage import StageError, environment, open_stage, output_of, url
+from harness.environment import HarnessError, open_environment, output_of, process_env, url
 from keys import Keyed, keyed
 
 HERE = Path(__file__).resolve().parent
@@ -17,24 +17,24 @@ ORDERS = 40
 
 def deliver(port: int, orders: list[tuple[str, int]]) -> list[dict[str, object]]:
     lines = "".join(json.dumps({"order": order, "amount": n}) + "\n" for order, n in orders)
-    replies = output_of(sys.executable, HERE / "worker.py", input=lines, env=environment(port))
+    replies = output_of(sys.executable, HERE / "worker.py", input=lines, env=process_env(port))
     return [json.loads(reply) for reply in replies.splitlines()]
 
 
 class WorkerTest(unittest.TestCase):
     def setUp(self) -> None:
-        self.stage = self.enterContext(open_stage(HERE / "../../target/clients/example-logs"))
-        self.server = self.enterContext(self.stage.server())
-        self.stage.install_ledger(self.server.port)
+        self.env = self.enterContext(open_environment(HERE / "../../target/clients/example-logs"))
+        self.server = self.enterContext(self.env.server())
+        self.env.install_ledger(self.server.port)
         self.server.sql("CREATE TABLE payment (order_id text, amount int)")
 
     def test_each_order_is_paid_once_through_faults_on_both_links(self) -> None:
         orders = [(f"commande n° {n}", n) for n in range(ORDERS)]
         faults = ("--rate=0.3", "--fault=cut-before,cut-after")
         with (
-            self.stage.service("relay", [self.server.port], *faults) as behind,
-            self.stage.service("proxy", [behind.port]) as proxy,
-            self.stage.service("relay", [proxy.port], *faults, "--seed=2") as before,
+            self.env.service("relay", [self.server.port], *faults) as behind,
+            self.env.service("proxy", [behind.port]) as proxy,
+            self.env.service("relay", [proxy.port], *faults, "--seed=2") as before,
         ):
             replies = deliver(before.port, orders + orders)
             for relay in (before, behind):
@@ -49,9 +49,9 @@ class WorkerTest(unittest.TestCase):
         deliver(self.server.port, [("a-1", 5)])
 
         look_up = ("key", "a-1", "--key-scope=orders", "--json")
-        found = output_of(self.stage.pgretry, *look_up, env=environment(self.server.port))
+        found = output_of(self.env.pgretry, *look_up, env=process_env(self.server.port))
         self.assertEqual(json.loads(json.loads(found)["result"]), {"paid": 5})
-        with self.assertRaisesRegex(StageError, "KeyMismatchError"):
+        with self.assertRaisesRegex(HarnessError, "KeyMismatchError"):
             deliver(self.server.port, [("a-1", 6)])
         self.assertEqual(self.server.sql("SELECT sum(amount) FROM payment"), "5")
 

@@ -55,7 +55,7 @@ async fn metrics_give_the_share_of_protected_work_and_logs_are_json() {
     ] {
         assert!(scrape.contains(&format!("\npgretry_proxy_{line}\n")), "{line} in {scrape}");
     }
-    let [manual, alerts] = ["proxy-operating.md", "../ops/proxy-alerts.yml"]
+    let [manual, alerts] = ["proxy-operating.md", "../deploy/proxy-alerts.yml"]
         .map(|page| read_to_string(docs(page)).unwrap());
     assert_eq!(metrics_in(&scrape), metrics_in(&manual));
     assert!(metrics_in(&alerts).is_subset(&metrics_in(&scrape)));

@@ -42,7 +42,7 @@ async fn after_one_of_everything() -> Rig {
 #[tokio::test]
 async fn every_metric_in_the_alert_rules_is_exported() {
     let rig = after_one_of_everything().await;
-    let (rules, series) = (read("ops/alerts.yml"), rig.seen.series());
+    let (rules, series) = (read("deploy/alerts.yml"), rig.seen.series());
     let exported: BTreeSet<_> = series.keys().map(|series| shape(series)[0]).collect();
 
     let named = metrics_in(&rules);
@@ -55,7 +55,7 @@ async fn every_metric_in_the_alert_rules_is_exported() {
 #[tokio::test]
 async fn the_series_that_test_the_rules_have_the_exported_labels() {
     let rig = after_one_of_everything().await;
-    let (tests, series) = (read("ops/alerts.test.yml"), rig.seen.series());
+    let (tests, series) = (read("deploy/alerts.test.yml"), rig.seen.series());
     let exported: BTreeSet<_> = series.keys().map(|series| shape(series)).collect();
 
     let inputs = tests.lines().filter_map(|line| line.trim().strip_prefix("- series: "));
