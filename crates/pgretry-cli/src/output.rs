@@ -67,12 +67,16 @@ pub(crate) fn json(value: &impl Serialize) {
 
 /// Prints a flat object as one line of JSON on standard error, without passwords.
 pub(crate) fn json_note(mut object: Value) {
-    for field in object.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()) {
-        if let Value::String(text) = field {
-            *text = without_passwords(text).into_owned();
-        }
-    }
+    remove_passwords(&mut object);
     write_json(Stream::Error, &object);
+}
+
+fn remove_passwords(value: &mut Value) {
+    match value {
+        Value::String(text) => *text = without_passwords(text).into_owned(),
+        Value::Object(fields) => fields.values_mut().for_each(remove_passwords),
+        _ => {}
+    }
 }
 
 fn write_json(stream: Stream, value: &impl Serialize) {

@@ -2,15 +2,15 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use pgretry_cluster::settings::Witness;
-use pgretry_connect::{ChannelBinding, Host, Identity, SocketOptions, Tls};
+use pgretry_connect::{ChannelBinding, Host, SocketOptions};
 use pgretry_core::{Engine, Policy};
 use pgretry_session::Keep;
 
-use super::users::Users;
+use crate::auth::Access;
+use crate::upstream::Node;
 
 /// A proxy's settings. Those that the library's `Builder` has too mean the same here.
 #[derive(Clone, Debug)]
@@ -59,26 +59,6 @@ pub struct Config {
     pub keep: Keep,
 }
 
-/// One server.
-#[derive(Clone, Debug)]
-pub struct Node {
-    /// Its name is looked up for each connection.
-    pub host: Host,
-    /// `None` for plain text.
-    pub tls: Option<Tls>,
-}
-
-/// How clients are checked.
-#[derive(Clone, Debug, Default)]
-pub struct Access {
-    /// With these the proxy checks passwords itself. Without, the server does.
-    pub users: Option<Arc<Users>>,
-    /// The certificate that clients are shown.
-    pub identity: Option<Identity>,
-    /// Whether a login for which the server wants no password is open to anyone, from anywhere.
-    pub trust_clients: bool,
-}
-
 impl Config {
     /// The defaults, for nodes without TLS.
     pub fn new(nodes: impl IntoIterator<Item = SocketAddr>) -> Self {
@@ -110,22 +90,4 @@ impl Config {
             keep: Keep::Keys,
         }
     }
-}
-
-impl Access {
-    /// Refuses a listener beyond loopback at which clients could not log in safely.
-    pub(super) fn check(&self, listen: SocketAddr) -> Result<(), String> {
-        let is_guarded = self.users.is_some() || self.identity.is_some() || self.trust_clients;
-        if is_guarded || is_loopback(listen) {
-            return Ok(());
-        }
-        Err(format!(
-            "{listen} is not a loopback address, so passwords would cross the network in clear \
-             text; listen on 127.0.0.1, or add --tls-cert and --tls-key, or --users"
-        ))
-    }
-}
-
-pub(super) fn is_loopback(address: SocketAddr) -> bool {
-    address.ip().to_canonical().is_loopback()
 }

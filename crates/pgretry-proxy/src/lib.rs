@@ -3,40 +3,23 @@
 //! `pgretry-session` follows the protocol and decides what to replay. This crate moves its bytes,
 //! and carries out its requests with the nodes, tables and witnesses of `pgretry-cluster`.
 
-mod admission;
-mod alarm;
-mod answers;
-mod client;
+// docs/architecture.md gives the order of these layers.
+mod auth;
+mod catalog;
 mod config;
-mod connector;
-mod credential;
-mod dial;
-mod door;
-mod evidence;
-mod key_report;
+mod database_login;
 mod listener;
-mod observer;
-mod peer;
+mod net;
 mod pump;
-mod replay_turn;
-mod role_switches;
-mod routines;
-mod scram;
-mod shared;
-mod sockets;
-mod stream;
-mod survey;
-mod tally;
-mod tenant;
-mod threads;
-mod tickets;
+mod session;
+mod state;
+mod stats;
 mod upstream;
-mod users;
 
-pub use config::{Access, Config, Node};
+pub use auth::{Access, Users};
+pub use catalog::{RoutineScan, scan_routines};
+pub use config::Config;
 pub use listener::{Monitor, Proxy};
 pub use pgretry_session::Keep;
-pub use survey::{Survey, survey};
-pub use tally::Tally;
-pub use tickets::{Settled, Standing};
-pub use users::Users;
+pub use stats::{Settled, Stats, TicketStatus};
+pub use upstream::Node;

@@ -14,13 +14,10 @@ use pgretry_session::{CommitPlan, Need, Session};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
-use super::alarm::Alarm;
-use super::connector::{Connected, Connector, describe};
-use super::evidence::{self, Evidence};
-use super::observer::Observer;
-use super::shared::Cancel;
-use super::stream::Stream;
-use super::upstream::Upstream;
+use crate::net::Stream;
+use crate::session::{Connected, Connector, Evidence, SessionContext, Timer, evidence};
+use crate::state::Cancel;
+use crate::upstream::{Upstream, describe};
 
 /// Enough to find a close behind a reply, while a long result still lets the writes have their turn.
 const SERVER_READS_IN_A_ROW: usize = 4;
@@ -49,21 +46,21 @@ enum Halt {
 struct Waits<'a> {
     meeting: Option<BoxFuture<'a, Met>>,
     is_meeting_a_turn: bool,
-    alarm: Alarm,
+    timer: Timer,
     is_stopping: bool,
 }
 
-pub(super) struct Pump<'a> {
-    pub(super) observer: &'a Observer,
-    pub(super) connector: &'a Connector<'a>,
-    pub(super) session: Session<'a>,
-    pub(super) upstream: Option<Upstream>,
-    pub(super) evidence: Evidence,
+pub(crate) struct Pump<'a> {
+    pub(crate) context: &'a SessionContext,
+    pub(crate) connector: &'a Connector<'a>,
+    pub(crate) session: Session<'a>,
+    pub(crate) upstream: Option<Upstream>,
+    pub(crate) evidence: Evidence,
 }
 
 impl<'a> Pump<'a> {
     /// Returns when the session is over, or is idle while the proxy stops.
-    pub(super) async fn run(
+    pub(crate) async fn run(
         &mut self,
         client: &Stream,
         cancels: &mut mpsc::Receiver<Cancel>,
@@ -119,7 +116,7 @@ impl<'a> Pump<'a> {
                 || self
                     .session
                     .deadline()
-                    .is_some_and(|at| waits.alarm.rings(cx, at, self.observer));
+                    .is_some_and(|at| waits.timer.poll_expired(cx, at, self.context));
             if !has_moved {
                 return Poll::Pending;
             }
@@ -195,7 +192,7 @@ impl<'a> Pump<'a> {
 
     /// Nothing else moves meanwhile, so that the cancel cannot hit a later request.
     async fn interrupt(&mut self) {
-        let limit = self.observer.shared.cluster.limits.step_timeout;
+        let limit = self.context.state.cluster.limits.step_timeout;
         if let Some(Upstream { key, stream, .. }) = &mut self.upstream {
             // A request that the server has yet to get could not be cancelled.
             let written = stream.try_write(self.session.for_server()).unwrap_or(0);
@@ -205,21 +202,21 @@ impl<'a> Pump<'a> {
     }
 
     fn meet(&self, need: Need) -> BoxFuture<'a, Met> {
-        let (observer, connector) = (self.observer, self.connector);
+        let (context, connector) = (self.context, self.connector);
         match need {
             Need::Routines(names) => Box::pin(async move {
-                observer.tenant.look_up(observer.report_faults().await, names).await;
+                context.login.look_up(context.report_faults().await, names).await;
                 Met::Routines
             }),
             Need::Witness(terms) => {
-                Box::pin(evidence::choose(observer, terms).map(|(plan, by)| Met::Witness(plan, by)))
+                Box::pin(evidence::choose(context, terms).map(|(plan, by)| Met::Witness(plan, by)))
             }
             Need::Settle { probed, limit } => {
-                let settling = evidence::settle(observer, self.evidence.clone(), probed, limit);
+                let settling = evidence::settle(context, self.evidence.clone(), probed, limit);
                 Box::pin(settling.map(|(answer, ticket)| Met::Settled(answer, ticket)))
             }
             Need::Turn { conflicts, patience } => {
-                Box::pin(observer.take_turn(conflicts, patience).map(|()| Met::Turn))
+                Box::pin(context.take_turn(conflicts, patience).map(|()| Met::Turn))
             }
             Need::CheckNode => Box::pin(connector.still_accepts_writes().map(Met::NodeChecked)),
             Need::CheckPostmaster => {
@@ -245,7 +242,7 @@ impl<'a> Pump<'a> {
             Met::PostmasterStarted(started) => session.postmaster_started(started.as_deref()),
             Met::Connected(result) => match *result {
                 Ok((upstream, server)) if !session.has_server() => {
-                    lock(&self.observer.notes).node = server.node;
+                    lock(&self.context.notes).node = server.node;
                     session.connected(server);
                     session.server_sent(upstream.unread());
                     self.upstream = Some(upstream);

@@ -5,6 +5,7 @@ use std::time::Duration;
 use pgretry_cluster::settings::Spec;
 use pgretry_cluster::ticket::Ticket;
 use pgretry_cluster::witness::hand_over;
+use tracing::Span;
 
 use crate::call::Driver;
 use crate::db::Db;
@@ -58,7 +59,8 @@ impl<D: Driver, E> Db<D, E> {
     ///
     /// Safe. Once this has been polled, the settler goes on without it.
     pub async fn settle(&self, ticket: &Ticket) -> Settlement {
-        let awaited = hand_over(&self.database, &Spec::own("settle"), ticket, Duration::ZERO);
+        let awaited =
+            hand_over(&self.database, &Spec::own("settle"), ticket, Duration::ZERO, Span::none());
         Settlement { finding: awaited.last_word().await, failure: None }
     }
 

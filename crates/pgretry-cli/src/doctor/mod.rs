@@ -11,7 +11,7 @@ use std::slice;
 
 use futures_util::future::join_all;
 use pgretry::{NodeReport, Witness};
-use pgretry_proxy::Survey;
+use pgretry_proxy::RoutineScan;
 use serde_json::{Value, json};
 
 use self::finding::{Finding, Level};
@@ -43,7 +43,7 @@ struct Examined {
     name: String,
     report: Option<NodeReport>,
     server: Option<Server>,
-    survey: Option<Survey>,
+    scan: Option<RoutineScan>,
     findings: Vec<Finding>,
 }
 
@@ -53,7 +53,7 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
     let patience = args.database.policy.load()?.limits().checkout_timeout;
     let settings = args.database.server.settings()?;
     let examine = async |(index, (node, report)): (usize, (&Node, Result<NodeReport, _>))| {
-        let mut survey = None;
+        let mut scan = None;
         let (report, server, findings) = match report {
             Ok(report) => {
                 let server =
@@ -62,7 +62,7 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
                 if report.writable && server.is_ok() {
                     let asked = proxy::ask(&settings, index, node).await;
                     findings.extend(proxy::findings(&report, &asked));
-                    survey = asked.ok();
+                    scan = asked.ok();
                 }
                 (Some(report), server.ok(), findings)
             }
@@ -71,7 +71,7 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
                 (None, None, vec![findings::unreachable(&why)])
             }
         };
-        Examined { name: node.name(), report, server, survey, findings }
+        Examined { name: node.name(), report, server, scan, findings }
     };
     let nodes = join_all(nodes.iter().zip(db.inspect().await).enumerate().map(examine)).await;
     let reports: Vec<_> = nodes.iter().filter_map(|node| node.report.as_ref()).collect();
@@ -106,8 +106,8 @@ impl Examined {
             "trusts_owner": report.and_then(|report| report.tables_owner.as_ref().map(|_| report.trust_problem.is_none())),
             "missing_grants": report.map(|report| &report.missing_grants),
             "backlog": report.and_then(|report| report.backlog),
-            "pinning_routines": self.survey.as_ref().map(|survey| &survey.pinning),
-            "unreplayable_routines": self.survey.as_ref().map(|survey| &survey.unreplayable),
+            "pinning_routines": self.scan.as_ref().map(|scan| &scan.pinning),
+            "unreplayable_routines": self.scan.as_ref().map(|scan| &scan.unreplayable),
             "findings": self.findings,
         })
     }

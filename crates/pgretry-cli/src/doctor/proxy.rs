@@ -2,7 +2,7 @@
 
 use pgretry::{Engine, NodeReport, Witness};
 use pgretry_connect::{Login, Settings};
-use pgretry_proxy::{Survey, survey};
+use pgretry_proxy::{RoutineScan, scan_routines};
 
 use super::finding::{Finding, ok, warning};
 use crate::connect::Node;
@@ -10,26 +10,30 @@ use crate::proxy::flags::servers;
 
 const TOPIC: &str = "proxy";
 /// How many routines a finding names. The JSON report has all.
-const MOST_NAMED: usize = 20;
+const MAX_NAMED: usize = 20;
 
-pub(super) async fn ask(settings: &Settings, index: usize, node: &Node) -> anyhow::Result<Survey> {
+pub(super) async fn ask(
+    settings: &Settings,
+    index: usize,
+    node: &Node,
+) -> anyhow::Result<RoutineScan> {
     let (config, login) = (servers(settings)?, Login::new(settings)?);
-    survey(&config, index, &login, node.password()).await.map_err(anyhow::Error::msg)
+    scan_routines(&config, index, &login, node.password()).await.map_err(anyhow::Error::msg)
 }
 
 /// None is a problem, since the application may not use the proxy.
-pub(super) fn findings(report: &NodeReport, survey: &anyhow::Result<Survey>) -> Vec<Finding> {
-    let survey = match survey {
-        Ok(survey) => survey,
+pub(super) fn findings(report: &NodeReport, scan: &anyhow::Result<RoutineScan>) -> Vec<Finding> {
+    let scan = match scan {
+        Ok(scan) => scan,
         Err(why) => {
             let remedy = "mend that before you use the proxy; the library does not need it";
             return vec![warning(TOPIC, format!("it could not look at this node: {why}"), remedy)];
         }
     };
     let mut findings = vec![commits(report), ok(TOPIC, limits(report.engine))];
-    if survey.needs_own_user {
+    if scan.needs_own_user {
         let refused =
-            if survey.needs_trust { "its clients" } else { "clients of other system users" };
+            if scan.needs_trust { "its clients" } else { "clients of other system users" };
         findings.push(warning(
             TOPIC,
             format!(
@@ -38,24 +42,24 @@ pub(super) fn findings(report: &NodeReport, survey: &anyhow::Result<Survey>) -> 
             "have the server ask for one, or start the proxy with --users or --trust-clients",
         ));
     }
-    if survey.pinning.is_empty() {
+    if scan.pinning.is_empty() {
         findings.push(ok(TOPIC, "no routine that it has read pins a session"));
     } else {
         findings.push(warning(
             TOPIC,
-            format!("a session ends with its connection once it calls {}", list(&survey.pinning)),
+            format!("a session ends with its connection once it calls {}", list(&scan.pinning)),
             "call them in sessions of their own, or use transaction-level locks and SET LOCAL",
         ));
     }
-    if !survey.unreplayable.is_empty() {
+    if !scan.unreplayable.is_empty() {
         findings.push(warning(
             TOPIC,
-            format!("a transaction is not replayed once it calls {}", list(&survey.unreplayable)),
+            format!("a transaction is not replayed once it calls {}", list(&scan.unreplayable)),
             "retry those transactions in the application after 40001",
         ));
     }
-    if survey.unread > 0 {
-        let message = format!("{} more routines were not read", survey.unread);
+    if scan.unread > 0 {
+        let message = format!("{} more routines were not read", scan.unread);
         findings.push(warning(TOPIC, message, "watch pgretry_proxy_transactions_total"));
     }
     findings
@@ -88,7 +92,7 @@ fn limits(engine: Engine) -> &'static str {
 }
 
 fn list(names: &[String]) -> String {
-    let (named, rest) = names.split_at(names.len().min(MOST_NAMED));
+    let (named, rest) = names.split_at(names.len().min(MAX_NAMED));
     let more = if rest.is_empty() { String::new() } else { format!(" or {} more", rest.len()) };
     format!("{}{more}", named.join(", "))
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use pgretry_proxy::{Proxy, Settled, Tally};
+use pgretry_proxy::{Proxy, Settled, Stats};
 use pgretry_session::Reason;
 use serde_json::{Map, Value, json};
 use tokio::time::{Instant, timeout_at};
@@ -32,7 +32,7 @@ pub(crate) async fn drain(proxy: &mut Proxy, limit: Duration, interrupts: &mut I
 }
 
 pub(crate) struct Summary {
-    tally: Tally,
+    stats: Stats,
     settled: Settled,
     unprotected: Vec<(Reason, u64)>,
 }
@@ -41,24 +41,24 @@ impl Summary {
     pub(crate) fn of(proxy: &Proxy) -> Self {
         let mut unprotected = proxy.unprotected();
         unprotected.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-        Self { tally: proxy.tally(), settled: proxy.settled(), unprotected }
+        Self { stats: proxy.stats(), settled: proxy.settled(), unprotected }
     }
 
     pub(crate) fn to_json(&self) -> Value {
         let reasons =
             self.unprotected.iter().map(|(why, count)| (why.as_str().into(), json!(count)));
-        let tally = self.tally;
+        let stats = self.stats;
         json!({
             "event": "summary",
-            "sessions": tally.sessions,
-            "failed_logins": tally.failed_logins,
-            "transactions": tally.transactions,
-            "hidden": tally.hidden,
-            "conflicts": tally.conflicts,
-            "lost_connections": tally.lost_connections,
-            "commits_in_doubt": tally.commits_in_doubt,
-            "shown": tally.shown,
-            "unknown": tally.unknown,
+            "sessions": stats.sessions,
+            "failed_logins": stats.failed_logins,
+            "transactions": stats.transactions,
+            "hidden": stats.hidden,
+            "conflicts": stats.conflicts,
+            "lost_connections": stats.lost_connections,
+            "commits_in_doubt": stats.commits_in_doubt,
+            "shown": stats.shown,
+            "unknown": stats.unknown,
             "tickets": {
                 "committed": self.settled.committed,
                 "not_committed": self.settled.not_committed,
@@ -71,8 +71,8 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Tally { sessions, transactions, conflicts, lost_connections, commits_in_doubt, .. } =
-            self.tally;
+        let Stats { sessions, transactions, conflicts, lost_connections, commits_in_doubt, .. } =
+            self.stats;
         let less: u64 = self.unprotected.iter().map(|(_, count)| count).sum();
         let full = transactions.saturating_sub(less);
         write!(
@@ -80,10 +80,10 @@ impl fmt::Display for Summary {
             "pgretry: sessions {sessions}, transactions {transactions}, fully protected {full}\n  \
              hidden: conflicts {conflicts}, lost connections {lost_connections}, commits in doubt \
              {commits_in_doubt}\n  passed on: failures {}, unknown outcomes (08007) {}",
-            self.tally.shown, self.tally.unknown
+            self.stats.shown, self.stats.unknown
         )?;
-        if self.tally.failed_logins > 0 {
-            write!(f, "\n  failed logins {}", self.tally.failed_logins)?;
+        if self.stats.failed_logins > 0 {
+            write!(f, "\n  failed logins {}", self.stats.failed_logins)?;
         }
         if self.settled != Settled::default() {
             let Settled { committed, not_committed, unknown } = self.settled;

@@ -35,9 +35,15 @@ impl LogArgs {
             (tracing_subscriber::registry().with(filter), tracing_subscriber::fmt::layer());
         let lines = lines.with_target(false);
         match self.json_logs {
-            true => {
-                log.with(lines.json().flatten_event(true).with_writer(|| Log(Format::Json))).init()
-            }
+            true => log
+                .with(
+                    lines
+                        .json()
+                        .flatten_event(true)
+                        .with_span_list(false)
+                        .with_writer(|| Log(Format::Json)),
+                )
+                .init(),
             false => log.with(lines.with_writer(|| Log(Format::Text))).init(),
         }
     }

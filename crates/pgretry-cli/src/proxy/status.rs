@@ -13,7 +13,7 @@ use axum::serve::Listener;
 use axum::{Json, Router};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use pgretry::{Ticket, WhyUnknown};
-use pgretry_proxy::{Monitor, Standing};
+use pgretry_proxy::{Monitor, TicketStatus};
 use serde_json::{Value, json};
 use tokio::io::{DuplexStream, copy_bidirectional, duplex};
 use tokio::net::TcpListener;
@@ -69,11 +69,11 @@ impl StatusPort {
 /// It only repeats what the settler has found: nobody has logged in on this port.
 fn about_ticket(proxy: &Monitor, ticket: &str) -> (StatusCode, Value) {
     match ticket.parse::<Ticket>().map(|ticket| proxy.ticket(&ticket)) {
-        Ok(Some(Standing::Ended(outcome, why))) => {
+        Ok(Some(TicketStatus::Ended(outcome, why))) => {
             let reason = why.map(WhyUnknown::as_str);
             (StatusCode::OK, json!({ "outcome": outcome.as_str(), "reason": reason }))
         }
-        Ok(Some(Standing::Asking)) => {
+        Ok(Some(TicketStatus::Asking)) => {
             (StatusCode::ACCEPTED, json!({ "outcome": "unknown", "reason": "asking" }))
         }
         Ok(None) => {

@@ -67,6 +67,11 @@ async fn metrics_give_the_share_of_protected_work_and_logs_are_json() {
         lines.iter().any(|line| line["reason"] == "too_large" && line["level"] == "WARN"),
         "{lines:?}"
     );
+    let session = &lines.iter().find(|line| line["reason"] == "too_large").unwrap()["span"];
+    let config: tokio_postgres::Config = url.parse().unwrap();
+    assert_eq!(session["database"].as_str(), config.get_dbname());
+    assert_eq!(session["user"].as_str(), config.get_user());
+    assert!(session["peer"].as_str().unwrap().starts_with("127.0.0.1:"), "{session}");
 }
 
 #[tokio::test]

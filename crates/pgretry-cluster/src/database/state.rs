@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use pgretry_core::Engine;
 use tokio::time::Instant;
+use tracing::Span;
 
 use super::expired::delete_expired;
 use super::tables::Tables;
@@ -32,6 +33,8 @@ pub struct Database {
     /// call pays for stepping into the tables' role.
     pub has_met_other_role: Arc<AtomicBool>,
     witnesses: WitnessLog,
+    /// Where its upkeep is logged.
+    span: Span,
 }
 
 /// With the edition at which it began.
@@ -58,7 +61,14 @@ impl Database {
             pruning: PruneSchedule::default(),
             has_met_other_role: Arc::default(),
             witnesses: WitnessLog::default(),
+            span: Span::none(),
         }
+    }
+
+    /// Logs the upkeep in `span`, which tells a proxy's many databases apart.
+    #[must_use]
+    pub fn with_span(self, span: Span) -> Self {
+        Self { span, ..self }
     }
 
     /// What is known of the node. Only if nothing is does this wait.
@@ -149,6 +159,7 @@ impl Database {
                 Err(why) => why,
             },
         };
+        let _entered = self.span.enter();
         self.witnesses.note(&cluster.telemetry, look, cluster.now());
     }
 
@@ -209,6 +220,7 @@ impl Database {
             let database = self.clone();
             async move {
                 if let Err(fault) = database.prune(&mut 0).await {
+                    let _entered = database.span.enter();
                     database.cluster.telemetry.could_not_prune(&fault);
                 }
             }

@@ -11,6 +11,7 @@ use pgretry_core::settling::{Pace, Pursuit, QUESTIONS_AT_ONCE};
 use pgretry_core::{Finding, WhyUnknown};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::{Instant, sleep};
+use tracing::Span;
 
 use crate::plumbing::{lock, spawn};
 use crate::telemetry::Telemetry;
@@ -37,6 +38,8 @@ pub(crate) struct Case {
     /// Of the call that left it.
     pub name: &'static str,
     pub request_id: Option<String>,
+    /// Where its answer is logged.
+    pub(crate) span: Span,
     pub(crate) wait_first: Duration,
     /// Until it expires, if it ever does.
     pub time_left: Option<Duration>,
@@ -48,6 +51,7 @@ type Question = Box<dyn Fn() -> BoxFuture<'static, Finding> + Send + Sync>;
 struct Held {
     name: &'static str,
     request_id: Option<String>,
+    span: Span,
     last_word: watch::Sender<Option<Finding>>,
 }
 
@@ -79,9 +83,9 @@ impl Settler {
 
     /// Whatever becomes of the ticket is reported once, also if there is no room for it.
     pub(crate) fn take(self: &Arc<Self>, case: Case) -> Awaited {
-        let Case { ticket, name, request_id, wait_first, time_left, ask } = case;
+        let Case { ticket, name, request_id, span, wait_first, time_left, ask } = case;
         let (last_word, heard) = watch::channel(None);
-        let (new, mut held) = (Held { name, request_id, last_word }, lock(&self.held));
+        let (new, mut held) = (Held { name, request_id, span, last_word }, lock(&self.held));
         if let Some(known) = held.as_ref().and_then(|held| held.get(&ticket)) {
             return Awaited(known.last_word.subscribe());
         }
@@ -151,6 +155,7 @@ impl Settler {
     }
 
     fn report(&self, ticket: &Ticket, held: &Held, finding: Finding) {
+        let _entered = held.span.enter();
         self.telemetry.settled(held.name, held.request_id.as_deref(), ticket, finding);
         held.last_word.send_replace(Some(finding));
     }

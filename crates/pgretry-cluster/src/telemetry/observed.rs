@@ -7,6 +7,7 @@ use metrics::counter;
 use pgretry_core::{Engine, Outcome, Phase, ServerError, sqlstate};
 use tokio::time::Instant;
 use tracing::field::Empty;
+use tracing::span::Entered;
 use tracing::{Span, debug, error, info, info_span, warn};
 
 use super::event::Event;
@@ -24,6 +25,7 @@ pub struct Observed<'a> {
     telemetry: &'a Telemetry,
     spec: &'a Spec,
     span: Span,
+    is_session: bool,
     started: Instant,
     ended: AtomicBool,
     /// A nested call has one attempt and leaves retries to the outer one, so it is not exhausted.
@@ -47,13 +49,26 @@ impl<'a> Observed<'a> {
         // A disabled span still does work at each poll, for the `log` crate.
         let span = if span.is_disabled() { Span::none() } else { span };
         let ended = AtomicBool::new(false);
-        Self { telemetry, spec, span, started: Instant::now(), ended, nested: false }
+        Self {
+            telemetry,
+            spec,
+            span,
+            is_session: false,
+            started: Instant::now(),
+            ended,
+            nested: false,
+        }
     }
 
-    /// For the proxy's events, which belong to no call that could be timed.
-    pub fn untimed(telemetry: &'a Telemetry, spec: &'a Spec) -> Self {
-        let (span, started) = (Span::none(), Instant::now());
-        Self { telemetry, spec, span, started, ended: true.into(), nested: false }
+    /// For the events of a proxied session, which is no call that could be timed.
+    pub fn of_session(telemetry: &'a Telemetry, spec: &'a Spec, span: Span) -> Self {
+        let started = Instant::now();
+        Self { telemetry, spec, span, is_session: true, started, ended: true.into(), nested: false }
+    }
+
+    /// A call runs inside its span. A session enters its own only to log.
+    fn enter(&self) -> Option<Entered<'_>> {
+        self.is_session.then(|| self.span.enter())
     }
 
     pub fn span(&self) -> Span {
@@ -72,6 +87,7 @@ impl<'a> Observed<'a> {
     }
 
     pub fn retrying(&self, attempt: u32, rule: &str, fault: &Fault) {
+        let _entered = self.enter();
         let ((db, name, request_id), sqlstate) = (self.call(), fault.sqlstate());
         info!(
             target: TARGET,
@@ -93,6 +109,7 @@ impl<'a> Observed<'a> {
         attempt: u32,
         node: Option<usize>,
     ) {
+        let _entered = self.enter();
         let (db, name, request_id) = self.call();
         let settings = &self.spec.settings;
         let fingerprint = settings.sql.as_deref().map(sql_fingerprint);
@@ -130,6 +147,7 @@ impl<'a> Observed<'a> {
     }
 
     pub fn resolved(&self, witness: &'static str, outcome: Outcome) {
+        let _entered = self.enter();
         let ((db, name, request_id), answer) = (self.call(), outcome.as_str());
         info!(
             target: TARGET,
@@ -143,6 +161,7 @@ impl<'a> Observed<'a> {
     }
 
     pub fn unanswered(&self, rule: &str, fault: &Fault, for_good: bool) {
+        let _entered = self.enter();
         let ((db, name, request_id), sqlstate) = (self.call(), fault.sqlstate());
         let remedy = fault.blame.as_ref().map(|(_, remedy)| &**remedy);
         if for_good {

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::FutureExt;
 use pgretry_core::Finding;
 use pgretry_core::settling::HEAD_START;
+use tracing::Span;
 
 use super::doubt::Doubt;
 use crate::database::Database;
@@ -13,10 +14,10 @@ use crate::nodes::{Awaited, Case};
 use crate::settings::Spec;
 use crate::ticket::Ticket;
 
-/// For the ticket of a call that has just ended, or been dropped.
-pub fn settle_later(database: &Arc<Database>, spec: &Spec, ticket: &Ticket) {
+/// For the ticket of a call that has just ended, or been dropped. Its answer is logged in `span`.
+pub fn settle_later(database: &Arc<Database>, spec: &Spec, ticket: &Ticket, span: Span) {
     if database.cluster.settler.is_on() {
-        hand_over(database, spec, ticket, HEAD_START);
+        hand_over(database, spec, ticket, HEAD_START, span);
     }
 }
 
@@ -25,6 +26,7 @@ pub fn hand_over(
     spec: &Spec,
     ticket: &Ticket,
     wait_first: Duration,
+    span: Span,
 ) -> Awaited {
     // The expiry is by the server's clock, which ours only stands in for.
     let now = database.server_time().unwrap_or_else(SystemTime::now);
@@ -33,6 +35,7 @@ pub fn hand_over(
         ticket: ticket.clone(),
         name: spec.name(),
         request_id: spec.settings.request_id.clone(),
+        span,
         wait_first,
         time_left: ticket.expires().map(|at| at.duration_since(now).unwrap_or_default()),
         ask: Box::new(move || ask(asked.clone()).boxed()),

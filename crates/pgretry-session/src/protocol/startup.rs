@@ -110,6 +110,11 @@ impl Startup {
         Some(&value[..]).filter(|value| !value.is_empty())
     }
 
+    /// Each parameter's name and value, as they were sent.
+    pub fn parameters(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.parameters.iter().map(|(name, value)| (&name[..], &value[..]))
+    }
+
     /// Whether it asks for the replication protocol, physical or logical.
     pub fn is_replication(&self) -> bool {
         let is_start_of = |word: &[u8], value: &[u8]| word.starts_with(&value.to_ascii_lowercase());

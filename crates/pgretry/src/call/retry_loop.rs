@@ -15,7 +15,7 @@ use pgretry_core::{
     Setback, Step, Stop, WhyUnknown, sqlstate,
 };
 use tokio::time::{Instant, sleep};
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use super::{Attempt, Progress, Work, guard, nesting};
 use crate::error::{Failure, Settlement};
@@ -295,7 +295,7 @@ impl<'a> Running<'a> {
     fn leave_unknown(&self, ticket: Option<&Ticket>, dropped: bool) {
         self.observed.unknown(ticket, dropped);
         if let Some(ticket) = ticket {
-            settle_later(self.database, self.spec, ticket);
+            settle_later(self.database, self.spec, ticket, Span::none());
         }
     }
 

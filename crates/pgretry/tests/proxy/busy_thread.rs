@@ -75,7 +75,7 @@ async fn a_request_is_not_sent_into_a_connection_that_has_closed() {
     .await;
 
     assert_eq!(client.until_ready().await, "C DO | Z I");
-    assert_eq!((&*rig.judge.ids().await, held.proxy.tally().hidden), ("1", 1));
+    assert_eq!((&*rig.judge.ids().await, held.proxy.stats().hidden), ("1", 1));
 }
 
 #[tokio::test]

@@ -53,10 +53,10 @@ async fn fail_over(is_pooled: bool) {
     };
     let flags = format!("-c8 -t20 -M {}", if is_pooled { "extended" } else { "prepared" });
     let (told, ()) = tokio::join!(pgbench(&url, &flags, None), strike);
-    println!("failover, PgBouncer {is_pooled}: {told:?}, {:?}", proxy.tally());
+    println!("failover, PgBouncer {is_pooled}: {told:?}, {:?}", proxy.stats());
     assert_books_balance(&Judge::at(&standby.url()).await, told.done).await;
     assert_eq!(afterwards.fired(), 1);
-    assert!(told.failed <= 1 && proxy.tally().hidden >= 5, "{told:?} {:?}", proxy.tally());
+    assert!(told.failed <= 1 && proxy.stats().hidden >= 5, "{told:?} {:?}", proxy.stats());
 }
 
 #[tokio::test(flavor = "multi_thread")]

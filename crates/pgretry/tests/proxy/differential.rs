@@ -166,7 +166,7 @@ async fn generated_messages_get_the_same_replies_and_rows_as_directly() {
         let proxied = run(&rig, rig.client().await, &requests, seed).await;
         assert_eq!(proxied, direct, "seed {seed}: {requests:#?}");
     }
-    assert_eq!(rig.proxy.tally().shown + rig.proxy.tally().unknown, 0);
+    assert_eq!(rig.proxy.stats().shown + rig.proxy.stats().unknown, 0);
 }
 
 /// When the proxy answers a COMMIT itself, its notices are lost, and a ParameterStatus comes late.

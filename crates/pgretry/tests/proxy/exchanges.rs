@@ -109,7 +109,7 @@ async fn half_a_result_is_continued_and_never_repeated() {
     for limit in [410_000, 700_000] {
         let (mut client, proxy) = log_in(limit).await;
         assert!(client.ask(&rows(same)).await == whole);
-        assert_eq!(proxy.tally().hidden, 1);
+        assert_eq!(proxy.stats().hidden, 1);
     }
     let (mut client, _proxy) = log_in(410_000).await;
     let replies = client.ask(&rows(other)).await;
@@ -312,7 +312,7 @@ async fn the_marker_never_fails_the_clients_work() {
         > Q BEGIN; INSERT INTO t VALUES (0); SELECT 1/0 | P COMMIT | B | E | S
         < C BEGIN | C INSERT 0 1 | E 22012 | Z E | 1 | 2 | C ROLLBACK | Z I";
     client.play(script).await;
-    assert_eq!(rig.proxy.tally().hidden, 0);
+    assert_eq!(rig.proxy.stats().hidden, 0);
     rig.judge.run("BEGIN; LOCK pgretry.commit_ledger").await;
     client.play("> Q INSERT INTO t VALUES (3)\n< C INSERT 0 1 | Z I").await;
     rig.judge.run("DROP SCHEMA pgretry CASCADE; COMMIT").await;

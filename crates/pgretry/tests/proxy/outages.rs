@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pgretry::{BreakerState, Outcome, Policy, Ticket};
 use pgretry_lab::{Cluster, Fault, Injection, Plan, Point, wait_until};
-use pgretry_proxy::{Config, Settled, Standing};
+use pgretry_proxy::{Config, Settled, TicketStatus};
 
 use crate::client::Client;
 use crate::rig::{Rig, start};
@@ -42,11 +42,11 @@ async fn the_ticket_of_an_08007_is_settled_after_the_outage() {
 
         let by_the_session = outage.fired();
         wait_until("more questions", async || outage.fired() > by_the_session + 2).await.unwrap();
-        assert_eq!(rig.proxy.monitor().ticket(&ticket), Some(Standing::Asking));
+        assert_eq!(rig.proxy.monitor().ticket(&ticket), Some(TicketStatus::Asking));
         outage.cancel();
         rig.proxy.until_settled().await;
 
-        assert_eq!(rig.proxy.monitor().ticket(&ticket), Some(Standing::Ended(truth, None)));
+        assert_eq!(rig.proxy.monitor().ticket(&ticket), Some(TicketStatus::Ended(truth, None)));
         let Settled { committed, not_committed, unknown } = rig.proxy.settled();
         assert_eq!((committed + not_committed, unknown, &*rig.judge.ids().await), (1, 0, ids));
     }
@@ -105,7 +105,7 @@ async fn a_client_that_finds_no_node_is_told_each_host_and_its_error() {
             );
         }
     }
-    assert_eq!(proxy.tally().failed_logins, 1);
+    assert_eq!(proxy.stats().failed_logins, 1);
 }
 
 #[tokio::test]
@@ -118,7 +118,7 @@ async fn a_login_that_is_given_up_during_an_outage_counts_as_failed() {
     drop(client);
 
     wait_until("its seat is free", async || rig.proxy.monitor().clients() == 0).await.unwrap();
-    assert_eq!(rig.proxy.tally().failed_logins, 1);
+    assert_eq!(rig.proxy.stats().failed_logins, 1);
 }
 
 #[tokio::test]

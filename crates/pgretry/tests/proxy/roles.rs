@@ -71,7 +71,7 @@ async fn a_trigger_that_is_newer_than_the_search_costs_one_replay() {
         commit_after(&mut rig.client().await, "Q SELECT").await;
     }
     let marked = rig.judge.count("pgretry.commit_ledger").await;
-    assert_eq!((marked, rig.judge.count("t").await, rig.proxy.tally().hidden), (3, 3, 1));
+    assert_eq!((marked, rig.judge.count("t").await, rig.proxy.stats().hidden), (3, 3, 1));
 }
 
 #[tokio::test]

@@ -166,7 +166,7 @@ async fn a_prepared_statement_keeps_binary_values_and_draws_new_ones_afterwards(
         (row.get("id"), row.get("v"), row.get("at"), row.get("utc"))
     };
     assert!(stored.iter().map(fields).eq(rows.iter().map(fields)));
-    assert_eq!((stored.len(), rig.proxy.tally().hidden), (3, 3));
+    assert_eq!((stored.len(), rig.proxy.stats().hidden), (3, 3));
 }
 
 /// On the same connection the statement has its old types, by which the client writes its values.

@@ -1,0 +1,9 @@
+//! What a database's catalog says of its routines.
+
+mod role_switches;
+mod routines;
+mod scan;
+
+pub(crate) use role_switches::HiddenRoleSwitches;
+pub(crate) use routines::Routines;
+pub use scan::{RoutineScan, scan_routines};

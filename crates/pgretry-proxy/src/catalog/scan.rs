@@ -1,0 +1,103 @@
+//! What the proxy would make of one node, for `pgretry doctor`.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use pgretry_cluster::error::{Fault, within};
+use pgretry_cluster::sql::{Session, Sql, json};
+use pgretry_connect::Login;
+use pgretry_session::{Reason, Startup};
+use pgretry_sql::Effects;
+
+use super::routines::Routines;
+use crate::config::Config;
+use crate::upstream::{
+    ClientTrust, Credential, CredentialKey, Endpoint, MissingCredential, Passwords, Upstream,
+    describe,
+};
+
+/// Each routine costs a round trip, and a database can have thousands.
+const READING_TIME: Duration = Duration::from_secs(5);
+
+/// Of a routine in C, only a comment can tell anything.
+const ROUTINE_NAMES: &str = "SELECT coalesce(json_agg(DISTINCT proname::text), '[]')::text \
+    FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = pronamespace \
+    JOIN pg_catalog.pg_language l ON l.oid = prolang \
+    WHERE (lanname NOT IN ('c', 'internal') OR obj_description(p.oid, 'pg_proc') LIKE '%pgretry:%') \
+    AND nspname NOT IN ('pg_catalog', 'information_schema')";
+
+/// What [`scan_routines`] found.
+#[derive(Clone, Debug, Default)]
+pub struct RoutineScan {
+    /// The server asks for no password, so the proxy would refuse other system users.
+    pub needs_own_user: bool,
+    /// It would refuse its own system user too.
+    pub needs_trust: bool,
+    /// The routines that pin a session.
+    pub pinning: Vec<String>,
+    /// The others that keep a transaction from being replayed.
+    pub unreplayable: Vec<String>,
+    /// How many there was no time for.
+    pub unread: usize,
+}
+
+/// Logs in to one of the nodes as the proxy would, and judges each routine as it would.
+///
+/// # Errors
+///
+/// Why the login or a question failed.
+pub async fn scan_routines(
+    config: &Config,
+    index: usize,
+    login: &Login,
+    password: Option<Vec<u8>>,
+) -> Result<RoutineScan, String> {
+    let node = Arc::new(Mutex::new(config.nodes.get(index).ok_or("no such node")?.clone().into()));
+    let endpoint =
+        Endpoint { index, node, options: config.socket, channel_binding: config.channel_binding };
+    let startup = Startup::default()
+        .with("user", login.user.as_bytes())
+        .with("database", login.dbname.as_bytes())
+        .with("client_encoding", b"UTF8");
+    let passwords = password.map_or(Passwords::None, Passwords::Everywhere);
+    let with = |trust| Credential::new(CredentialKey { passwords: passwords.clone(), trust });
+    let scanning = async {
+        let mut trust = ClientTrust::Never;
+        let mut upstream = loop {
+            trust = match endpoint.log_in(&startup, &with(trust)).await {
+                Ok(upstream) => break upstream,
+                Err(fault) if !MissingCredential::Trust.caused(&fault) => return Err(fault),
+                Err(_) if trust == ClientTrust::Never => ClientTrust::OnLoopback,
+                Err(_) => ClientTrust::Always,
+            };
+        };
+        let scan = judge_routines(&mut upstream).await?;
+        Box::new(upstream).release(Duration::ZERO);
+        Ok(RoutineScan {
+            needs_own_user: trust != ClientTrust::Never,
+            needs_trust: trust == ClientTrust::Always,
+            ..scan
+        })
+    };
+    within(config.policy.limits().commit_timeout, scanning).await.map_err(|fault| describe(&fault))
+}
+
+async fn judge_routines(upstream: &mut Upstream) -> Result<RoutineScan, Fault> {
+    let names = json(upstream.secure_text(ROUTINE_NAMES).await?);
+    let names = names.as_array().ok_or_else(|| Fault::odd_reply("the routines"))?;
+    let mut scan = RoutineScan { unread: names.len(), ..RoutineScan::default() };
+    let (routines, start) = (Routines::default(), Instant::now());
+    for name in
+        names.iter().take_while(|_| start.elapsed() < READING_TIME).filter_map(|name| name.as_str())
+    {
+        routines.look_up(upstream, &[name.to_owned()]).await?;
+        scan.unread -= 1;
+        let effects = routines.get(name).unwrap_or_default();
+        if effects.intersects(Effects::ANY_PIN) {
+            scan.pinning.push(name.to_owned());
+        } else if Reason::against_replay(effects).is_some() {
+            scan.unreplayable.push(name.to_owned());
+        }
+    }
+    Ok(scan)
+}

@@ -1,0 +1,104 @@
+//! What the sessions of one role in one database share, if they gave the same password.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use pgretry_cluster::database::{Database, DatabaseInfo};
+use pgretry_cluster::error::{Fault, FaultKind};
+use pgretry_cluster::nodes::{AdminConn, Turns};
+use pgretry_cluster::plumbing::lock;
+use tokio::time::Instant;
+use tracing::{Span, error_span};
+
+use crate::catalog::{HiddenRoleSwitches, Routines};
+use crate::upstream::Credential;
+
+/// How often a probe of the server may meet a passing fault before the work goes on without it.
+const TRIES: usize = 8;
+/// How long the server is then left alone.
+const PAUSE: Duration = Duration::from_secs(1);
+
+/// A user and a database, as a client has named them.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct LoginNames {
+    pub(crate) user: Vec<u8>,
+    pub(crate) database: Vec<u8>,
+}
+
+// The spans have the level of errors, so that no filter keeps a line and drops its span. The names
+// are recorded as strings, which a subscriber quotes and escapes.
+impl LoginNames {
+    /// For the log lines about the upkeep that all of their sessions share.
+    pub(crate) fn span(&self) -> Span {
+        let database = &*String::from_utf8_lossy(&self.database);
+        let user = &*String::from_utf8_lossy(&self.user);
+        error_span!(target: "pgretry", parent: None, "upkeep", database, user)
+    }
+
+    /// For the log lines about one session. `peer` is `None` on a Unix socket.
+    pub(crate) fn session_span(&self, peer: Option<SocketAddr>) -> Span {
+        let database = &*String::from_utf8_lossy(&self.database);
+        let user = &*String::from_utf8_lossy(&self.user);
+        let peer = peer.map_or_else(|| "local".to_owned(), |peer| peer.to_string());
+        error_span!(target: "pgretry", parent: None, "session", database, user, peer)
+    }
+}
+
+pub(crate) struct DatabaseLogin {
+    pub(crate) database: Arc<Database>,
+    pub(crate) credential: Arc<Credential>,
+    pub(crate) routines: Routines,
+    pub(crate) role_switches: HiddenRoleSwitches,
+    pub(crate) turns: Turns,
+    /// On which node a probe last gave up, and when.
+    gave_up: Mutex<Option<(usize, Instant)>>,
+}
+
+impl DatabaseLogin {
+    pub(crate) fn new(database: Database, credential: Arc<Credential>) -> Self {
+        Self {
+            database: database.into(),
+            credential,
+            routines: Routines::default(),
+            role_switches: HiddenRoleSwitches::default(),
+            turns: Turns::default(),
+            gave_up: Mutex::default(),
+        }
+    }
+
+    /// What is known of the node, unless the proxy cannot have a connection of its own there.
+    pub(crate) async fn info(&self, node: usize) -> Option<Arc<DatabaseInfo>> {
+        let info = self.probe(node, || self.database.info(node)).await;
+        info.or_else(|| self.database.known_info(node))
+    }
+
+    pub(crate) async fn look_up(&self, node: usize, names: Vec<String>) {
+        let route = self.database.routes.to(node);
+        let asking =
+            async || self.routines.look_up(&mut AdminConn::spare(route).await?, &names).await;
+        if self.probe(node, asking).await.is_none() {
+            self.routines.assume_the_worst(&names);
+        }
+    }
+
+    /// Asks until there is an answer, or a reason to expect none.
+    pub(crate) async fn probe<T, F>(&self, node: usize, ask: impl Fn() -> F) -> Option<T>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
+        if lock(&self.gave_up).is_some_and(|(on, at)| on == node && at.elapsed() < PAUSE) {
+            return None;
+        }
+        for _ in 0..TRIES {
+            match ask().await {
+                Ok(answer) => return Some(answer),
+                Err(fault) if fault.kind == FaultKind::TimedOut => break,
+                Err(fault) if self.database.cluster.class_of(&fault).is_retried() => {}
+                Err(_) => break,
+            }
+        }
+        *lock(&self.gave_up) = Some((node, Instant::now()));
+        None
+    }
+}

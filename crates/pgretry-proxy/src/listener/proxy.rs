@@ -1,0 +1,181 @@
+//! Starting and stopping a proxy, and accepting its clients.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use pgretry_cluster::plumbing::lock;
+use pgretry_session::Reason;
+use tokio::net::lookup_host;
+use tokio::sync::watch;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+
+use super::client;
+use super::monitor::Monitor;
+use super::threads::{Runtimes, Threads};
+use crate::auth::Access;
+use crate::config::Config;
+use crate::net::{Sockets, is_loopback};
+use crate::state::ProxyState;
+use crate::stats::{Settled, Stats};
+use crate::upstream::Node;
+
+/// After a failure to accept, such as for lack of file descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// How many connections there may be beyond the limit on clients, for cancels and refusals.
+const SPARE_CONNECTIONS: usize = 64;
+/// How long the start waits to learn whether a node's name leads to the proxy itself.
+const LOOKUP_TIME: Duration = Duration::from_secs(2);
+
+/// A running proxy. Dropping it closes every connection at once.
+pub struct Proxy {
+    address: SocketAddr,
+    state: Arc<ProxyState>,
+    stop: watch::Sender<bool>,
+    task: JoinHandle<()>,
+    /// They outlive the sessions, since the settler's tasks run on them too.
+    _threads: Threads,
+}
+
+impl Proxy {
+    /// Starts to listen, on the current tokio runtime. No server is contacted until a client comes.
+    ///
+    /// # Errors
+    ///
+    /// The address is taken, or a setting is not allowed or not safe.
+    pub async fn start(config: Config, listen: SocketAddr) -> io::Result<Self> {
+        if config.nodes.is_empty() {
+            return Err(refuse("there must be a node".to_owned()));
+        }
+        config.access.check(listen).map_err(refuse)?;
+        let listener = Sockets::open(listen, config.socket_dir.as_deref()).await?;
+        let address = listener.address;
+        if leads_to(&config.nodes, address).await {
+            return Err(refuse(format!(
+                "{address} is the proxy's own address, and not a server's"
+            )));
+        }
+        let (_threads, runtimes) = Threads::start(config.threads)?;
+        let state =
+            Arc::new(ProxyState::new(config, address).map_err(|why| refuse(why.to_string()))?);
+        let (stop, stopping) = watch::channel(false);
+        let task = tokio::spawn(accept(listener, runtimes, state.clone(), stopping));
+        Ok(Self { address, state, stop, task, _threads })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// What it has done so far.
+    pub fn stats(&self) -> Stats {
+        *lock(&self.state.counters.stats)
+    }
+
+    /// How many transactions had less protection, for each reason that has come up.
+    pub fn unprotected(&self) -> Vec<(Reason, u64)> {
+        lock(&self.state.counters.unprotected).clone()
+    }
+
+    /// For a health check that runs beside it.
+    pub fn monitor(&self) -> Monitor {
+        Monitor { state: self.state.clone(), stopping: self.stop.subscribe() }
+    }
+
+    /// Applies new users and certificates to the logins and connections that follow.
+    ///
+    /// # Errors
+    ///
+    /// The result would not be safe, or the hosts differ. Nothing has changed then.
+    pub fn reload(&self, access: Access, nodes: Vec<Node>) -> io::Result<()> {
+        access.check(self.address).map_err(refuse)?;
+        let endpoints = &self.state.endpoints;
+        let hosts = endpoints.iter().map(|endpoint| lock(&endpoint.node).host.clone());
+        if !hosts.eq(nodes.iter().map(|node| node.host.clone())) {
+            return Err(refuse("the hosts have changed, which takes a restart".to_owned()));
+        }
+        *lock(&self.state.access) = access;
+        endpoints
+            .iter()
+            .zip(nodes)
+            .for_each(|(endpoint, node)| *lock(&endpoint.node) = node.into());
+        Ok(())
+    }
+
+    /// Takes no more clients, and ends each session once it is between transactions.
+    pub async fn stop(&mut self) {
+        self.stop.send_replace(true);
+        drop((&mut self.task).await);
+    }
+
+    /// Waits until the settler has reported every ticket that it holds.
+    pub async fn until_settled(&self) {
+        self.state.cluster.settler.until_empty().await;
+    }
+
+    /// Logs the tickets that are still held as unknown, and any that follow. Dropping it does too.
+    pub fn stop_settling(&self) {
+        self.state.cluster.settler.stop();
+    }
+
+    /// What has become of the tickets that clients were given with 08007.
+    pub fn settled(&self) -> Settled {
+        *lock(&self.state.tickets.settled)
+    }
+}
+
+fn refuse(why: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, why)
+}
+
+async fn leads_to(nodes: &[Node], own: SocketAddr) -> bool {
+    let is_own = |at: SocketAddr| at == own || (own.ip().is_unspecified() && is_loopback(at));
+    let on_same_port = nodes.iter().filter(|node| node.host.port == own.port());
+    for name in on_same_port.filter_map(|node| node.host.tcp_address()) {
+        if let Ok(Ok(mut addresses)) = timeout(LOOKUP_TIME, lookup_host(name)).await
+            && addresses.any(is_own)
+        {
+            return true;
+        }
+    }
+    false
+}
+
+async fn accept(
+    listener: Sockets,
+    runtimes: Runtimes,
+    state: Arc<ProxyState>,
+    mut stopping: watch::Receiver<bool>,
+) {
+    let mut clients = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if clients.len() < state.max_clients + SPARE_CONNECTIONS => match accepted {
+                Ok(client) => {
+                    runtimes.spawn(&mut clients, client::serve(state.clone(), client, stopping.clone()));
+                }
+                Err(_) => sleep(ACCEPT_PAUSE).await,
+            },
+            Some(_) = clients.join_next() => {}
+            _ = stopping.changed() => break,
+        }
+    }
+    drop(listener);
+    while clients.join_next().await.is_some() {}
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.task.abort();
+        self.stop_settling();
+    }
+}
+
+impl fmt::Debug for Proxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Proxy").field("address", &self.address).finish_non_exhaustive()
+    }
+}

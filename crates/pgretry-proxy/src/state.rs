@@ -1,0 +1,145 @@
+//! What all sessions of a proxy share.
+
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use pgretry_cluster::database::{Database, Tables};
+use pgretry_cluster::error::ConfigError;
+use pgretry_cluster::nodes::Cluster;
+use pgretry_cluster::plumbing::lock;
+use pgretry_cluster::settings::{Choices, Spec, check_scope_name};
+use pgretry_cluster::telemetry::{Listener, Telemetry};
+use pgretry_session::{Options, Startup};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+
+use crate::auth::Access;
+use crate::config::Config;
+use crate::database_login::{DatabaseLogin, LoginNames};
+use crate::net::is_loopback;
+use crate::stats::{Counters, KeyReport, Tickets};
+use crate::upstream::{Credential, CredentialKey, Endpoint, LoginSource, Node, Passwords};
+
+/// A cancel request, which is dropped once it has been acted on.
+pub(crate) type Cancel = oneshot::Sender<()>;
+
+pub(crate) struct ProxyState {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) endpoints: Vec<Endpoint>,
+    pub(crate) options: Options,
+    pub(crate) spec: Spec,
+    pub(crate) replay_memory_left: AtomicUsize,
+    pub(crate) counters: Counters,
+    pub(crate) tickets: Arc<Tickets>,
+    pub(crate) keys: KeyReport,
+    pub(crate) access: Mutex<Access>,
+    pub(crate) listens_on_loopback: bool,
+    pub(crate) login_timeout: Duration,
+    /// One permit for each client that may still come.
+    pub(crate) client_permits: Semaphore,
+    pub(crate) max_clients: usize,
+    pub(crate) replay_memory: usize,
+    /// By the body of the BackendKeyData that each client was given.
+    pub(crate) sessions: Mutex<HashMap<Vec<u8>, mpsc::Sender<Cancel>>>,
+    tables: Tables,
+    logins: Mutex<HashMap<(LoginNames, CredentialKey), Arc<DatabaseLogin>>>,
+    /// The names whose latest login took a password, so that the server need not be tried without.
+    with_password: Mutex<HashSet<LoginNames>>,
+}
+
+impl ProxyState {
+    pub(crate) fn new(config: Config, listen: SocketAddr) -> Result<Self, ConfigError> {
+        let Config { nodes, witness, engine, commit_scope, quorum_commit, .. } = config;
+        commit_scope.as_deref().map(check_scope_name).transpose().map_err(ConfigError::new)?;
+        let addresses = nodes.iter().map(|node| node.host.label()).enumerate().collect();
+        let choices = Choices {
+            witness,
+            engine,
+            commit_scope,
+            quorum_commit,
+            addresses,
+            ..Choices::default()
+        };
+        let tickets = Arc::new(Tickets::default());
+        let recording = tickets.clone();
+        let listener: Listener = Box::new(move |event| recording.on_event(event));
+        let telemetry = Telemetry::new("proxy", Some(listener), config.log_error_text);
+        let endpoint = |(index, node): (usize, Node)| Endpoint {
+            index,
+            node: Arc::new(Mutex::new(node.into())),
+            options: config.socket,
+            channel_binding: config.channel_binding,
+        };
+        let Config { replay, protect_autocommit, keep, transaction_memory: log_limit, .. } = config;
+        Ok(Self {
+            tables: Tables::new(&config.schema)?.trusting(config.trusted_roles)?,
+            cluster: Cluster::new(nodes.len(), config.policy, choices, telemetry).into(),
+            endpoints: nodes.into_iter().enumerate().map(endpoint).collect(),
+            options: Options { replay, protect_autocommit, keep, log_limit },
+            spec: Spec::own("proxy"),
+            replay_memory_left: config.replay_memory.into(),
+            counters: Counters::new(config.max_clients),
+            tickets,
+            keys: KeyReport::new(),
+            access: config.access.into(),
+            listens_on_loopback: is_loopback(listen),
+            login_timeout: config.login_timeout,
+            client_permits: Semaphore::new(config.max_clients),
+            max_clients: config.max_clients,
+            replay_memory: config.replay_memory,
+            with_password: Mutex::default(),
+            sessions: Mutex::default(),
+            logins: Mutex::default(),
+        })
+    }
+
+    /// Finds or adds a login. It also forgets those that never succeeded, so that names cannot pile up.
+    pub(crate) fn login(&self, names: &LoginNames, key: CredentialKey) -> Arc<DatabaseLogin> {
+        let mut logins = lock(&self.logins);
+        let id = (names.clone(), key.clone());
+        if !logins.contains_key(&id) {
+            let was_reached = |login: &DatabaseLogin| {
+                login.database.routes.all().iter().any(|route| lock(&route.engine).is_some())
+            };
+            logins.retain(|_, login| Arc::strong_count(login) > 1 || was_reached(login));
+        }
+        logins.entry(id).or_insert_with(|| self.new_login(names, key).into()).clone()
+    }
+
+    /// Forgets the user's earlier passwords, unless a session still has one.
+    pub(crate) fn note_login(&self, names: &LoginNames, login: &DatabaseLogin) {
+        lock(&self.logins).retain(|(of, _), other| of != names || Arc::strong_count(other) > 1);
+        if login.credential.key.passwords != Passwords::None {
+            lock(&self.with_password).insert(names.clone());
+        }
+    }
+
+    pub(crate) fn wants_password(&self, names: &LoginNames) -> bool {
+        lock(&self.with_password).contains(names)
+    }
+
+    pub(crate) fn forget_password(&self, names: &LoginNames) {
+        lock(&self.with_password).remove(names);
+    }
+
+    fn new_login(&self, names: &LoginNames, key: CredentialKey) -> DatabaseLogin {
+        let credential = Arc::new(Credential::new(key));
+        let startup = Startup::default()
+            .with("user", &names.user)
+            .with("database", &names.database)
+            .with("client_encoding", b"UTF8")
+            .with("application_name", b"pgretry proxy");
+        let source = |endpoint: &Endpoint| {
+            Box::new(LoginSource {
+                endpoint: endpoint.clone(),
+                startup: startup.clone(),
+                credential: credential.clone(),
+            }) as _
+        };
+        let sources = self.endpoints.iter().map(source).collect();
+        let database = Database::new(self.cluster.clone(), sources, self.tables.clone());
+        DatabaseLogin::new(database.with_span(names.span()), credential)
+    }
+}

@@ -1,0 +1,253 @@
+//! A connection to a server: logging in, and running pgretry's own SQL on it.
+
+use std::future::poll_fn;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use pgretry_cluster::error::{Fault, FaultKind, within};
+use pgretry_cluster::plumbing::lock;
+use pgretry_cluster::sql::{Session, Source, Sql, Step, Usage};
+use pgretry_connect::{ChannelBinding, Encryption, SocketOptions, libpq_fails_too};
+use pgretry_core::sqlstate;
+use pgretry_session::{Frame, Framer, Opening, Piece, Sender, Startup, first_column, read_error};
+
+use super::backend_auth::{AuthState, BackendAuth};
+use super::credential::{
+    ClientTrust, Credential, is_about_missing_password, is_own_refusal, refusal,
+};
+use super::dial::{DialTarget, Node, lost};
+use crate::net::{Stream, is_loopback};
+
+/// The most notices and parameters that a login may bring.
+const MAX_STARTUP_MESSAGES: usize = 256;
+
+/// Where a node is.
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    /// The node's place in the cluster.
+    pub(crate) index: usize,
+    /// A reload replaces it.
+    pub(crate) node: Arc<Mutex<Arc<Node>>>,
+    pub(crate) options: Option<SocketOptions>,
+    pub(crate) channel_binding: ChannelBinding,
+}
+
+pub(crate) struct Upstream {
+    pub(crate) stream: Stream,
+    framer: Framer,
+    /// The login's ParameterStatus and NoticeResponse messages.
+    pub(crate) startup_messages: Vec<Frame>,
+    pub(crate) key: CancelKey,
+}
+
+#[derive(Clone)]
+pub(crate) struct CancelKey {
+    target: DialTarget,
+    /// The body of BackendKeyData, which starts with the process id.
+    pub(crate) data: Vec<u8>,
+}
+
+impl Endpoint {
+    pub(crate) async fn log_in(
+        &self,
+        startup: &Startup,
+        with: &Credential,
+    ) -> Result<Upstream, Fault> {
+        Box::pin(self.log_in_either_way(startup, with)).await.inspect_err(|fault| with.note(fault))
+    }
+
+    /// After a refused certificate or a refusal by pg_hba.conf, `sslmode` may allow the other way.
+    async fn log_in_either_way(
+        &self,
+        startup: &Startup,
+        with: &Credential,
+    ) -> Result<Upstream, Fault> {
+        let node = lock(&self.node).clone();
+        let (encryption, second) =
+            node.tls.as_ref().map_or((Encryption::Disable, None), |tls| (tls.first, tls.second));
+        let mut target =
+            DialTarget { node, options: self.options, encryption, address: None, binding: None };
+        let may_depend_on_tls = |fault: &Fault| {
+            fault.has_code(sqlstate::INVALID_AUTHORIZATION) && !is_about_missing_password(fault)
+        };
+        let first = match self.log_in_by(&mut target, startup, with).await {
+            Err(fault) if may_depend_on_tls(&fault) => fault,
+            result => return result,
+        };
+        // What the proxy cannot do over TLS, libpq may, so that is no reason to drop the encryption.
+        let handshake = first.source.as_ref().and_then(|source| source.downcast_ref());
+        let may_go_plain = !is_own_refusal(&first) || handshake.is_some_and(libpq_fails_too);
+        let is_allowed = |second: &Encryption| {
+            *second != target.encryption && (*second != Encryption::Disable || may_go_plain)
+        };
+        let Some(encryption) = second.filter(is_allowed) else {
+            return Err(first);
+        };
+        let result = self
+            .log_in_by(&mut DialTarget { encryption, binding: None, ..target }, startup, with)
+            .await;
+        result.map_err(|second| if may_depend_on_tls(&second) { first } else { second })
+    }
+
+    async fn log_in_by(
+        &self,
+        target: &mut DialTarget,
+        startup: &Startup,
+        with: &Credential,
+    ) -> Result<Upstream, Fault> {
+        let limit = self.options.and_then(|options| options.connect_timeout);
+        let stream = within(limit.unwrap_or(Duration::MAX), target.dial()).await?;
+        stream.write_all(&startup.message()).await.map_err(lost)?;
+        let shows_certificate = target.encryption != Encryption::Disable
+            && target
+                .node
+                .tls
+                .as_ref()
+                .is_some_and(|tls| tls.config.client_auth_cert_resolver.has_certs());
+        let mut auth = BackendAuth {
+            user: startup.get("user").unwrap_or_default(),
+            password: with.key.passwords.for_node(self.index),
+            may_go_unchecked: match with.key.trust {
+                ClientTrust::Never => false,
+                ClientTrust::OnLoopback => {
+                    target.address.is_some_and(is_loopback) && !shows_certificate
+                }
+                ClientTrust::Always => true,
+            },
+            channel_binding: self.channel_binding,
+            binding: target.binding.clone(),
+            state: AuthState::Unasked,
+        };
+        let key = CancelKey { target: target.clone(), data: Vec::new() };
+        let framer = Framer::new(Sender::Server);
+        let mut upstream = Upstream { stream, framer, startup_messages: Vec::new(), key };
+        loop {
+            let frame = upstream.next().await?;
+            match frame.tag() {
+                b'Z' if matches!(auth.state, AuthState::Accepted) => return Ok(upstream),
+                b'Z' => return Err(refusal("the server skipped the end of the login")),
+                b'E' => return Err(Fault::server(read_error(&frame).with_fatal(true))),
+                b'R' => {
+                    if let Some(reply) = auth.reply_to(frame.body()).await? {
+                        upstream.stream.write_all(reply.bytes()).await.map_err(lost)?;
+                    }
+                }
+                b'K' => upstream.key.data = frame.body().to_vec(),
+                b'S' | b'N'
+                    if frame.is_whole()
+                        && upstream.startup_messages.len() < MAX_STARTUP_MESSAGES =>
+                {
+                    upstream.startup_messages.push(frame);
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl CancelKey {
+    /// Returns once the server has acted on it, which it shows by closing.
+    pub(crate) async fn cancel(&self) -> Result<(), Fault> {
+        let stream = Box::pin(self.target.clone().dial()).await?;
+        stream.write_all(&Opening::cancel_message(&self.data)).await.map_err(lost)?;
+        stream.read(&mut [0]).await.map(drop).map_err(lost)
+    }
+}
+
+impl Upstream {
+    /// What has been read past the last ReadyForQuery.
+    pub(crate) fn unread(&self) -> &[u8] {
+        self.framer.unread()
+    }
+
+    /// The next message. Of a long one it gives only the start.
+    async fn next(&mut self) -> Result<Frame, Fault> {
+        loop {
+            match self.framer.take().map_err(|why| Fault::new(FaultKind::Lost).because(why))? {
+                Some(Piece::Start(frame)) => return Ok(frame),
+                Some(Piece::More(_)) => {}
+                None => {
+                    let (had, Self { stream, framer, .. }) =
+                        (self.framer.unread().len(), &mut *self);
+                    poll_fn(|cx| stream.poll_lend(cx, |bytes| framer.feed(bytes)))
+                        .await
+                        .map_err(lost)?;
+                    if framer.unread().len() == had {
+                        return Err(lost(io::ErrorKind::UnexpectedEof.into()));
+                    }
+                }
+            }
+        }
+    }
+
+    async fn run(&mut self, request: Vec<u8>) -> Result<Option<String>, Fault> {
+        self.stream.write_all(&request).await.map_err(lost)?;
+        let mut result = None;
+        loop {
+            let frame = match self.next().await {
+                Ok(frame) => frame,
+                Err(fault) => return Err(result.and_then(Result::err).map_or(fault, Fault::fatal)),
+            };
+            match frame.tag() {
+                b'Z' => return result.unwrap_or(Ok(None)),
+                b'E' => result = Some(Err(Fault::server(read_error(&frame)))),
+                b'D' if result.is_none() => result = Some(Ok(first_column(&frame))),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Sql for Upstream {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+        Box::pin(async move { self.text(sql, &[]).await.map(drop) })
+    }
+
+    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+        Box::pin(self.run(pgretry_session::text_request(sql, params)))
+    }
+
+    fn reads_batches(&self) -> bool {
+        true
+    }
+}
+
+impl Session for Upstream {
+    fn sql(&mut self) -> &mut dyn Sql {
+        self
+    }
+
+    /// A goodbye keeps the server from logging a lost client.
+    fn release(self: Box<Self>, _: Duration) {
+        drop(self.stream.try_write(Frame::new(b'X', &[]).bytes()));
+    }
+}
+
+/// One role's own logins to one database on one node. There is no pool.
+pub(crate) struct LoginSource {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) startup: Startup,
+    pub(crate) credential: Arc<Credential>,
+}
+
+impl Source for LoginSource {
+    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+        self.direct()
+    }
+
+    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+        Box::pin(async {
+            Ok(Box::new(self.endpoint.log_in(&self.startup, &self.credential).await?) as _)
+        })
+    }
+
+    fn usage(&self) -> Usage {
+        Usage { limit: usize::MAX, ..Usage::default() }
+    }
+
+    fn evict(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+}

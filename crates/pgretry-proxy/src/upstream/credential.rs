@@ -1,0 +1,141 @@
+//! What a client has given the proxy to log in with.
+
+use std::fmt;
+use std::future::pending;
+
+use pgretry_cluster::error::Fault;
+use pgretry_core::{ServerError, sqlstate};
+use tokio::sync::watch;
+
+const OWN_PREFIX: &str = "pgretry: ";
+
+const WANTS_PASSWORD: &str = "the server asks for a password, and the proxy has none for this user; \
+    for `pgretry run`, put it in --url, PGPASSWORD or ~/.pgpass; in a users file, write the password \
+    itself, not a SCRAM verifier";
+
+const UNCHECKED: &str = "the server asks for no password here, so it would trust everyone who \
+    reaches the proxy; have it ask for one, or start the proxy with --users or --trust-clients";
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Passwords {
+    None,
+    Everywhere(Vec<u8>),
+    PerNode(Vec<Option<Vec<u8>>>),
+}
+
+impl Passwords {
+    pub(crate) fn for_node(&self, node: usize) -> Option<&[u8]> {
+        match self {
+            Self::None => None,
+            Self::Everywhere(password) => Some(password),
+            Self::PerNode(passwords) => passwords.get(node)?.as_deref(),
+        }
+    }
+}
+
+/// When a server may let a login in without its password. It then trusts the proxy's address,
+/// system user or certificate, which the client has not proved.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum ClientTrust {
+    Never,
+    /// The client is the proxy's own system user on loopback TCP. Where the server is reached the
+    /// same way, that client could have made the same login itself.
+    OnLoopback,
+    Always,
+}
+
+/// Only sessions with equal keys share anything that has logged in.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct CredentialKey {
+    pub(crate) passwords: Passwords,
+    pub(crate) trust: ClientTrust,
+}
+
+pub(crate) struct Credential {
+    pub(crate) key: CredentialKey,
+    refusals: watch::Sender<Option<Fault>>,
+}
+
+impl Credential {
+    pub(crate) fn new(key: CredentialKey) -> Self {
+        Self { key, refusals: watch::Sender::default() }
+    }
+
+    /// Notes a failed login to any node.
+    pub(crate) fn note(&self, fault: &Fault) {
+        if fault.has_code(sqlstate::INVALID_PASSWORD)
+            || is_about_missing_password(fault)
+            // PgBouncer's words for a wrong password.
+            || (fault.has_code(sqlstate::PROTOCOL_VIOLATION) && fault.mentions("authentication failed"))
+        {
+            self.refusals.send_replace(Some(fault.clone()));
+        }
+    }
+
+    /// Ends `logging_in` once a node refuses the password, which no other node would mend.
+    pub(crate) async fn unless_refused<T>(
+        &self,
+        logging_in: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let mut refusals = self.refusals.subscribe();
+        let refusal = async {
+            drop(refusals.changed().await);
+            let refusal = refusals.borrow().clone();
+            match refusal {
+                Some(refusal) => refusal,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            refusal = refusal => Err(refusal),
+            result = logging_in => result,
+        }
+    }
+}
+
+/// A login that the proxy itself gives up, and that another try would not mend.
+pub(crate) fn refusal(why: &str) -> Fault {
+    let error = ServerError::new(sqlstate::INVALID_AUTHORIZATION, format!("{OWN_PREFIX}{why}"));
+    Fault::server(error.with_fatal(true))
+}
+
+/// What the proxy lacks for a login. It travels as the refusal's source, where no server's words
+/// can pass for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MissingCredential {
+    Password,
+    Trust,
+}
+
+impl MissingCredential {
+    pub(crate) fn caused(self, fault: &Fault) -> bool {
+        fault.source.as_ref().and_then(|source| source.downcast_ref()) == Some(&self)
+    }
+}
+
+impl fmt::Display for MissingCredential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Password => WANTS_PASSWORD,
+            Self::Trust => UNCHECKED,
+        })
+    }
+}
+
+impl std::error::Error for MissingCredential {}
+
+impl From<MissingCredential> for Fault {
+    fn from(missing: MissingCredential) -> Self {
+        refusal(&missing.to_string()).because(missing)
+    }
+}
+
+/// Whether the proxy gave the login up, and not the server.
+pub(crate) fn is_own_refusal(fault: &Fault) -> bool {
+    fault.server.as_deref().is_some_and(|error| error.message().starts_with(OWN_PREFIX))
+}
+
+pub(crate) fn is_about_missing_password(fault: &Fault) -> bool {
+    MissingCredential::Password.caused(fault)
+}

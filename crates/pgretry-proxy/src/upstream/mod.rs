@@ -1,0 +1,13 @@
+//! Connections to servers: dialling, logging in, and pgretry's own SQL.
+
+mod backend_auth;
+mod connection;
+mod credential;
+mod dial;
+
+pub(crate) use connection::{Endpoint, LoginSource, Upstream};
+pub(crate) use credential::{
+    ClientTrust, Credential, CredentialKey, MissingCredential, Passwords, is_about_missing_password,
+};
+pub use dial::Node;
+pub(crate) use dial::describe;
