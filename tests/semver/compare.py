@@ -29,6 +29,12 @@ class Crate:
         self.paths = {int(key): summary for key, summary in data["paths"].items()}
         self.root = self.items[data["root"]]
         self.workspace = workspace
+        self.exported: set[int] = set()
+        for inner in (item["inner"] for item in self.items.values()):
+            if "use" in inner:
+                self.exported.add(inner["use"]["id"])
+            elif "module" in inner and not inner["module"]["is_stripped"]:
+                self.exported.update(inner["module"]["items"])
 
     def facts(self, item: Json, path: str) -> Iterator[Fact]:
         """The facts about an item that users know as `path`, and about its members."""
@@ -36,6 +42,9 @@ class Crate:
         if kind == "module":
             yield from self.module_facts(inner, path)
             return
+        if kind == "trait":
+            yield from self.trait_facts(inner, path)
+            inner = inner | {"bounds": []}
         yield path, kind + self.signature(kind, inner)
         if kind == "function":
             header = inner["header"]
@@ -73,11 +82,30 @@ class Crate:
         for member in members:
             yield from self.facts(member, f"{path}::{member['name']}")
         # Here a new member breaks a program too.
-        if kind == "trait":
-            required = sorted(member["name"] for member in members if is_required(member))
-            yield f"{path}: the items to implement", str(required)
-        elif not has_hidden and "non_exhaustive" not in item["attrs"]:
+        if kind != "trait" and not has_hidden and "non_exhaustive" not in item["attrs"]:
             yield f"{path}: the full list of members", str(sorted(m["name"] for m in members))
+
+    def trait_facts(self, trait: Json, path: str) -> Iterator[Fact]:
+        bounds = [json.dumps(self.portable(b)) for b in trait["bounds"] if not self.seals(b)]
+        for bound in bounds:
+            yield f"{path}: a supertrait", bound
+        if len(bounds) == len(trait["bounds"]):
+            members = [self.items[key] for key in trait["items"]]
+            required = [member["name"] for member in members if is_required(member)]
+            yield f"{path}: what an implementation needs", str(sorted(bounds + required))
+
+    def seals(self, bound: Json) -> bool:
+        """Whether it is a trait of ours that is not exported, so that nobody else can implement it."""
+        if "trait_bound" not in bound:
+            return False
+        key = bound["trait_bound"]["trait"]["id"]
+        return key not in self.exported and self.foreign_path(key) is None
+
+    def foreign_path(self, key: int) -> str | None:
+        """The full name of an item, if it is from outside the workspace."""
+        if key not in self.paths or self.paths[key]["path"][0] in self.workspace:
+            return None
+        return "::".join(self.paths[key]["path"])
 
     def impl_facts(self, impl: Json, path: str) -> Iterator[Fact]:
         if impl["blanket_impl"] or impl["is_negative"]:
@@ -111,10 +139,9 @@ class Crate:
             return node
         fields = {name: self.portable(child) for name, child in node.items() if name != "id"}
         if "path" in node and "id" in node:
-            parts = self.paths[node["id"]]["path"] if node["id"] in self.paths else None
-            is_foreign = parts and parts[0] not in self.workspace
-            parts = parts or node["path"].split("::")
-            fields["path"] = "::".join(parts) if is_foreign else parts[-1]
+            own_name = self.paths[node["id"]]["path"][-1] if node["id"] in self.paths else None
+            written_name = node["path"].rpartition("::")[2]
+            fields["path"] = self.foreign_path(node["id"]) or own_name or written_name
         return fields
 
 
