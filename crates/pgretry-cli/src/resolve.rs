@@ -114,7 +114,9 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
             None => db.inquire(ticket).await,
         };
         let answer = Answer::new(ticket, &settlement, &nodes);
-        answer.problem.iter().for_each(Problem::note);
+        if let Some(problem) = &answer.problem {
+            problem.note();
+        }
         print_outcome(answer.outcome, answer.remark().as_deref(), &answer.to_json(), format);
         return Ok(answer.outcome.into());
     }
@@ -161,7 +163,9 @@ fn may_pass(settlement: &Settlement) -> bool {
 
 /// Gives the outcome that the exit code stands for.
 fn print_all(answers: &[Answer<'_>], format: Format) -> Outcome {
-    answers.iter().find_map(|answer| answer.problem.as_ref()).into_iter().for_each(Problem::note);
+    if let Some(problem) = answers.iter().find_map(|answer| answer.problem.as_ref()) {
+        problem.note();
+    }
     let count = |outcome| answers.iter().filter(|answer| answer.outcome == outcome).count();
     let [committed, not_committed, unknown] =
         [Outcome::Committed, Outcome::NotCommitted, Outcome::Unknown].map(count);

@@ -1,7 +1,7 @@
 //! The decisions behind [pgretry](https://docs.rs/pgretry), with no I/O, runtime or driver.
 //!
-//! Applications depend on `pgretry`. This crate is for programs that drive the same decisions some
-//! other way, such as a proxy or a simulation.
+//! This crate is internal to pgretry and has no stable API. Depend on `pgretry` instead, which
+//! re-exports the types that users need.
 //!
 //! - [`Policy`] holds the settings and the rule table, and judges an error: [`Policy::judge`].
 //! - [`Call`] is one call as a state machine: tell it what happened, and it says what to do next.
@@ -14,29 +14,22 @@
 //! The `serde` feature adds `Policy::from_toml`, and `Deserialize` for [`Policy`], [`CustomRule`]
 //! and [`Class`].
 //!
-//! # Compatibility
-//!
-//! An enum that is not `#[non_exhaustive]` is closed: a driver must handle every [`Step`], and
-//! stored data holds each [`Outcome`], [`Class`] and [`AtCommit`] by name. Those names and the ids
-//! of the rules never change. A release may add rules and reword a rule's cause and advice.
+//! Stored data holds each [`Outcome`], [`Class`] and [`AtCommit`] by name. Those names and the ids
+//! of the rules never change.
 
 mod backoff;
 mod breaker;
 mod call;
 mod engine;
 mod finding;
-#[doc(hidden)]
 pub mod gate;
 mod health;
-#[doc(hidden)]
 pub mod notices;
 mod outcome;
 mod policy;
 mod rules;
 mod scope_rule;
-#[doc(hidden)]
 pub mod settling;
-#[doc(hidden)]
 pub mod sqlstate;
 pub mod witness;
 
@@ -47,5 +40,4 @@ pub use finding::WhyUnknown;
 pub use outcome::{Answer, Outcome};
 pub use policy::{Limits, Policy, PolicyBuilder, PolicyError};
 pub use rules::{AtCommit, Cause, Class, CustomRule, Rule, ServerError, Verdict};
-#[doc(hidden)]
 pub use {call::Crashes, finding::Finding, health::Health, scope_rule::ScopeRule};

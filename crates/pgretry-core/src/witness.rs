@@ -14,7 +14,6 @@ const NOT_COMMITTED: Answer = Answer::Final(Outcome::NotCommitted);
 const UNKNOWN: Answer = Answer::Final(Outcome::Unknown);
 
 /// PGD purges a decision after 15 minutes; one minute is left for clocks that disagree.
-#[doc(hidden)]
 pub const CAMO_MEMORY: Duration = Duration::from_secs(14 * 60);
 
 /// PGD says `unknown` also of a transaction that has not reached the node yet.
@@ -36,7 +35,6 @@ pub fn ledger(committed: bool, fresh: bool) -> Answer {
 }
 
 /// [`ledger`], with its reason.
-#[doc(hidden)]
 pub fn ledger_finding(committed: bool, fresh: bool) -> Finding {
     match (committed, fresh) {
         (true, _) => Finding::Committed,
@@ -71,7 +69,6 @@ pub fn xid(status: Option<&str>, lineage: Lineage) -> Answer {
 }
 
 /// [`xid`], with its reason.
-#[doc(hidden)]
 pub fn xid_finding(status: Option<&str>, lineage: Lineage) -> Finding {
     match (lineage, status) {
         (Lineage::Foreign, _) => Finding::Unknown(WhyUnknown::OtherDatabase),
@@ -102,7 +99,6 @@ pub fn camo(status: &str, may_degrade: bool, age: Duration) -> Answer {
 }
 
 /// [`camo`], with its reason.
-#[doc(hidden)]
 pub fn camo_finding(status: &str, may_degrade: bool, age: Duration) -> Finding {
     match status {
         _ if age >= CAMO_MEMORY => Finding::Unknown(WhyUnknown::Expired),
@@ -115,7 +111,6 @@ pub fn camo_finding(status: &str, may_degrade: bool, age: Duration) -> Finding {
 }
 
 /// An idempotency key's row, as found by a reader that waited for its lock.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyRow {
     /// The call in doubt wrote it.
@@ -132,7 +127,6 @@ pub enum KeyRow {
 }
 
 /// The circumstances in which a key's row was read.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct KeyReading {
     /// The engine that the attempt ran on.
@@ -150,7 +144,6 @@ pub struct KeyReading {
 ///
 /// The attempt holds the row's lock until it ends, so getting the lock proves that it has ended.
 /// See [`key_may_miss`] for the exception.
-#[doc(hidden)]
 pub fn key(row: KeyRow, reading: KeyReading) -> Answer {
     // On PGD a lock holds on one node only.
     let attempt_has_ended = reading.engine != Engine::Pgd || reading.same_node;
@@ -166,7 +159,6 @@ pub fn key(row: KeyRow, reading: KeyReading) -> Answer {
 /// Whether a key's row can be absent although the attempt is still to commit, for
 /// [`Setback::witness_may_miss`](crate::Setback::witness_may_miss). CockroachDB may keep the row's
 /// lock only in memory, and lose it. Another attempt is safe all the same, since the key is unique.
-#[doc(hidden)]
 pub fn key_may_miss(engine: Engine) -> bool {
     engine == Engine::Cockroach
 }

@@ -8,7 +8,7 @@ use tokio_postgres::{Client, NoTls};
 use crate::error::{Context, Error, Result};
 
 /// Long enough for a machine that is badly overloaded.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
+pub(crate) const MAX_WAIT: Duration = Duration::from_secs(90);
 
 /// Connects without TLS, and spawns the connection's task on the current runtime.
 ///
@@ -37,14 +37,14 @@ where
     F: Future<Output = bool>,
 {
     let start = Instant::now();
-    while let Some(left) = PATIENCE.checked_sub(start.elapsed()) {
+    while let Some(left) = MAX_WAIT.checked_sub(start.elapsed()) {
         if tokio::time::timeout(left, condition()).await == Ok(true) {
             return Ok(());
         }
         let pause = start.elapsed() / 8;
         tokio::time::sleep(pause.clamp(Duration::from_millis(2), Duration::from_millis(50))).await;
     }
-    Err(Error::new(format!("gave up after {PATIENCE:?} of waiting until {what}")))
+    Err(Error::new(format!("gave up after {MAX_WAIT:?} of waiting until {what}")))
 }
 
 /// A test that panicked must not break the others that share its cluster.

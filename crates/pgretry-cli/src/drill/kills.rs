@@ -8,7 +8,7 @@ use super::queue::Queue;
 use super::stage::LabNode;
 
 /// A held commit may be a witness's own. Holding many would stall every resolver, and the kill too.
-const MOST_REPLIES_HELD: u32 = 4;
+const MAX_REPLIES_HELD: u32 = 4;
 
 /// Spreads the kills evenly over the payments, and gives the commits that they caught in doubt.
 pub(super) async fn strike_all(
@@ -38,7 +38,7 @@ async fn strike(
 ) -> anyhow::Result<u64> {
     let primary = &nodes[0];
     let mut held = Held { node: primary, queue, callers, commits: Vec::new() };
-    for _ in 0..callers.div_ceil(4).min(MOST_REPLIES_HELD) {
+    for _ in 0..callers.div_ceil(4).min(MAX_REPLIES_HELD) {
         held.one_more(Fault::SilenceAfter).await;
     }
     // These come last, for they keep their locks, and the other callers may queue up behind them.

@@ -35,8 +35,8 @@ impl Cells {
     pub(super) fn iter(&self) -> impl Iterator<Item = Option<&str>> {
         let mut rest = self.text.as_str();
         self.lengths.iter().map(move |length| {
-            let value;
-            (value, rest) = rest.split_at_checked((*length)? as usize)?;
+            let (value, after) = rest.split_at_checked((*length)? as usize)?;
+            rest = after;
             Some(value)
         })
     }

@@ -183,9 +183,10 @@ fn literal(value: Option<&str>) -> String {
     let Some(text) = value else { return "NULL".to_owned() };
     let mut literal = "E'".to_owned();
     for c in text.chars() {
-        match c.is_ascii() && !c.is_ascii_alphanumeric() {
-            true => drop(write!(literal, "\\x{:02x}", u32::from(c))),
-            false => literal.push(c),
+        if c.is_ascii() && !c.is_ascii_alphanumeric() {
+            let _ = write!(literal, "\\x{:02x}", u32::from(c));
+        } else {
+            literal.push(c);
         }
     }
     literal + "'"

@@ -309,8 +309,8 @@ const EXCEPTIONS: &[(&str, &[&str])] = &[
 
 /// The code of the well-known message that `text` starts with.
 pub(super) fn by_opening(text: &str) -> Option<&'static str> {
-    const LONGEST: usize = 200;
-    let head = &text[..text.floor_char_boundary(LONGEST)];
+    const MAX_OPENING_LEN: usize = 200;
+    let head = &text[..text.floor_char_boundary(MAX_OPENING_LEN)];
     let opens = |pattern: &str| {
         let (start, rest) = pattern.split_once('*').unwrap_or((pattern, ""));
         let (own, after) = head.split_at_checked(start.len()).unwrap_or_default();

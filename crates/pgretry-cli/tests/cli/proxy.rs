@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::{Child, Command};
 
-use crate::support::{Database, PATIENCE, Ran, finish, pgretry, run, signal};
+use crate::support::{Database, MAX_WAIT, Ran, finish, pgretry, run, signal};
 
 /// A `pgretry proxy --json` that listens.
 pub(crate) struct Running {
@@ -36,7 +36,7 @@ impl Running {
 async fn read_past(end: &str, from: &mut (impl AsyncRead + Unpin)) -> String {
     let mut text = String::new();
     while !text.ends_with(end) {
-        let byte = tokio::time::timeout(PATIENCE, from.read_u8()).await;
+        let byte = tokio::time::timeout(MAX_WAIT, from.read_u8()).await;
         text.push(byte.expect(&text).expect(&text).into());
     }
     text

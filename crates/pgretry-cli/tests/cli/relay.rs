@@ -7,7 +7,7 @@ use tempfile::tempdir;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 
-use crate::support::{Database, NOWHERE, PATIENCE, finish, run, signal, write};
+use crate::support::{Database, MAX_WAIT, NOWHERE, finish, run, signal, write};
 
 /// Starts a relay, and gives its first line.
 async fn start(database: &Database, args: &[&str]) -> (Child, String) {
@@ -93,7 +93,7 @@ async fn it_relays_and_stops_while_nobody_reads_its_output() {
             assert_eq!(error.code().unwrap().code(), "40001");
         }
     };
-    tokio::time::timeout(PATIENCE, traffic).await.expect("the relay hangs");
+    tokio::time::timeout(MAX_WAIT, traffic).await.expect("the relay hangs");
     signal(&relay, "TERM").await;
     finish(relay).await.exits(1).says("not read in time");
 }

@@ -13,7 +13,7 @@ use tokio::process::{Child, Command};
 use tokio::sync::OnceCell;
 use tokio_postgres::Client;
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const MAX_WAIT: Duration = Duration::from_secs(120);
 
 /// A folder of this test run in which no server has a socket.
 pub(crate) const NOWHERE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/no-server");
@@ -77,7 +77,7 @@ impl Ran {
 }
 
 pub(crate) async fn finish(child: Child) -> Ran {
-    let output = tokio::time::timeout(PATIENCE, child.wait_with_output()).await;
+    let output = tokio::time::timeout(MAX_WAIT, child.wait_with_output()).await;
     let Output { status, stdout, stderr } = output.expect("the process hangs").unwrap();
     let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     Ran { code: status.code(), stdout, stderr }

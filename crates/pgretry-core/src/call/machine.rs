@@ -124,7 +124,6 @@ impl<'p> Call<'p> {
 
     /// Counts work that was sent without asking as a new call's first attempt, as a proxy must for a
     /// session that has a connection. Only a closed breaker hears how that attempt ends.
-    #[doc(hidden)]
     pub fn start_unasked(&mut self, now: Duration, breaker: &mut Breaker) {
         let is_closed = breaker.state(now) == BreakerState::Closed;
         let pass = is_closed.then(|| breaker.admit(now).ok()).flatten();

@@ -121,7 +121,6 @@ impl Setback {
 
     /// A failed login of one among several roles that share a breaker, as a proxy's clients do.
     /// 53300 may be one role's or one database's limit, which must not hold up the others.
-    #[doc(hidden)]
     pub fn of_shared_login(policy: &Policy, cause: Cause<'_>) -> Self {
         let is_full = matches!(cause, Cause::Server(e) if e.sqlstate() == TOO_MANY_CONNECTIONS);
         // The engine matters only at a commit point.

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 /// Far above any use, and far below where clocks and timestamps overflow.
-const LONGEST: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
+const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 
 fn require(holds: bool, wanted: &str, found: impl Debug) -> Result<(), String> {
     if holds { Ok(()) } else { Err(format!("must be {wanted}, not {found:?}")) }
@@ -27,7 +27,7 @@ pub(super) fn threshold(value: f64) -> Result<(), String> {
 }
 
 pub(super) fn delay(value: Duration) -> Result<(), String> {
-    require(value <= LONGEST, "at most 3650 days", value)
+    require(value <= MAX_DURATION, "at most 3650 days", value)
 }
 
 pub(super) fn limit(value: Duration) -> Result<(), String> {

@@ -5,7 +5,7 @@ use crate::sqlstate;
 
 /// A shorter pattern, such as "error", would match most internal errors.
 const MIN_INTERNAL_PATTERN: usize = 8;
-const MAX_ID: usize = 64;
+const MAX_ID_LEN: usize = 64;
 
 /// A rule of your own. It is tried before the built-in rules, and decides only whether to retry:
 /// what the error means at a commit point stays as the built-in table has it.
@@ -46,9 +46,9 @@ impl CustomRule {
     pub(crate) fn to_rule(&self) -> Result<Rule, String> {
         let Self { id, message, class, .. } = self;
         let is_name = id.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
-        if !is_name || !(1..=MAX_ID).contains(&id.len()) {
+        if !is_name || !(1..=MAX_ID_LEN).contains(&id.len()) {
             return Err(format!(
-                "the id {id:?} must be 1 to {MAX_ID} ASCII letters, digits or underscores"
+                "the id {id:?} must be 1 to {MAX_ID_LEN} ASCII letters, digits or underscores"
             ));
         }
         let code = self.sqlstate.to_ascii_uppercase();

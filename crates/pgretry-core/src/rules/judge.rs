@@ -6,10 +6,6 @@ use super::server_error::ServerError;
 use super::table;
 use crate::engine::Engine;
 
-/// The ids of the first release's rules. The list never grows: a policy that was valid once must
-/// stay so when a later built-in rule happens to take the id of one of its own.
-const RESERVED_IDS: &str = include_str!("reserved-ids.txt");
-
 /// Why an attempt failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -91,9 +87,10 @@ impl Default for Rules {
 }
 
 impl Rules {
+    /// The id may be that of a built-in rule, so that a new built-in rule breaks no policy.
     pub(crate) fn add(&mut self, rule: &CustomRule) -> Result<(), String> {
         let rule = rule.to_rule()?;
-        if self.custom.iter().map(Rule::id).chain(RESERVED_IDS.lines()).any(|id| id == rule.id) {
+        if self.custom.iter().any(|other| other.id == rule.id) {
             return Err(format!("the id {} is taken by another rule", rule.id));
         }
         self.custom.push(rule);

@@ -152,7 +152,7 @@ fn a_malformed_rule_is_refused_with_the_reason() {
     for code in ["", "*", "5", "55P", "55P033", "55 03", "é"] {
         assert!(rule("mine", code).unwrap_err().contains("neither a SQLSTATE"), "{code}");
     }
-    for id in ["deadlock", "connection_lost"] {
-        assert!(rule(id, "55P03").unwrap_err().contains("is taken"), "{id}");
-    }
+    let mine = CustomRule::new("mine", "55P03", Class::Conflict);
+    let twice = Policy::builder().rule(mine.clone()).rule(mine).build();
+    assert!(twice.unwrap_err().to_string().contains("is taken"));
 }

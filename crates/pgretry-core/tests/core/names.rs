@@ -2,7 +2,7 @@
 
 use pgretry_core::*;
 
-use crate::support::secs;
+use crate::support::{judge, secs};
 
 #[test]
 fn outcomes_keep_their_names() {
@@ -40,22 +40,21 @@ fn breaker_states_keep_their_names() {
     assert_eq!(all.map(BreakerState::as_str), ["closed", "open", "half_open"]);
 }
 
-fn first_rule_ids() -> impl Iterator<Item = &'static str> {
-    include_str!("../../src/rules/reserved-ids.txt").lines()
-}
-
 #[test]
 fn rules_keep_their_ids() {
     let policy = Policy::default();
-    for id in first_rule_ids() {
+    for id in include_str!("fixtures/rule-ids.txt").lines() {
         assert!(policy.rules().any(|rule| rule.id() == id), "{id} is gone");
     }
 }
 
 #[test]
-fn a_later_built_in_rule_takes_no_id_away_from_a_policy() {
+fn a_built_in_rule_takes_no_id_away_from_a_policy() {
+    let busy = ServerError::new("55P03", "could not obtain lock");
     for id in Policy::default().rules().map(Rule::id) {
-        let policy = Policy::builder().rule(CustomRule::new(id, "55P03", Class::Conflict)).build();
-        assert_eq!(policy.is_err(), first_rule_ids().any(|first| first == id), "{id}");
+        let policy = Policy::builder().rule(CustomRule::new(id, "55P03", Class::Conflict));
+        let policy = policy.build().unwrap();
+        let verdict = judge(&policy, &busy);
+        assert_eq!((verdict.rule().id(), verdict.class()), (id, Class::Conflict));
     }
 }

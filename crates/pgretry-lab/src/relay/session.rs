@@ -112,7 +112,8 @@ impl<'a> Session<'a> {
             self.due += 1;
         }
         if request.is_awaited() {
-            (self.awaited, self.answered) = (self.due, false);
+            self.awaited = self.due;
+            self.answered = false;
         }
         if matches!(request.ending, Ending::Query | Ending::Sync | Ending::Flush) {
             self.last_ending = request.ending;

@@ -135,8 +135,14 @@ fn block_comment(text: &[u8]) -> usize {
     let (mut at, mut depth) = (2, 1);
     while depth > 0 {
         match text.get(at..at + 2) {
-            Some(b"/*") => (at, depth) = (at + 2, depth + 1),
-            Some(b"*/") => (at, depth) = (at + 2, depth - 1),
+            Some(b"/*") => {
+                at += 2;
+                depth += 1;
+            }
+            Some(b"*/") => {
+                at += 2;
+                depth -= 1;
+            }
             Some(_) => at += 1,
             None => return text.len(),
         }
