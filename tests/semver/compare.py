@@ -95,7 +95,7 @@ class Crate:
             yield f"{path}: what an implementation needs", str(sorted(bounds + required))
 
     def seals(self, bound: Json) -> bool:
-        """Whether it is a trait of ours that is not exported, so that nobody else can implement it."""
+        """Whether it is a trait of ours that is not exported, which nobody else can implement."""
         if "trait_bound" not in bound:
             return False
         key = bound["trait_bound"]["trait"]["id"]

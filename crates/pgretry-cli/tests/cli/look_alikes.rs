@@ -7,7 +7,7 @@ use tokio_postgres::Client;
 use crate::proxy::Running;
 use crate::support::{Database, pgretry, run, write};
 
-const LOOK_ALIKES: &str = include_str!("../../../pgretry/tests/cluster/fixtures/look-alikes.sql");
+const LOOK_ALIKES: &str = include_str!("../../../pgretry/tests/fixtures/look-alikes.sql");
 const PAY: &str = "INSERT INTO payment VALUES (1)";
 
 async fn trapped(cluster: &Cluster) -> Database {

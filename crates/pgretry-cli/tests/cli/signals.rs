@@ -107,7 +107,7 @@ async fn a_ticket_reaches_standard_error_when_standard_output_is_full() {
 
 #[tokio::test]
 async fn the_deadline_of_resolve_holds_when_standard_output_is_full() {
-    let tickets = include_str!("../../../pgretry/tests/cluster/fixtures/tickets-v1.txt");
+    let tickets = include_str!("../../../pgretry/tests/fixtures/tickets-v1.txt");
     let ticket = tickets.split(' ').next().unwrap();
     let (stdout, _unread) = clogged();
     let mut resolve = pgretry(&["resolve", ticket, "--deadline", "200ms"]);

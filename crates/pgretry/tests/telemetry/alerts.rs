@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pgretry_lab::{Fault, Point};
 
-use crate::rig::{Rig, call, pay, touchy};
+use crate::fixture::{TelemetryFixture, call, pay, touchy};
 
 fn read(path: &str) -> String {
     std::fs::read_to_string(format!("{}/../../{path}", env!("CARGO_MANIFEST_DIR"))).unwrap()
@@ -21,28 +21,28 @@ fn shape(series: &str) -> Vec<&str> {
     series.split(['{', ',']).filter_map(|part| part.split('=').next()).map(str::trim).collect()
 }
 
-async fn after_one_of_everything() -> Rig {
-    let rig = Rig::new().await;
-    let db = rig.db(touchy(Duration::from_secs(3600)).conflict_attempts(2)).await;
-    rig.refuse_payments(2, "40001", "could not serialize access");
+async fn after_one_of_everything() -> TelemetryFixture {
+    let fixture = TelemetryFixture::new().await;
+    let db = fixture.db(touchy(Duration::from_secs(3600)).conflict_attempts(2)).await;
+    fixture.refuse_payments(2, "40001", "could not serialize access");
     pay(call(&db)).await.unwrap_err();
-    rig.refuse_payments(1, "XX000", "odd");
+    fixture.refuse_payments(1, "XX000", "odd");
     pay(call(&db)).await.unwrap_err();
-    let silence = rig.relay.inject(Point::Commit, Fault::SilenceAfter);
+    let silence = fixture.relay.inject(Point::Commit, Fault::SilenceAfter);
     tokio::select! {
         result = pay(call(&db)) => panic!("{result:?}"),
         () = silence.wait() => {}
     }
-    rig.relay.inject(Point::Commit, Fault::CutAfter);
+    fixture.relay.inject(Point::Commit, Fault::CutAfter);
     pay(call(&db)).await.unwrap();
     drop(db);
-    rig
+    fixture
 }
 
 #[tokio::test]
 async fn every_metric_in_the_alert_rules_is_exported() {
-    let rig = after_one_of_everything().await;
-    let (rules, series) = (read("deploy/alerts.yml"), rig.seen.series());
+    let fixture = after_one_of_everything().await;
+    let (rules, series) = (read("deploy/alerts.yml"), fixture.seen.series());
     let exported: BTreeSet<_> = series.keys().map(|series| shape(series)[0]).collect();
 
     let named = metrics_in(&rules);
@@ -54,8 +54,8 @@ async fn every_metric_in_the_alert_rules_is_exported() {
 /// Otherwise promtool could pass the rules on labels that no service has.
 #[tokio::test]
 async fn the_series_that_test_the_rules_have_the_exported_labels() {
-    let rig = after_one_of_everything().await;
-    let (tests, series) = (read("deploy/alerts.test.yml"), rig.seen.series());
+    let fixture = after_one_of_everything().await;
+    let (tests, series) = (read("deploy/alerts.test.yml"), fixture.seen.series());
     let exported: BTreeSet<_> = series.keys().map(|series| shape(series)).collect();
 
     let inputs = tests.lines().filter_map(|line| line.trim().strip_prefix("- series: "));
@@ -71,8 +71,8 @@ async fn the_series_that_test_the_rules_have_the_exported_labels() {
 
 #[tokio::test]
 async fn every_exported_metric_has_a_help_text_and_is_in_the_manual() {
-    let rig = after_one_of_everything().await;
-    let (manual, scrape) = (read("docs/operating.md").replace('.', "_"), rig.seen.scrape());
+    let fixture = after_one_of_everything().await;
+    let (manual, scrape) = (read("docs/operating.md").replace('.', "_"), fixture.seen.scrape());
     let after = |prefix| -> BTreeSet<_> {
         scrape.lines().filter_map(|line| line.strip_prefix(prefix)?.split(' ').next()).collect()
     };

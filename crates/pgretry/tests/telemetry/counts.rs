@@ -2,15 +2,16 @@
 
 use pgretry::FailureKind;
 use pgretry_lab::{Fault, Plan, Point, ServerError};
+use pgretry_testkit::fast;
 
-use crate::rig::{Rig, call, pay, quick, raise};
+use crate::fixture::{TelemetryFixture, call, pay, raise};
 
 #[tokio::test]
 async fn counts_equal_the_faults_injected() {
-    let rig = Rig::new().await;
-    let db = rig.db(quick().conflict_attempts(100).transient_attempts(100)).await;
+    let fixture = TelemetryFixture::new().await;
+    let db = fixture.db(fast().conflict_attempts(100).transient_attempts(100)).await;
     let inject =
-        |point, fault, seed| rig.relay.inject_with(Plan::new(point, fault).chance(0.1, seed));
+        |point, fault, seed| fixture.relay.inject_with(Plan::new(point, fault).chance(0.1, seed));
     let insert = || Point::statement("INSERT INTO payment");
     let error = |code, message| Fault::Error(ServerError::new(code, message));
     let injections = [
@@ -28,8 +29,8 @@ async fn counts_equal_the_faults_injected() {
     let fired = injections.map(|injection| injection.fired());
     let [conflicts, deadlocks, queued, lost_commits, lost_replies] = fired;
     assert!(!fired.contains(&0), "{fired:?}");
-    assert_eq!(rig.payments().await, 100);
-    let seen = &rig.seen;
+    assert_eq!(fixture.payments().await, 100);
+    let seen = &fixture.seen;
     let retries = seen.events("retrying");
     for (rule, faults) in [
         ("serialization_failure", conflicts),
@@ -39,7 +40,7 @@ async fn counts_equal_the_faults_injected() {
     ] {
         let labels = [("db", "shop"), ("name", "pay"), ("rule", rule)];
         let logged = retries.iter().filter(|event| event.get("rule") == rule).count() as u64;
-        let heard = rig.heard().iter().filter(|event| event.contains(rule)).count() as u64;
+        let heard = fixture.heard().iter().filter(|event| event.contains(rule)).count() as u64;
         let counted = seen.count("pgretry_retries_total", &labels);
         assert_eq!([counted, logged, heard], [faults; 3], "{rule}");
     }
@@ -62,15 +63,15 @@ async fn counts_equal_the_faults_injected() {
 
 #[tokio::test]
 async fn the_last_failure_is_an_exhaustion_and_not_a_retry() {
-    let rig = Rig::new().await;
-    let db = rig.db(quick().conflict_attempts(3)).await;
-    let refused = rig.refuse_payments(9, "40P01", "deadlock detected");
+    let fixture = TelemetryFixture::new().await;
+    let db = fixture.db(fast().conflict_attempts(3)).await;
+    let refused = fixture.refuse_payments(9, "40P01", "deadlock detected");
 
     let error = pay(call(&db)).await.unwrap_err();
 
     assert_eq!((error.failure().unwrap().kind(), refused.fired()), (FailureKind::Exhausted, 3));
-    assert_eq!(rig.seen.count("pgretry_retries_total", &[]), 2);
-    assert_eq!(rig.seen.count("pgretry_exhausted_total", &[("rule", "deadlock")]), 1);
+    assert_eq!(fixture.seen.count("pgretry_retries_total", &[]), 2);
+    assert_eq!(fixture.seen.count("pgretry_exhausted_total", &[("rule", "deadlock")]), 1);
     let expected = [
         "attempts=3",
         "db=shop",
@@ -80,15 +81,15 @@ async fn the_last_failure_is_an_exhaustion_and_not_a_retry() {
         "request_id=r-1",
         "rule=deadlock",
     ];
-    assert_eq!(rig.seen.only_event("the attempts ran out").pairs(), expected);
+    assert_eq!(fixture.seen.only_event("the attempts ran out").pairs(), expected);
     let retry = |attempt| format!(r#"retry pay Some("r-1") {attempt} deadlock Some("40P01")"#);
-    assert_eq!(rig.heard(), [retry(2), retry(3)]);
+    assert_eq!(fixture.heard(), [retry(2), retry(3)]);
 }
 
 #[tokio::test]
 async fn a_nested_call_that_the_outer_one_repeats_is_not_exhausted() {
-    let rig = Rig::new().await;
-    let db = rig.db(quick()).await;
+    let fixture = TelemetryFixture::new().await;
+    let db = fixture.db(fast()).await;
 
     call(&db)
         .transaction(async |tx| match tx.attempt() {
@@ -101,26 +102,26 @@ async fn a_nested_call_that_the_outer_one_repeats_is_not_exhausted() {
         .await
         .unwrap();
 
-    assert_eq!(rig.seen.count("pgretry_retries_total", &[("name", "pay")]), 1);
-    assert_eq!(rig.seen.count("pgretry_exhausted_total", &[]), 0);
+    assert_eq!(fixture.seen.count("pgretry_retries_total", &[("name", "pay")]), 1);
+    assert_eq!(fixture.seen.count("pgretry_exhausted_total", &[]), 0);
 }
 
 #[tokio::test]
 async fn a_callback_that_panics_does_not_disturb_the_call() {
-    let rig = Rig::new().await;
-    let db = rig.builder(quick()).on_event(|_| panic!("a bug in the callback")).build().unwrap();
-    let refused = rig.refuse_payments(1, "40001", "could not serialize access");
+    let fixture = TelemetryFixture::new().await;
+    let db = fixture.builder(fast()).on_event(|_| panic!("a bug in the callback")).build().unwrap();
+    let refused = fixture.refuse_payments(1, "40001", "could not serialize access");
 
     pay(call(&db)).await.unwrap();
 
-    assert_eq!((refused.fired(), rig.payments().await), (1, 1));
-    assert_eq!(rig.seen.only_event("the event callback panicked").get("db"), "shop");
+    assert_eq!((refused.fired(), fixture.payments().await), (1, 1));
+    assert_eq!(fixture.seen.only_event("the event callback panicked").get("db"), "shop");
 }
 
 #[tokio::test]
 async fn labels_stay_bounded_under_ten_thousand_different_messages() {
-    let rig = Rig::new().await;
-    let db = rig.builder_at(&rig.direct_url, quick().conflict_attempts(1)).build().unwrap();
+    let fixture = TelemetryFixture::new().await;
+    let db = fixture.builder_at(&fixture.url, fast().conflict_attempts(1)).build().unwrap();
     let fail = async |n: u32| {
         // Half of the codes are undocumented, and all of those differ.
         let undocumented = format!("Z{n:04}");
@@ -132,7 +133,7 @@ async fn labels_stay_bounded_under_ten_thousand_different_messages() {
     for n in 0..4 {
         fail(n).await;
     }
-    let early: Vec<_> = rig.seen.series().into_keys().collect();
+    let early: Vec<_> = fixture.seen.series().into_keys().collect();
 
     let lanes = (1..=4).map(async |lane| {
         for n in (3 + lane..10_000).step_by(4) {
@@ -141,19 +142,19 @@ async fn labels_stay_bounded_under_ten_thousand_different_messages() {
     });
     futures_util::future::join_all(lanes).await;
 
-    assert_eq!(rig.seen.series().into_keys().collect::<Vec<_>>(), early);
-    assert_eq!(rig.seen.count("pgretry_unfamiliar_errors_total", &[]), 7_500);
-    assert_eq!(rig.seen.count("pgretry_exhausted_total", &[]), 2_500);
+    assert_eq!(fixture.seen.series().into_keys().collect::<Vec<_>>(), early);
+    assert_eq!(fixture.seen.count("pgretry_unfamiliar_errors_total", &[]), 7_500);
+    assert_eq!(fixture.seen.count("pgretry_exhausted_total", &[]), 2_500);
 }
 
 #[tokio::test]
 async fn a_name_made_at_run_time_labels_the_call() {
-    let rig = Rig::new().await;
-    let db = rig.db(quick()).await;
-    rig.refuse_payments(1, "40P01", "deadlock detected");
+    let fixture = TelemetryFixture::new().await;
+    let db = fixture.db(fast()).await;
+    fixture.refuse_payments(1, "40P01", "deadlock detected");
 
     let options = db.with().name(&["pay", "eur"].join("_"));
     pay(options).await.unwrap();
 
-    assert_eq!(rig.seen.count("pgretry_retries_total", &[("name", "pay_eur")]), 1);
+    assert_eq!(fixture.seen.count("pgretry_retries_total", &[("name", "pay_eur")]), 1);
 }

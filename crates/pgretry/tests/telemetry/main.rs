@@ -2,10 +2,9 @@
 
 mod alerts;
 mod breaker;
-mod capture;
 mod counts;
+mod fixture;
 mod outages;
-mod rig;
 mod secrets;
 mod settler;
 mod spans;

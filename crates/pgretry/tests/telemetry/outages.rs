@@ -8,11 +8,11 @@ use diesel_async::pooled_connection::{AsyncDieselConnectionManager, ManagerConfi
 use pgretry::blocking::{Bridge, Manager};
 use pgretry::{Builder, Db, Driver, Witness};
 use pgretry_lab::{Cluster, connect};
+use pgretry_testkit::{Capture, fast};
 use r2d2_postgres::PostgresConnectionManager;
 use tracing::Level;
 
-use crate::capture::Capture;
-use crate::rig::{Rig, call, pay, quick, raise};
+use crate::fixture::{TelemetryFixture, call, pay, raise};
 
 const AWAY: &str = "a node cannot be reached";
 const BACK: &str = "a node can be reached again";
@@ -31,7 +31,7 @@ fn diesel_pool(
 
 async fn logs_an_outage<D: Driver>(cluster: &Cluster, builder: Builder<D>, error: &str) {
     let (seen, address) = (Capture::start(), cluster.addr().to_string());
-    let db = builder.policy(quick().transient_attempts(3).build().unwrap()).build().unwrap();
+    let db = builder.policy(fast().transient_attempts(3).build().unwrap()).build().unwrap();
     let work = async || db.transaction(async |_| Ok(())).await;
     work().await.unwrap();
 
@@ -101,7 +101,7 @@ async fn a_connection_string_is_logged_neither_as_an_error_nor_as_an_address() {
     let refusal = Db::builder(pool.clone()).address(url).build().unwrap_err().to_string();
     assert!(refusal.starts_with("address: ") && !refusal.contains("hunter2"));
 
-    let db = Db::builder(pool).policy(quick().build().unwrap()).build().unwrap();
+    let db = Db::builder(pool).policy(fast().build().unwrap()).build().unwrap();
     db.read(async |_| Ok(())).await.unwrap_err();
 
     assert!(!seen.events(AWAY).is_empty() && !seen.everything().contains("hunter2"));
@@ -109,10 +109,10 @@ async fn a_connection_string_is_logged_neither_as_an_error_nor_as_an_address() {
 
 #[tokio::test]
 async fn a_refused_login_is_no_outage() {
-    let rig = Rig::new().await;
-    let stranger = rig.direct_url.replace("//postgres", "//nobody_at_all");
-    pay(call(&rig.builder_at(&stranger, quick()).build().unwrap())).await.unwrap_err();
-    assert!(rig.seen.events(AWAY).is_empty());
+    let fixture = TelemetryFixture::new().await;
+    let stranger = fixture.url.replace("//postgres", "//nobody_at_all");
+    pay(call(&fixture.builder_at(&stranger, fast()).build().unwrap())).await.unwrap_err();
+    assert!(fixture.seen.events(AWAY).is_empty());
 }
 
 #[tokio::test]
@@ -121,62 +121,63 @@ async fn a_fall_to_a_weaker_witness_is_warned_about_once_with_its_cause() {
         ("DROP TABLE commit_ledger", "commit_ledger does not exist"),
         ("BEGIN; LOCK commit_ledger", "locked the ledger"),
     ] {
-        let rig = Rig::new().await;
-        let db = rig.db(quick()).await;
+        let fixture = TelemetryFixture::new().await;
+        let db = fixture.db(fast()).await;
         pay(call(&db)).await.unwrap();
-        assert!(rig.seen.events(WEAKER).is_empty());
-        let other = connect(&rig.direct_url).await.unwrap();
+        assert!(fixture.seen.events(WEAKER).is_empty());
+        let other = connect(&fixture.url).await.unwrap();
         other.batch_execute(cause).await.unwrap();
 
         for _ in 0..3 {
             pay(call(&db)).await.unwrap();
         }
 
-        let line = rig.seen.only_event(WEAKER);
+        let line = fixture.seen.only_event(WEAKER);
         assert_eq!([line.get("witness"), line.get("instead_of")], ["xid", "ledger"]);
         assert!(line.level == Level::WARN && line.get("problem").contains(problem), "{line:?}");
-        assert_eq!(rig.payments().await, 4);
+        assert_eq!(fixture.payments().await, 4);
     }
 }
 
 #[tokio::test]
 async fn a_witness_that_flaps_is_warned_about_at_a_bounded_rate() {
-    let rig = Rig::new().await;
-    let (db, started) = (rig.db(quick()).await, Instant::now());
+    let fixture = TelemetryFixture::new().await;
+    let (db, started) = (fixture.db(fast()).await, Instant::now());
 
     for _ in 0..4 {
-        rig.judge.batch_execute("DROP TABLE commit_ledger").await.unwrap();
+        fixture.direct.batch_execute("DROP TABLE commit_ledger").await.unwrap();
         pay(call(&db)).await.unwrap();
         db.install().await.unwrap();
     }
 
-    let falls = rig.seen.events("witness chosen").into_iter().filter(|l| l.get("witness") == "xid");
+    let falls =
+        fixture.seen.events("witness chosen").into_iter().filter(|l| l.get("witness") == "xid");
     assert_eq!(falls.count(), 4);
-    assert!(rig.seen.events(WEAKER).len() as u64 <= 1 + started.elapsed().as_secs() / 10);
+    assert!(fixture.seen.events(WEAKER).len() as u64 <= 1 + started.elapsed().as_secs() / 10);
 }
 
 #[tokio::test]
 async fn a_ledger_that_the_role_may_not_use_is_warned_about_but_one_that_is_absent_is_not() {
-    let rig = Rig::new().await;
-    let role = format!("app_{}", rig.schema);
-    rig.judge.batch_execute(&format!("CREATE USER {role}")).await.unwrap();
-    let url = rig.direct_url.replace("//postgres", &format!("//{role}"));
+    let fixture = TelemetryFixture::new().await;
+    let role = format!("app_{}", fixture.schema);
+    fixture.direct.batch_execute(&format!("CREATE USER {role}")).await.unwrap();
+    let url = fixture.url.replace("//postgres", &format!("//{role}"));
     let warnings = async |witness| {
-        let db = rig.builder_at(&url, quick()).witness(witness).build().unwrap();
+        let db = fixture.builder_at(&url, fast()).witness(witness).build().unwrap();
         db.transaction(async |_| Ok(())).await.unwrap();
-        rig.seen.events(WEAKER).len()
+        fixture.seen.events(WEAKER).len()
     };
     assert_eq!(warnings(Witness::Auto).await, 0);
 
-    let owner = rig.db(quick()).await;
+    let owner = fixture.db(fast()).await;
     assert_eq!([warnings(Witness::Xid).await, warnings(Witness::Auto).await], [0, 1]);
-    assert!(rig.seen.only_event(WEAKER).get("problem").contains("--grant"));
+    assert!(fixture.seen.only_event(WEAKER).get("problem").contains("--grant"));
 
-    let refusal = rig.builder_at(&url, quick()).build().unwrap().install().await.unwrap_err();
+    let refusal = fixture.builder_at(&url, fast()).build().unwrap().install().await.unwrap_err();
     assert!(refusal.to_string().contains("GRANT USAGE ON SCHEMA"), "{refusal}");
     // The server would cut the second name down to the first.
     let longest = format!("{role:_<63}");
-    rig.judge.batch_execute(&format!("CREATE USER {longest}")).await.unwrap();
+    fixture.direct.batch_execute(&format!("CREATE USER {longest}")).await.unwrap();
     owner.install_for(&[&(longest + "x")]).await.unwrap_err();
     owner.install_for(&[&role]).await.unwrap();
     assert_eq!(warnings(Witness::Auto).await, 1);
@@ -206,15 +207,15 @@ where
 
 #[tokio::test]
 async fn a_conflict_in_an_error_without_a_source_is_warned_about_without_its_text() {
-    let rig = Rig::new().await;
-    let db = rig.db(quick()).await;
+    let fixture = TelemetryFixture::new().await;
+    let db = fixture.db(fast()).await;
     let conflict = ["40001", "could not serialize access to card 4111", ""];
     let as_text = |error: sqlx::Error| Opaque::Text(error.to_string());
     fail_as(&db, conflict, Marked).await;
     fail_as(&db, ["23505", "order 40001 exists", ""], as_text).await;
     let only_far_in = |error: sqlx::Error| Opaque::Text("é".repeat(3000) + &error.to_string());
     fail_as(&db, conflict, only_far_in).await;
-    assert!(rig.seen.events(HIDDEN).is_empty());
+    assert!(fixture.seen.events(HIDDEN).is_empty());
 
     let started = Instant::now();
     for _ in 0..5 {
@@ -222,7 +223,7 @@ async fn a_conflict_in_an_error_without_a_source_is_warned_about_without_its_tex
         fail_as(&db, ["40P01", "Verklemmung entdeckt", ""], Unmarked).await;
     }
 
-    let lines = rig.seen.events(HIDDEN);
+    let lines = fixture.seen.events(HIDDEN);
     assert!(lines.len() as u64 <= 2 * (1 + started.elapsed().as_secs() / 10), "{lines:?}");
     assert!(lines[0].get("error_type").ends_with("Opaque"));
     assert!(lines[1].get("error_type").ends_with("Unmarked"));

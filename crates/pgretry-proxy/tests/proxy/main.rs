@@ -1,0 +1,16 @@
+//! The proxy between real clients and real PostgreSQL, judged by the rows.
+
+mod busy_thread;
+mod client;
+mod clusters;
+mod differential;
+mod exchanges;
+mod fixture;
+mod generated_keys;
+mod keys;
+mod logins;
+mod outages;
+mod pgbench;
+mod roles;
+mod round_trips;
+mod sessions;

@@ -1,0 +1,11 @@
+//! Idempotency keys.
+
+mod any_language;
+mod crowd;
+pub(crate) mod expiry;
+mod faults;
+mod lookup;
+mod races;
+mod replay;
+mod text;
+mod ways;

@@ -1,0 +1,11 @@
+//! Servers that are gone, slow or full: the breaker, failover and pgretry's own connections.
+
+mod breaker;
+mod connections;
+mod failover;
+mod many_callers;
+mod nodes;
+mod refused_logins;
+mod refused_neighbours;
+mod server;
+mod slow_probes;

@@ -1,0 +1,5 @@
+//! PgBouncer and other gateways.
+
+mod console;
+mod gateways;
+mod pgbouncer;
