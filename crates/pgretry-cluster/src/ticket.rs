@@ -23,43 +23,43 @@ const LONGEST: usize = 200;
 /// assert!(damaged.unwrap_err().to_string().contains("checksum"));
 /// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Ticket(#[doc(hidden)] pub Subject);
+pub struct Ticket(pub(crate) Subject);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Subject {
+pub(crate) enum Subject {
     Ledger(Token),
     Xid(Xid),
     Camo(CamoId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Token {
-    pub installation: Uuid,
+pub(crate) struct Token {
+    pub(crate) installation: Uuid,
     /// In whole UTC seconds of the server's clock.
-    pub expires: u64,
-    pub id: Uuid,
+    pub(crate) expires: u64,
+    pub(crate) id: Uuid,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Xid {
-    pub xid: u64,
-    pub server: ServerEpoch,
+pub(crate) struct Xid {
+    pub(crate) xid: u64,
+    pub(crate) server: ServerEpoch,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct ServerEpoch {
+pub(crate) struct ServerEpoch {
     pub(crate) system: i64,
-    pub started: u64,
-    pub replayed: u64,
+    pub(crate) started: u64,
+    pub(crate) replayed: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct CamoId {
-    pub node: u32,
-    pub xid: u32,
+pub(crate) struct CamoId {
+    pub(crate) node: u32,
+    pub(crate) xid: u32,
     /// In whole UTC seconds of the origin's clock.
-    pub sent: u64,
-    pub may_degrade: bool,
+    pub(crate) sent: u64,
+    pub(crate) may_degrade: bool,
 }
 
 impl Ticket {

@@ -32,7 +32,7 @@ mod variable;
 pub use conninfo::{SyntaxError, parse};
 pub use per_host::one_per_host;
 #[cfg(feature = "tls")]
-pub use tls::{Encryption, Identity, Tls, end_point_hash, libpq_fails_too};
+pub use tls::{Encryption, Identity, Refusal, Tls, Tries, end_point_hash};
 #[cfg(feature = "files")]
 pub use {
     host::Host,

@@ -29,12 +29,22 @@ impl Engine {
     /// From `version()`, and whether the database has the `bdr` extension.
     #[doc(hidden)]
     pub fn recognise(version: &str, has_bdr: bool) -> Self {
-        match has_bdr {
-            _ if version.contains("-YB-") => Self::Yugabyte,
-            _ if version.contains("CockroachDB") => Self::Cockroach,
-            true => Self::Pgd,
-            false => Self::Postgres,
+        if version.contains("-YB-") {
+            Self::Yugabyte
+        } else if version.contains("CockroachDB") {
+            Self::Cockroach
+        } else if has_bdr {
+            Self::Pgd
+        } else {
+            Self::Postgres
         }
+    }
+
+    /// The engine by which to judge errors. An unknown one counts as PGD, since no engine leaves
+    /// more in doubt.
+    #[doc(hidden)]
+    pub fn or_most_doubtful(known: Option<Self>) -> Self {
+        known.unwrap_or(Self::Pgd)
     }
 
     /// Whether it spreads a table over its nodes, with storage and transactions of its own.

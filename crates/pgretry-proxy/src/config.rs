@@ -4,10 +4,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use pgretry_cluster::database::DEFAULT_SCHEMA;
 use pgretry_cluster::settings::Witness;
 use pgretry_connect::{ChannelBinding, Host, SocketOptions};
 use pgretry_core::{Engine, Policy};
-use pgretry_session::Keep;
+use pgretry_session::{Keep, Options};
 
 use crate::auth::Access;
 use crate::upstream::Node;
@@ -60,12 +61,23 @@ pub struct Config {
 }
 
 impl Config {
+    /// The default of [`max_clients`](Self::max_clients).
+    pub const DEFAULT_MAX_CLIENTS: u32 = 400;
+    /// The default of [`replay_memory`](Self::replay_memory).
+    pub const DEFAULT_REPLAY_MEMORY: usize = 256 << 20;
+
+    /// The default of [`transaction_memory`](Self::transaction_memory).
+    pub fn default_transaction_memory() -> usize {
+        Options::default().log_limit
+    }
+
     /// The defaults, for nodes without TLS.
     pub fn new(nodes: impl IntoIterator<Item = SocketAddr>) -> Self {
         let node = |at: SocketAddr| Node {
             host: Host { name: at.ip().to_string(), address: None, port: at.port() },
             tls: None,
         };
+        let session = Options::default();
         Self {
             nodes: nodes.into_iter().map(node).collect(),
             socket: None,
@@ -73,21 +85,21 @@ impl Config {
             socket_dir: None,
             access: Access::default(),
             threads: 0,
-            max_clients: 400,
+            max_clients: Self::DEFAULT_MAX_CLIENTS as usize,
             login_timeout: Duration::from_secs(10),
-            replay_memory: 256 << 20,
-            transaction_memory: pgretry_session::Options::default().log_limit,
+            replay_memory: Self::DEFAULT_REPLAY_MEMORY,
+            transaction_memory: Self::default_transaction_memory(),
             policy: Policy::default(),
-            schema: "pgretry".to_owned(),
+            schema: DEFAULT_SCHEMA.to_owned(),
             trusted_roles: Vec::new(),
             log_error_text: false,
-            witness: Witness::Auto,
+            witness: Witness::default(),
             engine: None,
             commit_scope: None,
             quorum_commit: false,
-            replay: true,
-            protect_autocommit: true,
-            keep: Keep::Keys,
+            replay: session.replay,
+            protect_autocommit: session.protect_autocommit,
+            keep: session.keep,
         }
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use pgretry_cluster::database::{
-    Chosen, Database, DatabaseInfo, VERSION, check_quorum, choose_witness, count_expired,
-    default_scope, missing_grants,
+    Chosen, CommitFacts, Database, DatabaseInfo, VERSION, check_quorum, choose_witness,
+    count_expired, default_scope, missing_grants,
 };
 use pgretry_cluster::error::{Details, Fault};
 use pgretry_cluster::nodes::{AdminConn, Route};
@@ -69,7 +69,7 @@ pub(crate) async fn report_nodes(database: &Database) -> Vec<Result<NodeReport, 
 async fn report(database: &Database, route: &Arc<Route>) -> Result<NodeReport, Fault> {
     let (choices, mut conn) = (&database.cluster.choices, AdminConn::pooled(route).await?);
     let info = database.read_info(&mut conn).await?;
-    let chosen = choose_witness(choices, &info, None);
+    let chosen = choose_witness(choices, &info, CommitFacts::default());
     let (partner_ready, may_degrade) = match chosen {
         Ok(Chosen::Camo { may_degrade, .. }) => {
             (Some(camo::partner_ready(&mut conn).await?), Some(may_degrade))

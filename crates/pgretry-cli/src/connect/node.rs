@@ -5,11 +5,11 @@ use std::future::poll_fn;
 
 use futures_util::future::BoxFuture;
 use pgretry_connect::{
-    Encryption, Host, Login, PasswordFile, Settings, SocketOptions, Tls, libpq_fails_too,
+    Encryption, Host, Login, PasswordFile, Refusal, Settings, SocketOptions, Tls, Tries,
 };
 use tokio::task::JoinHandle;
 use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
-use tokio_postgres::error::{DbError, SqlState};
+use tokio_postgres::error::DbError;
 use tokio_postgres::{AsyncMessage, CancelToken, Client, Config, Error};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
@@ -26,8 +26,7 @@ pub(crate) struct Node {
     pub(crate) config: Config,
     pub(super) on_notice: fn(&DbError),
     connector: MakeRustlsConnect,
-    /// What to try if the server turns the `config`'s own mode down.
-    second_mode: Option<SslMode>,
+    tries: Tries,
     pub(super) contact: Contact,
 }
 
@@ -54,7 +53,7 @@ impl Node {
                 config.password(password);
             }
             let tls = Tls::new(settings, &host)?;
-            config.ssl_mode(ssl_mode(tls.first));
+            config.ssl_mode(ssl_mode(tls.tries.first));
             if tls.is_direct {
                 config.ssl_negotiation(SslNegotiation::Direct);
             }
@@ -63,7 +62,7 @@ impl Node {
                 config,
                 on_notice: |_| {},
                 connector: MakeRustlsConnect::new(tls.config),
-                second_mode: tls.second.map(ssl_mode),
+                tries: tls.tries,
                 contact: Contact::default(),
             })
         };
@@ -105,20 +104,16 @@ impl Node {
     }
 
     async fn open_either_way(&self) -> Opened {
-        let refusal = match self.open_with(self.config.get_ssl_mode()).await {
+        let first = match self.open_with(self.tries.first).await {
             Err(error) => error,
             opened => return opened,
         };
-        match self.second_mode.filter(|_| may_depend_on_tls(&refusal)) {
-            Some(mode) => self.open_with(mode).await.map_err(|second| {
-                if refusal.as_db_error().is_some() && may_depend_on_tls(&second) {
-                    refusal
-                } else {
-                    second
-                }
-            }),
-            None => Err(refusal),
-        }
+        // tokio-postgres does not tell whether `prefer` came to TLS.
+        let second = refusal(&first).and_then(|why| self.tries.second(self.tries.first, why));
+        let Some(encryption) = second else { return Err(first) };
+        self.open_with(encryption).await.map_err(|second| {
+            if first.as_db_error().is_some() && refusal(&second).is_some() { first } else { second }
+        })
     }
 
     /// Asks the server to stop the statement that the token's connection is running.
@@ -126,10 +121,10 @@ impl Node {
         token.cancel_query(self.connector.clone()).await
     }
 
-    async fn open_with(&self, mode: SslMode) -> Opened {
+    async fn open_with(&self, encryption: Encryption) -> Opened {
         let mut config = self.config.clone();
         let (client, mut connection) =
-            config.ssl_mode(mode).connect(self.connector.clone()).await?;
+            config.ssl_mode(ssl_mode(encryption)).connect(self.connector.clone()).await?;
         let on_notice = self.on_notice;
         let task = tokio::spawn(async move {
             while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
@@ -150,10 +145,11 @@ impl deadpool_postgres::Connect for Node {
     }
 }
 
-/// A refused certificate, or a refusal by pg_hba.conf. A wrong password is not sent twice.
-fn may_depend_on_tls(error: &Error) -> bool {
-    error.source().and_then(|cause| cause.downcast_ref()).is_some_and(libpq_fails_too)
-        || error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
+fn refusal(error: &Error) -> Option<Refusal> {
+    match error.code() {
+        Some(code) => Refusal::of_sqlstate(code.code()),
+        None => Refusal::of_handshake(error.source()?.downcast_ref()?),
+    }
 }
 
 fn ssl_mode(encryption: Encryption) -> SslMode {

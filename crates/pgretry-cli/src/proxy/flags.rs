@@ -1,5 +1,8 @@
 //! The flags that `proxy` and `run` share.
 
+use std::fmt;
+use std::str::FromStr;
+
 use anyhow::Context;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, value_parser};
@@ -9,7 +12,7 @@ use pgretry_proxy::{Config, Keep, Node};
 
 use super::logs::LogArgs;
 use crate::database::{self, DatabaseArgs};
-use crate::input;
+use crate::input::{self, KIB, MIB};
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -34,22 +37,44 @@ pub(crate) struct Flags {
     unprotected_autocommit: bool,
 
     /// How many clients may be connected at once; one more gets 53300
-    #[arg(long, value_name = "COUNT", default_value_t = 400, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, value_name = "COUNT", default_value_t = Config::DEFAULT_MAX_CLIENTS, value_parser = value_parser!(u32).range(1..=1_000_000))]
     max_clients: u32,
 
     /// The memory for all recorded transactions; one that finds no room cannot be replayed
-    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = input::size)]
-    replay_memory: usize,
+    #[arg(long, value_name = "SIZE", default_value_t = Size(Config::DEFAULT_REPLAY_MEMORY))]
+    replay_memory: Size,
 
     /// The most that is recorded of one transaction
-    #[arg(long, value_name = "SIZE", default_value = "4MiB", value_parser = input::size)]
-    transaction_memory: usize,
+    #[arg(long, value_name = "SIZE", default_value_t = Size(Config::default_transaction_memory()))]
+    transaction_memory: Size,
 
     #[command(flatten)]
     pub(crate) logs: LogArgs,
 
     #[command(flatten)]
     database: DatabaseArgs,
+}
+
+/// A number of bytes, written with its unit.
+#[derive(Clone, Copy)]
+struct Size(usize);
+
+impl FromStr for Size {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        input::size(text).map(Self)
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_multiple_of(MIB) {
+            write!(f, "{}MiB", self.0 / MIB)
+        } else {
+            write!(f, "{}KiB", self.0 / KIB)
+        }
+    }
 }
 
 impl Flags {
@@ -62,8 +87,8 @@ impl Flags {
         Ok(Config {
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             max_clients: self.max_clients as usize,
-            replay_memory: self.replay_memory,
-            transaction_memory: self.transaction_memory,
+            replay_memory: self.replay_memory.0,
+            transaction_memory: self.transaction_memory.0,
             policy: database.policy.load()?,
             schema: database.schema.clone(),
             trusted_roles: database.trusted_roles.clone(),

@@ -11,16 +11,18 @@ use axum::http::header::{CONNECTION, CONTENT_TYPE};
 use axum::routing::get;
 use axum::serve::Listener;
 use axum::{Json, Router};
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use pgretry::{Ticket, WhyUnknown};
 use pgretry_proxy::{Monitor, TicketStatus};
 use serde_json::{Value, json};
-use tokio::io::{DuplexStream, copy_bidirectional, duplex};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-const MOST_CONNECTIONS: usize = 32;
+const MAX_CONNECTIONS: usize = 32;
 const CONNECTION_TIME: Duration = Duration::from_secs(3);
 
 pub(super) struct StatusPort {
@@ -61,8 +63,7 @@ impl StatusPort {
         };
         let routes = Router::new().route("/metrics", get(metrics)).route("/health", get(health));
         let routes = routes.route("/tickets/{ticket}", get(ticket));
-        let listener = Bounded { listener, room: Arc::new(Semaphore::new(MOST_CONNECTIONS)) };
-        tokio::spawn(axum::serve(listener, routes).into_future());
+        tokio::spawn(accept(listener, routes));
     }
 }
 
@@ -84,28 +85,19 @@ fn about_ticket(proxy: &Monitor, ticket: &str) -> (StatusCode, Value) {
     }
 }
 
-/// Keeps silent connections from using up the file descriptors that the clients need.
-struct Bounded {
-    listener: TcpListener,
-    room: Arc<Semaphore>,
-}
-
-impl Listener for Bounded {
-    type Io = DuplexStream;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (DuplexStream, SocketAddr) {
-        let place = self.room.clone().acquire_owned().await;
-        let (mut tcp, peer) = Listener::accept(&mut self.listener).await;
-        let (served, mut relayed) = duplex(1 << 16);
+/// Serves a few connections at a time, each briefly, so that silent ones cannot use up the file
+/// descriptors that the clients need.
+async fn accept(mut listener: TcpListener, routes: Router) {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let permit = permits.clone().acquire_owned().await;
+        // axum's `accept` waits errors out.
+        let (tcp, _) = Listener::accept(&mut listener).await;
+        let service = TowerToHyperService::new(routes.clone());
+        let connection = http1::Builder::new().serve_connection(TokioIo::new(tcp), service);
         tokio::spawn(async move {
-            drop(timeout(CONNECTION_TIME, copy_bidirectional(&mut tcp, &mut relayed)).await);
-            drop(place);
+            drop(timeout(CONNECTION_TIME, connection).await);
+            drop(permit);
         });
-        (served, peer)
-    }
-
-    fn local_addr(&self) -> std::io::Result<SocketAddr> {
-        self.listener.local_addr()
     }
 }

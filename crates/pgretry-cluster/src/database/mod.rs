@@ -26,7 +26,9 @@ pub use role::assume_role_sql;
 pub(crate) use role::{leave_role_sql, restore_role_sql};
 pub use script::install_sql;
 pub use state::Database;
+pub use tables::{DEFAULT_SCHEMA, Tables, VERSION, check_role_name};
 pub(crate) use tables::{LEDGER_REPLACED, TOKEN_EXPIRED, is_missing};
-pub use tables::{Tables, VERSION, check_role_name};
 pub(crate) use trust::Trust;
-pub use witness_choice::{Chosen, check_quorum, choose_witness, default_scope, named_scope};
+pub use witness_choice::{
+    Chosen, CommitFacts, check_quorum, choose_witness, default_scope, named_scope,
+};

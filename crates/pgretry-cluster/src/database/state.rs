@@ -2,6 +2,7 @@
 //! first reading of a node.
 
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -11,7 +12,7 @@ use tracing::Span;
 
 use super::expired::delete_expired;
 use super::tables::Tables;
-use super::{Chosen, DatabaseInfo, PruneSchedule, Trust, choose_witness};
+use super::{Chosen, CommitFacts, DatabaseInfo, PruneSchedule, Trust, choose_witness};
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::nodes::{AdminConn, Certainty, Cluster, Route, Routes, SingleFlight};
 use crate::plumbing::lock;
@@ -31,7 +32,7 @@ pub struct Database {
     pruning: PruneSchedule,
     /// A call has named a role, or was denied something that a role could explain. Until then, no
     /// call pays for stepping into the tables' role.
-    pub has_met_other_role: Arc<AtomicBool>,
+    pub(crate) has_met_other_role: Arc<AtomicBool>,
     witnesses: WitnessLog,
     /// Where its upkeep is logged.
     span: Span,
@@ -144,7 +145,8 @@ impl Database {
 
     fn report_witness(&self, node: usize, info: &DatabaseInfo) {
         let (cluster, engine) = (&self.cluster, info.node.engine);
-        let choice = choose_witness(&cluster.choices, info, None).map(Chosen::witness);
+        let choice =
+            choose_witness(&cluster.choices, info, CommitFacts::default()).map(Chosen::witness);
         let look = Look {
             node,
             address: cluster.address(node),
@@ -180,11 +182,7 @@ impl Database {
                 Err(fault) => fault,
             };
             let refused = matches!(fault.kind, FaultKind::Server | FaultKind::Refused)
-                && !self
-                    .cluster
-                    .policy
-                    .judge(fault.cause(), Default::default())
-                    .spends_connection();
+                && !self.cluster.judge(&fault).spends_connection();
             if !refused {
                 return Err(fault);
             } else if tries == TRIES {
@@ -197,6 +195,27 @@ impl Database {
     /// The role that may use the tables, if it is known that a session can be in another.
     pub(crate) fn tables_role(&self, node: usize) -> Option<String> {
         self.latest_info(node)?.installed.role.clone()
+    }
+
+    /// Notes that a session may be in another role than the tables'. This is never taken back.
+    pub fn note_other_role(&self) {
+        self.has_met_other_role.store(true, Relaxed);
+    }
+
+    /// The role that a marker must step into. That costs the server more than the marker does, so
+    /// it is left out where nothing is known to take a session out of the tables' role.
+    /// `may_be_in_other_role` adds what the front end knows, and is asked last.
+    pub fn role_for_marker<'a>(
+        &self,
+        info: &'a DatabaseInfo,
+        may_be_in_other_role: impl FnOnce() -> bool,
+    ) -> Option<&'a str> {
+        let role = info.installed.role.as_deref()?;
+        let must_switch = info.node.engine != Engine::Postgres
+            || info.installed.must_switch
+            || self.has_met_other_role.load(Relaxed)
+            || may_be_in_other_role();
+        must_switch.then_some(role)
     }
 
     /// Draws the consequences of a failed attempt or question.

@@ -8,6 +8,8 @@ use crate::error::{ConfigError, Fault};
 /// The format that this release installs. It also uses tables of format 1, without their routines.
 pub const VERSION: u32 = 2;
 
+pub const DEFAULT_SCHEMA: &str = "pgretry";
+
 pub(super) const INSTALLATION: &str = "installation";
 pub(super) const LEDGER: &str = "commit_ledger";
 pub(super) const KEYS: &str = "idempotency_keys";
@@ -32,7 +34,7 @@ pub struct Tables {
 
 impl Default for Tables {
     fn default() -> Self {
-        Self::in_schema("pgretry")
+        Self::in_schema(DEFAULT_SCHEMA)
     }
 }
 

@@ -1,11 +1,44 @@
-//! Which witness a database allows.
+//! Which witness a commit gets, in the library and in the proxy alike.
 
-use pgretry_core::{Engine, ScopeRule};
+use pgretry_core::{Effect, Engine, ScopeRule};
 
 use super::{DatabaseInfo, Installation};
 use crate::error::Fault;
 use crate::nodes::NodeInfo;
 use crate::settings::{Choices, Witness};
+
+/// After this many refusals the ledger is given up, and after one more, any witness.
+const LEDGER_TRIES: u32 = 2;
+
+/// What is known of a commit when its witness is chosen.
+#[derive(Clone, Copy)]
+pub struct CommitFacts<'a> {
+    pub effect: Effect,
+    /// The commit scope that the call has named.
+    pub scope: Option<&'a str>,
+    /// It ends a transaction block, and is no autocommit statement.
+    pub in_block: bool,
+    /// The transaction is READ ONLY, so that it could not write a marker.
+    pub read_only: bool,
+    /// The session has changed its authorization, and cannot step into the tables' role.
+    pub is_another_user: bool,
+    /// How often the server has refused this commit's witness.
+    pub refusals: u32,
+}
+
+impl Default for CommitFacts<'_> {
+    /// An ordinary transaction, which must be applied at most once.
+    fn default() -> Self {
+        Self {
+            effect: Effect::AtMostOnce,
+            scope: None,
+            in_block: true,
+            read_only: false,
+            is_another_user: false,
+            refusals: 0,
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Chosen<'a> {
@@ -26,8 +59,37 @@ impl Chosen<'_> {
     }
 }
 
-/// The error says why the witness that was asked for cannot work.
+/// The strongest witness that the commit needs and can have. The error says why the one that was
+/// asked for by name cannot work on this node.
 pub fn choose_witness<'a>(
+    choices: &'a Choices,
+    info: &'a DatabaseInfo,
+    commit: CommitFacts<'a>,
+) -> Result<Chosen<'a>, String> {
+    let needed = match (commit.effect, node_witness(choices, info, commit.scope)) {
+        (Effect::AtMostOnce, of_node) => of_node?,
+        (Effect::ReadOnly, _) => Chosen::Nobody,
+        // COMMIT must still travel alone under CAMO, and the partner must be there.
+        (_, Ok(camo @ Chosen::Camo { .. })) => camo,
+        _ => Chosen::Nobody,
+    };
+    let allows_ledger =
+        !commit.read_only && !commit.is_another_user && commit.refusals < LEDGER_TRIES;
+    // A standby gives out no id.
+    let allows_xid = info.node.writable || !commit.read_only;
+    let falls_back_to_xid = choices.witness == Witness::Auto && info.node.xid_problem.is_none();
+    Ok(match needed {
+        _ if commit.refusals > LEDGER_TRIES => Chosen::Nobody,
+        Chosen::Ledger(_) if allows_ledger => needed,
+        Chosen::Ledger(_) if falls_back_to_xid && allows_xid => Chosen::Xid,
+        Chosen::Xid if allows_xid => needed,
+        Chosen::Camo { .. } if commit.in_block => needed,
+        _ => Chosen::Nobody,
+    })
+}
+
+/// The witness that the node and the configuration allow, whatever the commit.
+fn node_witness<'a>(
     choices: &'a Choices,
     info: &'a DatabaseInfo,
     call_scope: Option<&'a str>,

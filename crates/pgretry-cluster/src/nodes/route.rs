@@ -30,7 +30,7 @@ const RESOLVERS: usize = 8;
 const CLOSING: usize = 2;
 
 /// Why a server that is up would not let us log in, if it would not.
-type Refusal = Option<Fault>;
+type LoginRefusal = Option<Fault>;
 
 pub struct Route {
     /// The node's place in the cluster.
@@ -42,8 +42,8 @@ pub struct Route {
     pub engine: Mutex<Option<Engine>>,
     /// The pool's idle connections are suspect.
     stale: AtomicBool,
-    probing: SingleFlight<Refusal>,
-    latest_probe: Mutex<Option<(Instant, Refusal)>>,
+    probing: SingleFlight<LoginRefusal>,
+    latest_probe: Mutex<Option<(Instant, LoginRefusal)>>,
     resolvers: Arc<Semaphore>,
     kept: Kept,
     timer: EarlyTimer,
@@ -194,19 +194,19 @@ impl Route {
         }
     }
 
-    async fn probe_lately(self: &Arc<Self>) -> Result<Refusal, Fault> {
+    async fn probe_lately(self: &Arc<Self>) -> Result<LoginRefusal, Fault> {
         match self.recent_probe() {
             Some(refusal) => Ok(refusal),
             None => self.probe().await,
         }
     }
 
-    fn recent_probe(&self) -> Option<Refusal> {
+    fn recent_probe(&self) -> Option<LoginRefusal> {
         let (ended, refusal) = lock(&self.latest_probe).clone()?;
         (ended.elapsed() < RECHECK_EVERY && !self.health().is_down()).then_some(refusal)
     }
 
-    fn probe(self: &Arc<Self>) -> impl Future<Output = Result<Refusal, Fault>> + use<> {
+    fn probe(self: &Arc<Self>) -> impl Future<Output = Result<LoginRefusal, Fault>> + use<> {
         let route = self.clone();
         self.probing.join(async move {
             let refusal = match route.log_in().await {
@@ -232,9 +232,7 @@ impl Route {
 
     /// The server is up, but will not take this login, or one more.
     pub(super) fn is_refusal(&self, fault: &Fault) -> bool {
-        let verdict = self.cluster.policy.judge(fault.cause(), Engine::Postgres);
-        matches!(verdict.rule().id(), "too_many_connections" | "pooler_full" | "gateway_full")
-            || self.is_permanent(fault)
+        self.cluster.judge(fault).is_at_capacity() || self.is_permanent(fault)
     }
 
     fn is_permanent(&self, fault: &Fault) -> bool {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use pgretry_core::settling::MOST_TICKETS;
-use pgretry_core::{Breaker, BreakerState, Class, Engine, Health, Limits, Policy};
+use pgretry_core::{Breaker, BreakerState, Class, Engine, Health, Limits, Policy, Verdict};
 use tokio::time::Instant;
 
 use super::outages::Outages;
@@ -88,8 +88,12 @@ impl Cluster {
         result
     }
 
-    /// The class does not depend on the engine.
+    /// Judges a fault for its rule, its class and its connection, none of which depends on the engine.
+    pub fn judge(&self, fault: &Fault) -> Verdict<'_> {
+        self.policy.judge(fault.cause(), Engine::Postgres)
+    }
+
     pub fn class_of(&self, fault: &Fault) -> Class {
-        self.policy.judge(fault.cause(), Engine::Postgres).class()
+        self.judge(fault).class()
     }
 }

@@ -71,6 +71,15 @@ impl<'a> Observed<'a> {
         self.is_session.then(|| self.span.enter())
     }
 
+    pub(crate) fn spec(&self) -> &Spec {
+        self.spec
+    }
+
+    /// The span of a ticket that is left behind. A call's own must close when the call ends.
+    pub(crate) fn settler_span(&self) -> Span {
+        if self.is_session { self.span.clone() } else { Span::none() }
+    }
+
     pub fn span(&self) -> Span {
         self.span.clone()
     }
@@ -146,7 +155,7 @@ impl<'a> Observed<'a> {
         self.count(meters::UNFAMILIAR, &[("rule", rule)]);
     }
 
-    pub fn resolved(&self, witness: &'static str, outcome: Outcome) {
+    pub(crate) fn resolved(&self, witness: &'static str, outcome: Outcome) {
         let _entered = self.enter();
         let ((db, name, request_id), answer) = (self.call(), outcome.as_str());
         info!(
@@ -160,7 +169,7 @@ impl<'a> Observed<'a> {
         self.count(meters::RESOLUTIONS, &[("witness", witness), ("answer", answer)]);
     }
 
-    pub fn unanswered(&self, rule: &str, fault: &Fault, for_good: bool) {
+    pub(crate) fn unanswered(&self, rule: &str, fault: &Fault, for_good: bool) {
         let _entered = self.enter();
         let ((db, name, request_id), sqlstate) = (self.call(), fault.sqlstate());
         let remedy = fault.blame.as_ref().map(|(_, remedy)| &**remedy);
@@ -185,7 +194,7 @@ impl<'a> Observed<'a> {
         }
     }
 
-    pub fn unknown(&self, ticket: Option<&Ticket>, dropped: bool) {
+    pub(crate) fn unknown(&self, ticket: Option<&Ticket>, dropped: bool) {
         let (db, name, request_id) = self.call();
         error!(
             target: TARGET,

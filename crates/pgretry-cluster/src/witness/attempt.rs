@@ -1,22 +1,20 @@
 //! What a witness does inside one attempt's transaction.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use pgretry_core::{Effect, Engine, sqlstate};
 
 use super::doubt::Doubt;
 use super::key::Claim;
-use super::ledger::Marker;
+use super::ledger::{Marker, Placement};
 use super::{camo, ledger, xid};
 use crate::database::{
-    Chosen, Database, DatabaseInfo, Installation, LEDGER_REPLACED, assume_role_sql, check_quorum,
-    choose_witness, leave_role_sql,
+    Chosen, CommitFacts, Database, DatabaseInfo, Installation, LEDGER_REPLACED, assume_role_sql,
+    check_quorum, choose_witness, leave_role_sql,
 };
 use crate::error::{Fault, FaultKind, within};
 use crate::nodes::Route;
 use crate::sql::{Begin, Prelude, Sql};
-use crate::ticket::{Subject, Ticket};
 
 /// The witness of one attempt.
 pub struct AttemptWitness<'a> {
@@ -50,18 +48,15 @@ impl<'a> AttemptWitness<'a> {
     /// For work without a key.
     pub async fn choose(
         database: &'a Arc<Database>,
-        (route, info): (&Arc<Route>, &'a DatabaseInfo),
+        route: &Arc<Route>,
+        info: &'a DatabaseInfo,
         effect: Effect,
         call_scope: Option<&'a str>,
     ) -> Result<Self, Fault> {
         let choices = &database.cluster.choices;
-        let mut chosen = match (effect, choose_witness(choices, info, call_scope)) {
-            (Effect::AtMostOnce, chosen) => chosen.map_err(|why| info.installed.refuse(&why))?,
-            (Effect::ReadOnly, _) => Chosen::Nobody,
-            // COMMIT must still travel alone under CAMO, and the partner must be there.
-            (_, Ok(camo @ Chosen::Camo { .. })) => camo,
-            _ => Chosen::Nobody,
-        };
+        let commit = CommitFacts { effect, scope: call_scope, ..CommitFacts::default() };
+        let mut chosen =
+            choose_witness(choices, info, commit).map_err(|why| info.installed.refuse(&why))?;
         match &mut chosen {
             Chosen::Camo { may_degrade, .. } => {
                 *may_degrade |= !Box::pin(camo::check_partner(choices, route)).await?;
@@ -101,7 +96,7 @@ impl<'a> AttemptWitness<'a> {
     fn prelude(&self, marker: &Marker<'_>) -> Prelude {
         let Self { database, info: DatabaseInfo { node, installed, .. }, .. } = self;
         let guarded = |sql: String| Prelude::new(node.guard().sql(true) + "; " + &sql);
-        let write = |restore_role| marker.statements(restore_role).join("; ");
+        let write = |restore_role| marker.statements(Placement::InBlock, restore_role).join("; ");
         let Some(role) = &installed.role else {
             return guarded(write(false));
         };
@@ -110,12 +105,10 @@ impl<'a> AttemptWitness<'a> {
             _ => assume_role_sql(role),
         };
         let in_role = step_in + "; " + &write(true);
-        if node.engine != Engine::Postgres
-            || installed.must_switch
-            || database.has_met_other_role.load(Relaxed)
-        {
+        if database.role_for_marker(self.info, || false).is_some() {
             return guarded(in_role);
         }
+        // The library cannot see what the closure has sent, so it lets the server tell.
         let denied = database.has_met_other_role.clone();
         Prelude::probing(&marker.probe_sql(), &write(false), &in_role, denied)
     }
@@ -164,19 +157,19 @@ impl<'a> AttemptWitness<'a> {
     pub async fn plan_commit(&self, sql: &mut dyn Sql, result: &str) -> Result<CommitPlan, Fault> {
         let (Database { tables, cluster, .. }, info) = (self.database, self.info);
         let guard = || Some(Prelude::new(info.node.guard().sql(false)));
-        let ticket = |subject| Some(Doubt::Ticket(Ticket(subject)));
         let (prelude, doubt) = match self.evidence {
             Evidence::Chosen(Chosen::Nobody) => (guard(), None),
             Evidence::Chosen(Chosen::Ledger(installation)) => {
                 let marker = Marker::new(installation, tables, &cluster.choices, info);
-                (Some(self.prelude(&marker)), ticket(Subject::Ledger(marker.token)))
+                (Some(self.prelude(&marker)), Some(Doubt::Ticket(marker.ticket())))
             }
             Evidence::Chosen(Chosen::Xid) => {
-                let id = xid::identify(sql, &info.node, cluster.limits.commit_timeout).await?;
-                (None, ticket(Subject::Xid(id)))
+                let ticket = xid::identify(sql, &info.node, cluster.limits.commit_timeout).await?;
+                (None, Some(Doubt::Ticket(ticket)))
             }
             Evidence::Chosen(Chosen::Camo { scope, may_degrade }) => {
-                (None, ticket(Subject::Camo(camo::identify(sql, scope, may_degrade).await?)))
+                let ticket = camo::identify(sql, scope, may_degrade).await?;
+                (None, Some(Doubt::Ticket(ticket)))
             }
             Evidence::Key(claim, _) => {
                 let doubt = claim.store(sql, tables, &cluster.limits, info, result).await?;

@@ -10,19 +10,19 @@ use pgretry_core::{Answer, Engine, Finding, Outcome, WhyUnknown, sqlstate, witne
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::nodes::{AdminConn, Cluster, NodeInfo, Route, Routes};
 use crate::settings::Choices;
-use crate::sql::{CLOCK, Sql};
-use crate::ticket::CamoId;
+use crate::sql::{CLOCK, EQ, Sql, literal};
+use crate::ticket::{CamoId, Subject, Ticket};
 
 const NOT_PGD: Finding = Finding::Unknown(WhyUnknown::OtherDatabase);
 
 const PARTNER_READY: &str =
     "SELECT (bdr.is_camo_partner_connected() AND bdr.is_camo_partner_ready())::pg_catalog.text";
 
-pub const SESSION_SCOPE: &str = "pg_catalog.current_setting('bdr.commit_scope')";
+const SESSION_SCOPE: &str = "pg_catalog.current_setting('bdr.commit_scope')";
 
 /// PGD sends both ids as ParameterStatus, which pools hide. EDB does not document this reading.
 /// `scope` is an expression.
-pub fn identity_sql(scope: &str) -> String {
+fn identity_sql(scope: &str) -> String {
     format!(
         "SELECT pg_catalog.concat_ws(' ', pg_catalog.current_setting('bdr.local_node_id'), \
          pg_catalog.txid_current() OPERATOR(pg_catalog.%) 4294967296, \
@@ -30,24 +30,39 @@ pub fn identity_sql(scope: &str) -> String {
     )
 }
 
+/// The ids of a transaction whose commit scope pgretry has not set, but expects to be `scope`.
+pub fn session_identity_sql(scope: &str, node: &NodeInfo) -> String {
+    if node.scopes.group.as_deref() != Some(scope) {
+        return identity_sql(SESSION_SCOPE);
+    }
+    // Where the session's scope is empty, the group's default applies, which may have changed since
+    // it was read.
+    identity_sql(&format!(
+        "CASE WHEN {SESSION_SCOPE} {EQ} '' AND EXISTS (SELECT 1 FROM bdr.node_group_summary \
+         WHERE default_commit_scope {EQ} {scope}) THEN {scope} ELSE {SESSION_SCOPE} END",
+        scope = literal(scope)
+    ))
+}
+
 pub(super) async fn identify(
     sql: &mut dyn Sql,
     scope: &str,
     may_degrade: bool,
-) -> Result<CamoId, Fault> {
+) -> Result<Ticket, Fault> {
     let query = identity_sql(SESSION_SCOPE);
     let reply = sql.guarded_text(&query).await.map_err(own_sql)?.unwrap_or_default();
-    read_identity(&reply, scope, may_degrade)
+    read_ticket(&reply, scope, may_degrade)
 }
 
-pub fn read_identity(reply: &str, scope: &str, may_degrade: bool) -> Result<CamoId, Fault> {
+/// Reads the reply to [`session_identity_sql`].
+pub fn read_ticket(reply: &str, scope: &str, may_degrade: bool) -> Result<Ticket, Fault> {
     let mut words = reply.splitn(4, ' ');
     let mut parse = || {
         let (node, xid) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
         Some((CamoId { node, xid, sent: words.next()?.parse().ok()?, may_degrade }, words.next()?))
     };
     match parse() {
-        Some((id, found)) if found == scope => Ok(id),
+        Some((id, found)) if found == scope => Ok(Ticket(Subject::Camo(id))),
         Some(_) => Err(Fault::setup(
             "the closure changed bdr.commit_scope; name the scope in the call's options instead",
         )),

@@ -1,14 +1,16 @@
 //! One question about a commit in doubt.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use pgretry_core::{Finding, WhyUnknown, sqlstate};
+use pgretry_core::{Answer, Finding, Outcome, WhyUnknown, sqlstate};
 
 use super::key::KeyDoubt;
 use super::{camo, ledger, xid};
 use crate::database::{Database, Trust};
-use crate::error::{FailureKind, Fault, FaultKind};
+use crate::error::{FailureKind, Fault, FaultKind, within};
 use crate::nodes::{AdminConn, Certainty};
+use crate::telemetry::Observed;
 use crate::ticket::{Subject, Ticket};
 
 pub enum Doubt {
@@ -16,8 +18,70 @@ pub enum Doubt {
     Key(Box<KeyDoubt>),
 }
 
+/// What came of one question.
+pub struct WitnessReply {
+    /// Its [`answer`](Finding::answer) says whether to ask again.
+    pub finding: Finding,
+    /// Why the witness gave no answer. The finding is then unknown.
+    pub fault: Option<Fault>,
+}
+
+impl WitnessReply {
+    fn new(asked: Result<Finding, Fault>) -> Self {
+        match asked {
+            Ok(finding) => Self { finding, fault: None },
+            Err(fault) => {
+                Self { finding: Finding::Unknown(why_unanswered(&fault)), fault: Some(fault) }
+            }
+        }
+    }
+
+    /// The witness's own final answer. A question that failed has none, even if it ends the asking.
+    pub fn final_outcome(&self) -> Option<Outcome> {
+        match self.finding.answer() {
+            Answer::Final(outcome) if self.fault.is_none() => Some(outcome),
+            _ => None,
+        }
+    }
+}
+
+/// What a question that failed says of the commit.
+fn why_unanswered(fault: &Fault) -> WhyUnknown {
+    // A call gives up on a busy pool, but a commit in doubt must be asked about again.
+    let is_busy = matches!(fault.blame, Some((FailureKind::PoolBusy, _)));
+    match fault.sqlstate() {
+        _ if fault.kind == FaultKind::Refused && !is_busy => WhyUnknown::Refused,
+        Some(code) if sqlstate::ends_the_asking(code) => WhyUnknown::Refused,
+        // The fence has waited for the transaction's own row.
+        Some(sqlstate::LOCK_NOT_AVAILABLE) => WhyUnknown::StillRunning,
+        _ => WhyUnknown::Unreachable,
+    }
+}
+
 impl Doubt {
-    pub async fn ask(&self, database: &Arc<Database>) -> Result<Finding, Fault> {
+    /// Asks the witness once, within `limit`, and logs what came of it.
+    pub async fn ask(
+        &self,
+        database: &Arc<Database>,
+        limit: Duration,
+        observed: &Observed<'_>,
+    ) -> WitnessReply {
+        let reply = WitnessReply::new(within(limit, self.query(database)).await);
+        if let Some(fault) = &reply.fault {
+            let is_final = reply.finding.answer() != Answer::Pending;
+            observed.unanswered(database.cluster.judge(fault).rule().id(), fault, is_final);
+        } else if let Some(outcome) = reply.final_outcome() {
+            observed.resolved(self.witness(), outcome);
+        }
+        reply
+    }
+
+    /// Asks once for the settler, which logs only a ticket's end.
+    pub(super) async fn ask_quietly(&self, database: &Arc<Database>) -> Finding {
+        WitnessReply::new(self.query(database).await).finding
+    }
+
+    async fn query(&self, database: &Arc<Database>) -> Result<Finding, Fault> {
         if let Self::Ticket(Ticket(Subject::Camo(id))) = self {
             return camo::ask_pair(&database.cluster, &database.routes, id).await;
         }
@@ -71,30 +135,12 @@ impl Doubt {
         })
     }
 
-    /// Whether a question has failed in a way that asking again cannot mend.
-    pub fn ends_with(fault: &Fault) -> bool {
-        // A call gives up on a busy pool, but a commit in doubt must be asked about again.
-        let is_busy = matches!(fault.blame, Some((FailureKind::PoolBusy, _)));
-        (fault.kind == FaultKind::Refused && !is_busy)
-            || fault.sqlstate().is_some_and(sqlstate::ends_the_asking)
-    }
-
-    /// What a question that failed says of the commit.
-    pub fn why_not(fault: &Fault) -> WhyUnknown {
-        match fault.sqlstate() {
-            _ if Self::ends_with(fault) => WhyUnknown::Refused,
-            // The fence has waited for the transaction's own row.
-            Some(sqlstate::LOCK_NOT_AVAILABLE) => WhyUnknown::StillRunning,
-            _ => WhyUnknown::Unreachable,
-        }
-    }
-
     /// Whether the witness can find nothing of a commit that is still to come.
     pub fn may_be_missed(&self) -> bool {
         matches!(self, Self::Key(key) if key.may_be_missed())
     }
 
-    pub fn witness(&self) -> &'static str {
+    fn witness(&self) -> &'static str {
         match self {
             Self::Ticket(Ticket(Subject::Ledger(_))) => "ledger",
             Self::Ticket(Ticket(Subject::Xid(_))) => "xid",

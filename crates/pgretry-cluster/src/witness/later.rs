@@ -12,15 +12,26 @@ use super::doubt::Doubt;
 use crate::database::Database;
 use crate::nodes::{Awaited, Case};
 use crate::settings::Spec;
+use crate::telemetry::Observed;
 use crate::ticket::Ticket;
 
-/// For the ticket of a call that has just ended, or been dropped. Its answer is logged in `span`.
-pub fn settle_later(database: &Arc<Database>, spec: &Spec, ticket: &Ticket, span: Span) {
-    if database.cluster.settler.is_on() {
-        hand_over(database, spec, ticket, HEAD_START, span);
+/// Reports a commit whose outcome stays unknown, and has the settler go on with its ticket.
+/// `dropped` says that nobody is left to be told.
+pub fn leave_unknown(
+    database: &Arc<Database>,
+    observed: &Observed<'_>,
+    ticket: Option<&Ticket>,
+    dropped: bool,
+) {
+    observed.unknown(ticket, dropped);
+    if let Some(ticket) = ticket
+        && database.cluster.settler.is_on()
+    {
+        hand_over(database, observed.spec(), ticket, HEAD_START, observed.settler_span());
     }
 }
 
+/// Gives a ticket to the settler, which logs its end in `span`.
 pub fn hand_over(
     database: &Arc<Database>,
     spec: &Spec,
@@ -44,5 +55,5 @@ pub fn hand_over(
 
 async fn ask(asked: Arc<(Arc<Database>, Doubt)>) -> Finding {
     let (database, doubt) = &*asked;
-    doubt.ask(database).await.unwrap_or_else(|fault| Finding::Unknown(Doubt::why_not(&fault)))
+    doubt.ask_quietly(database).await
 }

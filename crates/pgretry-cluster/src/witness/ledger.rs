@@ -5,17 +5,26 @@ use uuid::Uuid;
 
 use crate::database::{
     DatabaseInfo, Installation, Installed, LEDGER_REPLACED, TOKEN_EXPIRED, Tables, VERSION,
-    check_quorum, is_missing, restore_role_sql,
+    assume_role_sql, check_quorum, is_missing, restore_role_sql,
 };
 use crate::error::{Fault, FaultKind};
 use crate::nodes::{AdminConn, NodeInfo};
 use crate::settings::{Choices, Witness};
 use crate::sql::{CLOCK, EQ, LT, NE, Sql};
-use crate::ticket::Token;
+use crate::ticket::{Subject, Ticket, Token};
+
+/// Where a marker's statements run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Placement {
+    /// Between BEGIN and COMMIT.
+    InBlock,
+    /// In the implicit transaction of an autocommit statement.
+    Autocommit,
+}
 
 /// One attempt's row in the ledger.
 pub struct Marker<'a> {
-    pub token: Token,
+    token: Token,
     tables: &'a Tables,
     installed: &'a Installed,
     installation: &'a Installation,
@@ -36,12 +45,23 @@ impl<'a> Marker<'a> {
         Self { token, tables, installed: &info.installed, installation, wait }
     }
 
+    /// What settles the commit that carries this marker.
+    pub fn ticket(&self) -> Ticket {
+        Ticket(Subject::Ledger(self.token.clone()))
+    }
+
+    /// The marker's statements, which step into `role` and back if there is one.
+    pub fn statements_in_role(&self, placement: Placement, role: Option<&str>) -> Vec<String> {
+        let own = self.statements(placement, role.is_some());
+        role.map(assume_role_sql).into_iter().chain(own).collect()
+    }
+
     /// Inserts the token, in one statement if the routine is installed. `restore_role` ends a role
     /// that was assumed for it.
     ///
     /// The expiry is checked after the insert, which may have waited while its fence was pruned. A
     /// ledger that was made anew has lost its fences too.
-    pub fn statements(&self, restore_role: bool) -> Vec<String> {
+    pub(super) fn statements(&self, placement: Placement, restore_role: bool) -> Vec<String> {
         let Self { token: Token { installation, expires, id }, tables, wait, .. } = self;
         let Tables { ledger, mark_token, .. } = tables;
         let ledger_oid = self.installation.ledger_oid;
@@ -59,7 +79,10 @@ impl<'a> Marker<'a> {
             if self.installed.awaits_migration {
                 statements.push(self.installation.await_migration_sql());
             }
-            statements.extend(tables.lock_now_sql());
+            // LOCK only saves a wait, and needs a transaction block.
+            if placement == Placement::InBlock {
+                statements.extend(tables.lock_now_sql());
+            }
         }
         statements.push(format!(
             "INSERT INTO {ledger} VALUES ({expires}, '{id}', true) RETURNING (CASE \

@@ -11,7 +11,7 @@ pub mod ledger;
 pub mod xid;
 
 pub use attempt::{AttemptWitness, Claimed};
-pub use doubt::Doubt;
+pub use doubt::{Doubt, WitnessReply};
 pub use key::Claim;
 pub use key_record::{KeyRecord, read_key_record};
-pub use later::{hand_over, settle_later};
+pub use later::{hand_over, leave_unknown};

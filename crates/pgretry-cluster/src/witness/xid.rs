@@ -9,7 +9,7 @@ use crate::error::Fault;
 use crate::nodes::{AdminConn, NodeInfo};
 use crate::settings::Choices;
 use crate::sql::Sql;
-use crate::ticket::{ServerEpoch, Xid};
+use crate::ticket::{ServerEpoch, Subject, Ticket, Xid};
 
 /// The system identifier, then the epoch: the start time changes on a restart or a promotion, and
 /// the replay position when the postmaster outlives a crash. All are whole numbers, so that no
@@ -31,7 +31,7 @@ pub(super) async fn identify(
     sql: &mut dyn Sql,
     node: &NodeInfo,
     limit: Duration,
-) -> Result<Xid, Fault> {
+) -> Result<Ticket, Fault> {
     let query = identity_sql(node, limit);
     let reply = sql.guarded_text(&query).await.map_err(|fault| match fault.sqlstate() {
         Some(sqlstate::INSUFFICIENT_PRIVILEGE | sqlstate::UNDEFINED_FUNCTION) => fault.in_own_sql(
@@ -39,14 +39,16 @@ pub(super) async fn identify(
         ),
         _ => fault,
     })?;
-    read_identity(&reply.unwrap_or_default())
+    read_ticket(&reply.unwrap_or_default())
 }
 
-pub fn read_identity(reply: &str) -> Result<Xid, Fault> {
+/// Reads the reply to [`identity_sql`].
+pub fn read_ticket(reply: &str) -> Result<Ticket, Fault> {
     let parsed = reply.split_once(' ').and_then(|(xid, server)| {
         Some(Xid { xid: xid.parse().ok()?, server: parse_epoch(server)? })
     });
-    parsed.ok_or_else(|| Fault::odd_reply("the transaction's id"))
+    let id = parsed.ok_or_else(|| Fault::odd_reply("the transaction's id"))?;
+    Ok(Ticket(Subject::Xid(id)))
 }
 
 pub(super) async fn status(

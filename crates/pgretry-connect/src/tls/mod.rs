@@ -1,11 +1,11 @@
 //! `sslmode` and the settings around it, as libpq reads them.
 
 mod binding;
+mod fallback;
 mod provider;
 mod revocation;
 mod verifier;
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,9 +13,10 @@ use anyhow::{Context, ensure};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::version::{TLS12, TLS13};
-use rustls::{CertificateError, ClientConfig, ServerConfig, SupportedProtocolVersion};
+use rustls::{ClientConfig, ServerConfig, SupportedProtocolVersion};
 
 pub use self::binding::end_point_hash;
+pub use self::fallback::{Encryption, Refusal, Tries};
 use self::provider::provider;
 use self::revocation::RevocationList;
 use self::verifier::Verifier;
@@ -45,26 +46,13 @@ const MODES: &[(&str, Mode)] = &[
     ("verify-full", Mode::VerifyFull),
 ];
 
-/// Whether one try to connect uses TLS.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Encryption {
-    /// It does not ask for TLS.
-    Disable,
-    /// It asks, and goes on in plain text if the server has none.
-    Prefer,
-    /// It fails without TLS.
-    Require,
-}
-
 /// How to secure the connections to one host.
 #[derive(Clone, Debug)]
 pub struct Tls {
     /// Checks the server's certificate as far as `sslmode` asks.
     pub config: ClientConfig,
-    /// What to try first.
-    pub first: Encryption,
-    /// What to try after a refusal by pg_hba.conf, or a handshake that [`libpq_fails_too`].
-    pub second: Option<Encryption>,
+    /// Whether each try to log in uses TLS.
+    pub tries: Tries,
     /// Whether the handshake starts at once, without an SSLRequest.
     pub is_direct: bool,
 }
@@ -93,27 +81,8 @@ impl Tls {
             Mode::Prefer => (Encryption::Prefer, Some(Encryption::Disable)),
             _ => (Encryption::Require, None),
         };
-        Ok(Self { config: config(settings, mode)?, first, second, is_direct })
+        Ok(Self { config: config(settings, mode)?, tries: Tries { first, second }, is_direct })
     }
-}
-
-/// Whether a handshake failed at a certificate that libpq would refuse as well. After any other
-/// failure libpq may have encrypted, since it has more algorithms, so plain text is no way out.
-pub fn libpq_fails_too(error: &io::Error) -> bool {
-    use CertificateError::{
-        Expired, ExpiredContext, NotValidYet, NotValidYetContext, Revoked, UnknownIssuer,
-    };
-    matches!(
-        error.get_ref().and_then(|inner| inner.downcast_ref()),
-        Some(rustls::Error::InvalidCertificate(
-            UnknownIssuer
-                | Revoked
-                | Expired
-                | ExpiredContext { .. }
-                | NotValidYet
-                | NotValidYetContext { .. }
-        ))
-    )
 }
 
 /// The certificate and key with which a server of pgretry's own accepts TLS.

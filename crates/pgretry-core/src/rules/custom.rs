@@ -82,6 +82,7 @@ impl CustomRule {
             at_commit: built_in.at_commit,
             spent: built_in.spent,
             from_gateway: false,
+            at_capacity: false,
             cause: "The error matches a rule of this policy.",
             check: "Ask the policy's author what the rule is for.",
         })

@@ -66,6 +66,12 @@ impl<'p> Verdict<'p> {
         self.spent
     }
 
+    /// Whether the server, or the pooler before it, is up but takes no more connections.
+    #[doc(hidden)]
+    pub fn is_at_capacity(&self) -> bool {
+        self.rule.at_capacity
+    }
+
     /// Whether a prepared statement has gone stale or missing, whichever rule of the policy matched.
     /// Another connection cures that at once or not at all, so a call allows only one more run.
     pub fn is_stale_statement(&self) -> bool {

@@ -76,6 +76,8 @@ pub struct Rule {
     pub(super) at_commit: AtCommit,
     pub(super) spent: bool,
     pub(super) from_gateway: bool,
+    /// The server, or the pooler before it, is up but has no connection slot left.
+    pub(super) at_capacity: bool,
     pub(super) cause: &'static str,
     pub(super) check: &'static str,
 }

@@ -177,13 +177,13 @@ pub(super) static SERVER: &[Rule] = &[
         "The session sat idle for longer than idle_session_timeout.",
         "Set the pool's idle limit below the server's.",
     ),
-    rule(
+    at_capacity(rule(
         "too_many_connections",
         ("53300", &[]),
         (Transient, InDoubt, SPENT),
         "The server has no connection slot left.",
         "Compare the sum of all pool sizes with max_connections.",
-    ),
+    )),
     rule(
         "connection_rate_exceeded",
         ("53400", &["unable to accept connection, rate exceeded"]),
@@ -233,7 +233,7 @@ pub(super) static SERVER: &[Rule] = &[
         "PgBouncer is stopping or cannot reach the server, or an operator has taken the database out of service.",
         "Look at PgBouncer's log and at the server behind it.",
     ),
-    rule(
+    at_capacity(rule(
         "pooler_full",
         (
             "08P01",
@@ -248,7 +248,7 @@ pub(super) static SERVER: &[Rule] = &[
         (Transient, InDoubt, SPENT),
         "PgBouncer, or the server behind it, has no connection slot left.",
         "Compare the sum of all pool sizes with max_client_conn, and PgBouncer's pools with max_connections.",
-    ),
+    )),
     rule(
         "pooler_timeout",
         ("08P01", &["client_idle_timeout", "transaction timeout", "query timeout"]),
@@ -284,13 +284,13 @@ pub(super) static SERVER: &[Rule] = &[
         "The request waited too long in a pooler or gateway for a server connection.",
         "Look at the pooler's pool size, at the server behind it, and for long transactions.",
     ),
-    gateway_rule(
+    at_capacity(gateway_rule(
         "gateway_full",
         ("XX000", gateways::FULL),
         Transient,
         "A pooler or gateway takes no more clients for now.",
         "Compare the sum of all pool sizes with the pooler's limit.",
-    ),
+    )),
     gateway_rule(
         "gateway_unavailable",
         ("XX000 58000", gateways::UNAVAILABLE),
@@ -635,9 +635,16 @@ const fn rule(
         at_commit,
         spent,
         from_gateway: false,
+        at_capacity: false,
         cause,
         check,
     }
+}
+
+/// Marks a rule about a server that is up, but has no connection slot left.
+const fn at_capacity(mut rule: Rule) -> Rule {
+    rule.at_capacity = true;
+    rule
 }
 
 /// A gateway cannot know what became of a commit that it had passed on.

@@ -1,7 +1,6 @@
 //! One client's connection, from its first byte to its last.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pgretry_cluster::plumbing::lock;
@@ -133,7 +132,7 @@ async fn run_session(
     mut stopping: watch::Receiver<bool>,
 ) -> Result<FinalError, FinalError> {
     if may_set_role(&startup) {
-        context.login.database.has_met_other_role.store(true, Relaxed);
+        context.login.database.note_other_role();
     }
     let (state, connector) = (&context.state, Connector::new(&context, startup, could_write));
     lock(&context.notes).node = server.node;

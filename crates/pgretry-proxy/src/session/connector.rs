@@ -128,13 +128,13 @@ impl<'a> Connector<'a> {
         let (login, cluster) = (&self.context.login, &self.context.state.cluster);
         let info = login.info(server.node).await.filter(|info| info.problem.is_none());
         let engine = info.map(|info| info.node.engine).or(cluster.choices.engine);
-        // No engine leaves more in doubt than PGD.
-        server.engine = engine.unwrap_or(Engine::Pgd);
+        server.engine = Engine::or_most_doubtful(engine);
         let last_seen = *lock(&login.database.routes.to(server.node).engine);
         if last_seen.is_some_and(|engine| !engine.is_distributed()) {
             let asking = within(cluster.limits.step_timeout, activity::latest_recovery(upstream));
             let answer = self.unless_refused(asking.await)?;
-            (server.tells_of_crashes, server.recovery) = (answer.is_some(), answer.flatten());
+            server.tells_of_crashes = answer.is_some();
+            server.recovery = answer.flatten();
         }
         Ok(())
     }
@@ -178,11 +178,9 @@ impl<'a> Connector<'a> {
 
     /// A question that the server will not answer must not cost the client its connection.
     fn unless_refused<T>(&self, answer: Result<T, Fault>) -> Result<Option<T>, Fault> {
-        let policy = &self.context.state.cluster.policy;
+        let cluster = &self.context.state.cluster;
         match answer {
-            Err(fault) if !policy.judge(fault.cause(), Engine::Postgres).spends_connection() => {
-                Ok(None)
-            }
+            Err(fault) if !cluster.judge(&fault).spends_connection() => Ok(None),
             answer => answer.map(Some),
         }
     }

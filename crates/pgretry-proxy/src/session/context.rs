@@ -8,8 +8,8 @@ use pgretry_cluster::error::{Fault, FaultKind};
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::telemetry::Observed;
 use pgretry_cluster::ticket::Ticket;
-use pgretry_cluster::witness::{ledger, settle_later};
-use pgretry_core::{Breaker, Cause, Class, Engine, Phase, sqlstate};
+use pgretry_cluster::witness::{leave_unknown, ledger};
+use pgretry_core::{Breaker, Cause, Class, Phase, sqlstate};
 use pgretry_session::{Event, Host, Reason};
 use pgretry_sql::Effects;
 use tokio::time::Instant;
@@ -82,14 +82,11 @@ impl SessionContext {
     }
 
     fn leave_unknown(&self, ticket: Option<Ticket>, dropped: bool) {
-        self.observed().unknown(ticket.as_ref(), dropped);
-        if let Some(ticket) = ticket {
-            settle_later(&self.login.database, &self.state.spec, &ticket, self.span.clone());
-        }
+        leave_unknown(&self.login.database, &self.observed(), ticket.as_ref(), dropped);
     }
 
     fn rule_of(&self, fault: &Fault) -> &str {
-        self.state.cluster.policy.judge(fault.cause(), Engine::Postgres).rule().id()
+        self.state.cluster.judge(fault).rule().id()
     }
 }
 
@@ -184,8 +181,9 @@ impl Host for SessionContext {
             }
             Event::WitnessRefused(error) => {
                 let database = &self.login.database;
-                let is_denied = error.sqlstate() == sqlstate::INSUFFICIENT_PRIVILEGE;
-                database.has_met_other_role.fetch_or(is_denied, Relaxed);
+                if error.sqlstate() == sqlstate::INSUFFICIENT_PRIVILEGE {
+                    database.note_other_role();
+                }
                 if let Some(info) = database.known_info(notes.node) {
                     let fault = Fault::server(error.clone());
                     let (tables, installed) = (&database.tables, &info.installed);

@@ -64,15 +64,14 @@ impl Tickets {
 
 #[cfg(test)]
 mod tests {
-    use pgretry_cluster::ticket::{Subject, Token};
-    use uuid::Uuid;
+    use pgretry_cluster::witness::xid;
 
     use super::*;
 
     #[test]
     fn the_oldest_answer_makes_room_and_stays_counted() {
-        let (tickets, id) = (Tickets::default(), Uuid::nil());
-        let nth = |expires| Ticket(Subject::Ledger(Token { installation: id, expires, id }));
+        let tickets = Tickets::default();
+        let nth = |id: u64| xid::read_ticket(&format!("{id} 1 1 1")).unwrap();
         let (outcome, why_unknown) = (Outcome::Committed, None);
 
         for ticket in &Vec::from_iter((0..=MOST_TICKETS as u64).map(nth)) {

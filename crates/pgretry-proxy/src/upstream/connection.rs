@@ -9,8 +9,7 @@ use futures_util::future::BoxFuture;
 use pgretry_cluster::error::{Fault, FaultKind, within};
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::sql::{Session, Source, Sql, Step, Usage};
-use pgretry_connect::{ChannelBinding, Encryption, SocketOptions, libpq_fails_too};
-use pgretry_core::sqlstate;
+use pgretry_connect::{ChannelBinding, Encryption, Refusal, SocketOptions, Tries};
 use pgretry_session::{Frame, Framer, Opening, Piece, Sender, Startup, first_column, read_error};
 
 use super::backend_auth::{AuthState, BackendAuth};
@@ -65,30 +64,19 @@ impl Endpoint {
         with: &Credential,
     ) -> Result<Upstream, Fault> {
         let node = lock(&self.node).clone();
-        let (encryption, second) =
-            node.tls.as_ref().map_or((Encryption::Disable, None), |tls| (tls.first, tls.second));
+        let tries = node.tls.as_ref().map_or(Tries::PLAIN, |tls| tls.tries);
+        let encryption = tries.first;
         let mut target =
             DialTarget { node, options: self.options, encryption, address: None, binding: None };
-        let may_depend_on_tls = |fault: &Fault| {
-            fault.has_code(sqlstate::INVALID_AUTHORIZATION) && !is_about_missing_password(fault)
-        };
         let first = match self.log_in_by(&mut target, startup, with).await {
-            Err(fault) if may_depend_on_tls(&fault) => fault,
-            result => return result,
+            Err(fault) => fault,
+            connected => return connected,
         };
-        // What the proxy cannot do over TLS, libpq may, so that is no reason to drop the encryption.
-        let handshake = first.source.as_ref().and_then(|source| source.downcast_ref());
-        let may_go_plain = !is_own_refusal(&first) || handshake.is_some_and(libpq_fails_too);
-        let is_allowed = |second: &Encryption| {
-            *second != target.encryption && (*second != Encryption::Disable || may_go_plain)
-        };
-        let Some(encryption) = second.filter(is_allowed) else {
-            return Err(first);
-        };
-        let result = self
-            .log_in_by(&mut DialTarget { encryption, binding: None, ..target }, startup, with)
-            .await;
-        result.map_err(|second| if may_depend_on_tls(&second) { first } else { second })
+        let second = as_refusal(&first).and_then(|why| tries.second(target.encryption, why));
+        let Some(encryption) = second else { return Err(first) };
+        let mut target = DialTarget { encryption, binding: None, ..target };
+        let result = self.log_in_by(&mut target, startup, with).await;
+        result.map_err(|second| if as_refusal(&second).is_some() { first } else { second })
     }
 
     async fn log_in_by(
@@ -145,6 +133,19 @@ impl Endpoint {
             }
         }
     }
+}
+
+/// Why a login failed, if the other encryption might mend it.
+fn as_refusal(fault: &Fault) -> Option<Refusal> {
+    let by_code = Refusal::of_sqlstate(fault.sqlstate()?)?;
+    if is_about_missing_password(fault) {
+        return None;
+    }
+    if !is_own_refusal(fault) {
+        return Some(by_code);
+    }
+    let handshake = fault.source.as_ref().and_then(|source| source.downcast_ref());
+    handshake.and_then(Refusal::of_handshake).or(Some(Refusal::ByClient))
 }
 
 impl CancelKey {

@@ -34,8 +34,8 @@ struct Held<M: Manager> {
 
 impl<M: Manager> Drop for Held<M> {
     fn drop(&mut self) {
-        if let (Some(Origin::Pool(mut conn, pool)), true) =
-            (self.origin.take(), self.spent.load(SeqCst))
+        if let Some(Origin::Pool(mut conn, pool)) = self.origin.take()
+            && self.spent.load(SeqCst)
         {
             M::spoil(&mut conn);
             drop(conn);

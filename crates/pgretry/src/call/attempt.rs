@@ -1,7 +1,6 @@
 //! What one attempt works with, and the steps that all verbs share.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pgretry_cluster::database::{Database, DatabaseInfo};
@@ -79,7 +78,7 @@ impl<'a> Attempt<'a> {
         let info = self.database.info(route.node).await?;
         self.note_engine(&info);
         if self.spec.settings.locals.role.is_some() || self.cluster.choices.locals.role.is_some() {
-            self.database.has_met_other_role.store(true, Relaxed);
+            self.database.note_other_role();
         }
         Ok((route, info))
     }

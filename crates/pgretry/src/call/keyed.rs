@@ -27,7 +27,9 @@ pub(crate) fn keyed<'a, D: Driver, J: TxJob<D> + Replay>(
             let replayed = keyed.job.replay(json, true);
             ended = replayed.map_err(|fault| Box::new(Details::of(fault, Outcome::Committed)));
         }
-        if let (Err(details), true) = (&mut ended, keyed.unreadable) {
+        if keyed.unreadable
+            && let Err(details) = &mut ended
+        {
             details.outcome = Outcome::Committed;
         }
         ended
@@ -53,8 +55,16 @@ impl<D: Driver, J: TxJob<D> + Replay> Work for KeyedWork<'_, D, J> {
             loop {
                 let (route, info) = attempt.find_route_and_info().await?;
                 let witness = AttemptWitness::key(database, &info, &self.claim, scope)?;
-                let on = (route, &*info);
-                match attempt_transaction(&mut attempt, on, self.pools, self.job, &witness).await {
+                match attempt_transaction(
+                    &mut attempt,
+                    route,
+                    &info,
+                    self.pools,
+                    self.job,
+                    &witness,
+                )
+                .await
+                {
                     Ok(Claimed::Yes) => return Ok(()),
                     Ok(Claimed::No(conflict)) => {
                         return self.replay(&mut attempt, route, &info, conflict).await;

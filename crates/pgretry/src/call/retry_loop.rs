@@ -9,13 +9,13 @@ use pgretry_cluster::nodes::Cluster;
 use pgretry_cluster::settings::Spec;
 use pgretry_cluster::telemetry::{Observed, Telemetry};
 use pgretry_cluster::ticket::Ticket;
-use pgretry_cluster::witness::{Doubt, settle_later};
+use pgretry_cluster::witness::{Doubt, leave_unknown};
 use pgretry_core::{
     Answer, AtCommit, Call, Class, Crashes, Effect, Ending, Engine, Finding, Outcome, Phase,
     Setback, Step, Stop, WhyUnknown, sqlstate,
 };
 use tokio::time::{Instant, sleep};
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 
 use super::{Attempt, Progress, Work, guard, nesting};
 use crate::error::{Failure, Settlement};
@@ -148,7 +148,8 @@ impl<'a> Running<'a> {
             self.observed.retrying(terms.number, rule, fault);
         }
         self.progress = Progress::new(self.progress.engine);
-        (self.last_word, self.exposed) = (None, true);
+        self.last_word = None;
+        self.exposed = true;
         let ends = terms.limit.and_then(|limit| Instant::now().checked_add(limit));
         let (progress, crashes) = (&mut self.progress, &mut self.crashes);
         let attempt = async {
@@ -210,8 +211,8 @@ impl<'a> Running<'a> {
             // The closure ended the transaction, so no witness speaks for its work.
             progress.doubt = None;
         }
-        // No engine leaves more in doubt than PGD.
-        let verdict = cluster.policy.judge(fault.cause(), progress.engine.unwrap_or(Engine::Pgd));
+        let verdict =
+            cluster.policy.judge(fault.cause(), Engine::or_most_doubtful(progress.engine));
         if verdict.is_stale_statement() {
             let why = format!("{} {}", verdict.rule().cause(), verdict.rule().check());
             fault = fault.blaming(FailureKind::Exhausted, why.trim_end_matches('.'));
@@ -251,52 +252,36 @@ impl<'a> Running<'a> {
         let Some(doubt) = &self.progress.doubt else {
             return self.call.answered(Answer::Final(Outcome::Unknown), self.cluster.now());
         };
-        let answer = match within(limit, doubt.ask(self.database)).await {
-            Ok(finding) => {
-                self.finding = Some(finding);
-                let answer = finding.answer();
-                if let Answer::Final(outcome) = answer {
-                    self.observed.resolved(doubt.witness(), outcome);
-                    self.last_word = Some(outcome);
-                    self.exposed &= outcome == Outcome::Unknown || doubt.may_be_missed();
-                }
-                answer
-            }
-            Err(fault) => self.unanswered(fault),
-        };
-        self.call.answered(answer, self.cluster.now());
+        let reply = doubt.ask(self.database, limit, &self.observed).await;
+        if let Some(outcome) = reply.final_outcome() {
+            self.last_word = Some(outcome);
+            self.exposed &= outcome == Outcome::Unknown || doubt.may_be_missed();
+        }
+        // The last question is usually cut short, and says less than the one before.
+        if reply.fault.as_ref().is_none_or(|fault| fault.kind != FaultKind::TimedOut) {
+            self.finding = Some(reply.finding);
+        }
+        if let Some(fault) = reply.fault {
+            self.note_failed_question(fault);
+        }
+        self.call.answered(reply.finding.answer(), self.cluster.now());
     }
 
-    /// Whether to ask again, after a question that failed.
-    fn unanswered(&mut self, fault: Fault) -> Answer {
-        let verdict = self.cluster.policy.judge(fault.cause(), Default::default());
-        let refused = Doubt::ends_with(&fault);
+    fn note_failed_question(&mut self, fault: Fault) {
+        let verdict = self.cluster.judge(&fault);
         if verdict.class() == Class::Unfamiliar && !std::mem::replace(&mut self.puzzled, true) {
             let (rule, attempt) = (verdict.rule().id(), self.call.attempts());
             self.observed.unfamiliar(&fault, rule, Phase::Commit, attempt, self.progress.node);
-        }
-        self.observed.unanswered(verdict.rule().id(), &fault, refused);
-        // The last question is usually cut short, and says less than the one before.
-        if fault.kind != FaultKind::TimedOut {
-            self.finding = Some(Finding::Unknown(Doubt::why_not(&fault)));
         }
         // A call keeps the error that caused the doubt. A ticket has no other to report.
         let has_better = fault.kind == FaultKind::TimedOut && self.last.is_some();
         if self.call.attempts() == 0 && !has_better {
             self.last = Some((fault, verdict.rule().id()));
         }
-        if refused { Answer::Final(Outcome::Unknown) } else { Answer::Pending }
     }
 
     fn ticket(&self) -> Option<&Ticket> {
         self.progress.doubt.as_ref()?.ticket(self.last_word.is_some())
-    }
-
-    fn leave_unknown(&self, ticket: Option<&Ticket>, dropped: bool) {
-        self.observed.unknown(ticket, dropped);
-        if let Some(ticket) = ticket {
-            settle_later(self.database, self.spec, ticket, Span::none());
-        }
     }
 
     fn conclude(&mut self, ending: Ending) -> Ended {
@@ -328,7 +313,7 @@ impl<'a> Running<'a> {
             _ => self.exposed,
         };
         if outcome == Outcome::Unknown && sent {
-            self.leave_unknown(details.ticket.as_ref(), false);
+            leave_unknown(self.database, &self.observed, details.ticket.as_ref(), false);
         }
         self.observed.ended(attempts, engine, Some(&details));
         Err(details)
@@ -344,7 +329,7 @@ impl Drop for Running<'_> {
         // Idempotent work can simply be sent again, so nobody need settle it.
         let matters = matches!(self.spec.effect(), Effect::AtMostOnce | Effect::Keyed);
         if matters && self.exposed && self.progress.phase == Phase::Commit {
-            self.leave_unknown(self.ticket(), true);
+            leave_unknown(self.database, &self.observed, self.ticket(), true);
         }
     }
 }

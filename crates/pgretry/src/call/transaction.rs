@@ -41,11 +41,14 @@ impl<D: Driver> Work for Transaction<'_, D> {
     fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
         Box::pin(async move {
             let (route, info) = attempt.find_route_and_info().await?;
-            let (on, spec) = ((route, &*info), attempt.spec);
+            let spec = attempt.spec;
             let scope = spec.settings.commit_scope.as_deref();
             let witness =
-                AttemptWitness::choose(attempt.database, on, spec.effect(), scope).await?;
-            match attempt_transaction(&mut attempt, on, self.pools, self.job, &witness).await {
+                AttemptWitness::choose(attempt.database, route, &info, spec.effect(), scope)
+                    .await?;
+            match attempt_transaction(&mut attempt, route, &info, self.pools, self.job, &witness)
+                .await
+            {
                 Err(fault) if fault.kind == FaultKind::LedgerChanged && fault.blame.is_some() => {
                     let again = std::mem::replace(&mut self.marker_refused, true);
                     Err(if again { fault.seen_as(FaultKind::Server) } else { fault })
@@ -58,7 +61,8 @@ impl<D: Driver> Work for Transaction<'_, D> {
 
 pub(crate) async fn attempt_transaction<D: Driver>(
     attempt: &mut Attempt<'_>,
-    (route, info): (&Arc<Route>, &DatabaseInfo),
+    route: &Arc<Route>,
+    info: &DatabaseInfo,
     pools: &[D],
     job: &mut dyn TxJob<D>,
     witness: &AttemptWitness<'_>,
@@ -73,7 +77,7 @@ pub(crate) async fn attempt_transaction<D: Driver>(
         *state = State::InUse(Stopping::Close);
     }
     witness.prepare(&mut begin);
-    let fault = match begin_to_end::<D>(attempt, (pooled, state), begin, job, witness).await {
+    let fault = match begin_to_end::<D>(attempt, pooled, state, begin, job, witness).await {
         Ok(claimed) => {
             lease.state = State::Clean;
             return Ok(claimed);
@@ -111,7 +115,8 @@ enum Left {
 
 async fn begin_to_end<D: Driver>(
     attempt: &mut Attempt<'_>,
-    (pooled, state): (&mut D::Pooled, &mut State),
+    pooled: &mut D::Pooled,
+    state: &mut State,
     begin: Begin,
     job: &mut dyn TxJob<D>,
     witness: &AttemptWitness<'_>,
