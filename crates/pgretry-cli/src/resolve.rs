@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, anyhow, ensure};
 use futures_util::{StreamExt, stream};
 use pgretry::{Outcome, Settlement, Ticket, WhyUnknown};
-use pgretry_core::settling::{MOST_TICKETS, QUESTIONS_AT_ONCE};
+use pgretry_core::settling::{MAX_TICKETS, QUESTIONS_AT_ONCE};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -75,7 +75,7 @@ impl Args {
         };
         let mut seen = HashSet::new();
         tickets.retain(|ticket| seen.insert(ticket.clone()));
-        ensure!(tickets.len() <= MOST_TICKETS, "more than the limit of {MOST_TICKETS} tickets");
+        ensure!(tickets.len() <= MAX_TICKETS, "more than the limit of {MAX_TICKETS} tickets");
         Ok(tickets)
     }
 }

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use crate::plumbing::sha256_hex;
 
-const LONGEST: usize = 200;
+const MAX_TICKET_LEN: usize = 200;
 
 /// Names a commit in doubt, so that `Db::resolve` or `pgretry resolve` can
 /// settle it later.
@@ -27,13 +27,13 @@ pub struct Ticket(pub(crate) Subject);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Subject {
-    Ledger(Token),
+    Ledger(LedgerToken),
     Xid(Xid),
     Camo(CamoId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Token {
+pub(crate) struct LedgerToken {
     pub(crate) installation: Uuid,
     /// In whole UTC seconds of the server's clock.
     pub(crate) expires: u64,
@@ -89,7 +89,7 @@ impl Ticket {
 impl fmt::Display for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let body = match &self.0 {
-            Subject::Ledger(Token { installation, expires, id }) => {
+            Subject::Ledger(LedgerToken { installation, expires, id }) => {
                 format!("pgr1.l.{}.{expires}.{}", installation.simple(), id.simple())
             }
             Subject::Xid(Xid { xid, server: ServerEpoch { system, started, replayed } }) => {
@@ -127,14 +127,15 @@ impl FromStr for Ticket {
     /// Letter case and surrounding white space do not matter.
     fn from_str(text: &str) -> Result<Self, ParseTicketError> {
         let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-        if text.len() > LONGEST {
+        if text.len() > MAX_TICKET_LEN {
             return Err(ParseTicketError("it is longer than 200 characters"));
         }
         let text = text.to_ascii_lowercase();
         if !text.starts_with("pgr1.") {
-            return Err(ParseTicketError(match text.starts_with("pgr") {
-                true => "it is damaged, or from a later release of pgretry",
-                false => "it does not start with pgr1",
+            return Err(ParseTicketError(if text.starts_with("pgr") {
+                "it is damaged, or from a later release of pgretry"
+            } else {
+                "it does not start with pgr1"
             }));
         }
         // A mistyped token would be fenced, and reported as not committed.
@@ -148,7 +149,7 @@ impl FromStr for Ticket {
 
 fn parse(body: &str) -> Option<Subject> {
     Some(match body.split('.').collect::<Vec<_>>()[1..] {
-        ["l", installation, expires, id] => Subject::Ledger(Token {
+        ["l", installation, expires, id] => Subject::Ledger(LedgerToken {
             installation: installation.parse().ok()?,
             expires: expires.parse::<i64>().ok()?.try_into().ok()?,
             id: id.parse().ok()?,

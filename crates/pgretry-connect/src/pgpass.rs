@@ -25,7 +25,8 @@ impl PasswordFile {
 
     /// The password for this login. The default socket also goes by `localhost`.
     pub fn find(&self, host: &Host, dbname: &str, user: &str) -> Option<String> {
-        let (name, port) = (host.name.as_str(), host.port.to_string());
+        let name = host.name.as_str();
+        let port = host.port.to_string();
         let alias = SOCKET_DIRECTORIES.contains(&name).then_some("localhost");
         alias.into_iter().chain([name]).find_map(|name| find(&self.0, [name, &port, dbname, user]))
     }

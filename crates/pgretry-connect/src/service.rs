@@ -23,7 +23,8 @@ const SHARED_FOLDERS: [&str; 7] = [
 
 /// The settings of the service `name`, from the first file that defines it.
 pub(crate) fn find(name: &str) -> anyhow::Result<Pairs> {
-    let (header, files) = (format!("[{name}]"), files()?);
+    let header = format!("[{name}]");
+    let files = files()?;
     for path in files.iter().filter(|path| path.exists()) {
         let text = read::text_file(path, MIB)?;
         if let Some(pairs) = section(&text, &header).with_context(|| path.display().to_string())? {
@@ -56,7 +57,8 @@ fn section(text: &str, header: &str) -> anyhow::Result<Option<Pairs>> {
     let mut pairs = Pairs::new();
     for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
         let pair = line.split_once('=').with_context(|| format!("a line of {header} has no ="))?;
-        let (key, value) = (pair.0.trim(), pair.1.trim());
+        let key = pair.0.trim();
+        let value = pair.1.trim();
         ensure!(key != "service", "{header} names another service, which is not supported");
         // Unlike in a connection string, the first of two values counts.
         if pairs.iter().all(|(earlier, _)| earlier != key) {

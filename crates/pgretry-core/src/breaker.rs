@@ -41,7 +41,7 @@ pub struct Breaker {
     slice_length: Duration,
     open_for: Duration,
     slices: [Slice; SLICES],
-    state: State,
+    state: Circuit,
     /// Rises at each opening and closing, so that late news from an earlier period is ignored.
     period: u64,
     probes: u64,
@@ -56,7 +56,7 @@ struct Slice {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum State {
+enum Circuit {
     Closed,
     Open {
         until: Duration,
@@ -76,7 +76,7 @@ pub(crate) struct Pass {
 
 /// What an attempt showed about the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Health {
+pub(crate) enum HealthSignal {
     Answering,
     Failing,
     NotShown,
@@ -92,7 +92,7 @@ impl Breaker {
             slice_length: settings.breaker_window / SLICES as u32,
             open_for: settings.breaker_open_for,
             slices: Default::default(),
-            state: State::Closed,
+            state: Circuit::Closed,
             period: 0,
             probes: 0,
             change: None,
@@ -102,9 +102,11 @@ impl Breaker {
     /// The state at `now`.
     pub fn state(&self, now: Duration) -> BreakerState {
         match self.state {
-            State::Closed => BreakerState::Closed,
-            State::Open { until } if now < until => BreakerState::Open { retry_after: until - now },
-            State::Open { .. } | State::HalfOpen { .. } => BreakerState::HalfOpen,
+            Circuit::Closed => BreakerState::Closed,
+            Circuit::Open { until } if now < until => {
+                BreakerState::Open { retry_after: until - now }
+            }
+            Circuit::Open { .. } | Circuit::HalfOpen { .. } => BreakerState::HalfOpen,
         }
     }
 
@@ -116,39 +118,39 @@ impl Breaker {
     /// A pass, or how long it may take until there is one.
     pub(crate) fn admit(&mut self, now: Duration) -> Result<Pass, Duration> {
         let probe = match self.state {
-            State::Closed => None,
-            State::Open { until } | State::HalfOpen { leased_until: until } if now < until => {
+            Circuit::Closed => None,
+            Circuit::Open { until } | Circuit::HalfOpen { leased_until: until } if now < until => {
                 return Err(until - now);
             }
-            State::Open { .. } => {
+            Circuit::Open { .. } => {
                 self.change = Some(BreakerState::HalfOpen);
                 Some(self.lease(now))
             }
-            State::HalfOpen { .. } => Some(self.lease(now)),
+            Circuit::HalfOpen { .. } => Some(self.lease(now)),
         };
         Ok(Pass { period: self.period, probe })
     }
 
-    pub(crate) fn record(&mut self, pass: Pass, health: Health, now: Duration) {
+    pub(crate) fn record(&mut self, pass: Pass, health: HealthSignal, now: Duration) {
         if pass.period != self.period {
             return;
         }
         let holds_the_slot = pass.probe == Some(self.probes);
         match (pass.probe, health) {
-            (None, Health::NotShown) => {}
-            (None, _) => self.count(health == Health::Failing, now),
+            (None, HealthSignal::NotShown) => {}
+            (None, _) => self.count(health == HealthSignal::Failing, now),
             // Also past its lease: work that takes longer than the lease must be able to close it.
-            (Some(_), Health::Answering) => self.enter(State::Closed, now),
-            (Some(_), Health::Failing) if holds_the_slot => self.open(now),
-            (Some(_), Health::NotShown) if holds_the_slot => {
-                self.state = State::HalfOpen { leased_until: now };
+            (Some(_), HealthSignal::Answering) => self.enter(Circuit::Closed, now),
+            (Some(_), HealthSignal::Failing) if holds_the_slot => self.open(now),
+            (Some(_), HealthSignal::NotShown) if holds_the_slot => {
+                self.state = Circuit::HalfOpen { leased_until: now };
             }
             (Some(_), _) => {}
         }
     }
 
     fn lease(&mut self, now: Duration) -> u64 {
-        self.state = State::HalfOpen { leased_until: now.saturating_add(self.open_for) };
+        self.state = Circuit::HalfOpen { leased_until: now.saturating_add(self.open_for) };
         self.probes += 1;
         self.probes
     }
@@ -175,10 +177,10 @@ impl Breaker {
     }
 
     fn open(&mut self, now: Duration) {
-        self.enter(State::Open { until: now.saturating_add(self.open_for) }, now);
+        self.enter(Circuit::Open { until: now.saturating_add(self.open_for) }, now);
     }
 
-    fn enter(&mut self, state: State, now: Duration) {
+    fn enter(&mut self, state: Circuit, now: Duration) {
         self.state = state;
         self.period += 1;
         self.slices = Default::default();

@@ -24,12 +24,15 @@ impl Health {
     /// `answered` says that the server accepted or refused it.
     pub fn login_ended(&mut self, answered: bool, now: Duration) {
         let serving = self.served.is_some_and(|served| now.saturating_sub(served) <= SERVING);
-        (self.down, self.waiting_since) = (!answered && !serving, None);
+        self.down = !answered && !serving;
+        self.waiting_since = None;
     }
 
     /// A connection has been given back in working order.
     pub fn connection_worked(&mut self, now: Duration) {
-        (self.down, self.waiting_since, self.served) = (false, None, Some(now));
+        self.down = false;
+        self.waiting_since = None;
+        self.served = Some(now);
     }
 
     /// A connection was lost.

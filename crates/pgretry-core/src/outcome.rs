@@ -34,7 +34,7 @@ impl fmt::Display for Outcome {
 /// What one question to a witness brought.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Answer {
-    /// The witness's last word. [`Outcome::Unknown`] means that asking again will not help.
+    /// The witness's final answer. [`Outcome::Unknown`] means that asking again will not help.
     Final(Outcome),
     /// The transaction is still running, or the witness could not be reached.
     Pending,

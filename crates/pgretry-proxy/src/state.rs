@@ -10,8 +10,8 @@ use pgretry_cluster::database::{Database, Tables};
 use pgretry_cluster::error::ConfigError;
 use pgretry_cluster::nodes::Cluster;
 use pgretry_cluster::plumbing::lock;
-use pgretry_cluster::settings::{Choices, Spec, check_scope_name};
-use pgretry_cluster::telemetry::{Listener, Telemetry};
+use pgretry_cluster::settings::{ClusterConfig, Spec, check_scope_name};
+use pgretry_cluster::telemetry::{EventListener, Telemetry};
 use pgretry_session::{Options, Startup};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
@@ -54,17 +54,17 @@ impl ProxyState {
         let Config { nodes, witness, engine, commit_scope, quorum_commit, .. } = config;
         commit_scope.as_deref().map(check_scope_name).transpose().map_err(ConfigError::new)?;
         let addresses = nodes.iter().map(|node| node.host.label()).enumerate().collect();
-        let choices = Choices {
+        let cluster_config = ClusterConfig {
             witness,
             engine,
             commit_scope,
             quorum_commit,
             addresses,
-            ..Choices::default()
+            ..ClusterConfig::default()
         };
         let tickets = Arc::new(Tickets::default());
         let recording = tickets.clone();
-        let listener: Listener = Box::new(move |event| recording.on_event(event));
+        let listener: EventListener = Box::new(move |event| recording.on_event(event));
         let telemetry = Telemetry::new("proxy", Some(listener), config.log_error_text);
         let endpoint = |(index, node): (usize, Node)| Endpoint {
             index,
@@ -75,7 +75,7 @@ impl ProxyState {
         let Config { replay, protect_autocommit, keep, transaction_memory: log_limit, .. } = config;
         Ok(Self {
             tables: Tables::new(&config.schema)?.trusting(config.trusted_roles)?,
-            cluster: Cluster::new(nodes.len(), config.policy, choices, telemetry).into(),
+            cluster: Cluster::new(nodes.len(), config.policy, cluster_config, telemetry).into(),
             endpoints: nodes.into_iter().enumerate().map(endpoint).collect(),
             options: Options { replay, protect_autocommit, keep, log_limit },
             spec: Spec::own("proxy"),

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use pgretry_cluster::database::{Database, Tables};
 use pgretry_cluster::error::ConfigError;
 use pgretry_cluster::nodes::{Cluster, SettlerOwner};
-use pgretry_cluster::settings::{Choices, Witness, check_scope_name, intern};
-use pgretry_cluster::telemetry::{Event, Listener, Telemetry, may_hold_a_secret};
+use pgretry_cluster::settings::{ClusterConfig, Witness, check_scope_name, intern};
+use pgretry_cluster::telemetry::{Event, EventListener, Telemetry, may_hold_a_secret};
 use pgretry_core::{Engine, Policy};
 
 use crate::call::Driver;
@@ -19,11 +19,11 @@ use crate::db::Db;
 pub struct Builder<D> {
     pools: Vec<D>,
     policy: Policy,
-    choices: Choices,
+    config: ClusterConfig,
     schema: Option<String>,
     trusted_roles: Vec<String>,
     name: &'static str,
-    listener: Option<Listener>,
+    listener: Option<EventListener>,
 }
 
 impl<D: Driver> Db<D> {
@@ -52,7 +52,7 @@ impl<D: Driver> Builder<D> {
         Self {
             pools: vec![pool],
             policy: Policy::default(),
-            choices: Choices::default(),
+            config: ClusterConfig::default(),
             schema: None,
             trusted_roles: Vec::new(),
             name: "default",
@@ -80,7 +80,7 @@ impl<D: Driver> Builder<D> {
     ///
     /// [`build`](Self::build) refuses a connection string here, since it could hold a password.
     pub fn address(mut self, address: impl Into<String>) -> Self {
-        self.choices.addresses.insert(self.pools.len() - 1, address.into());
+        self.config.addresses.insert(self.pools.len() - 1, address.into());
         self
     }
 
@@ -93,7 +93,7 @@ impl<D: Driver> Builder<D> {
     /// # Ok(()) }
     /// ```
     pub fn max_tickets(mut self, tickets: usize) -> Self {
-        self.choices.max_tickets = Some(tickets);
+        self.config.max_tickets = Some(tickets);
         self
     }
 
@@ -105,13 +105,13 @@ impl<D: Driver> Builder<D> {
     /// Chooses how a commit in doubt is settled. Where this witness cannot work, a transaction
     /// that needs one fails with [`Setup`](crate::FailureKind::Setup) before its work runs.
     pub fn witness(mut self, witness: Witness) -> Self {
-        self.choices.witness = witness;
+        self.config.witness = witness;
         self
     }
 
     /// Says which engine the nodes run, instead of what they say themselves.
     pub fn engine(mut self, engine: Engine) -> Self {
-        self.choices.engine = Some(engine);
+        self.config.engine = Some(engine);
         self
     }
 
@@ -134,7 +134,7 @@ impl<D: Driver> Builder<D> {
     /// # Ok(()) }
     /// ```
     pub fn set_local(mut self, name: &str, value: impl fmt::Display) -> Self {
-        self.choices.locals.set(name, value.to_string());
+        self.config.locals.set(name, value.to_string());
         self
     }
 
@@ -147,27 +147,27 @@ impl<D: Driver> Builder<D> {
     /// # Ok(()) }
     /// ```
     pub fn role(mut self, role: impl Into<String>) -> Self {
-        self.choices.locals.role = Some(role.into());
+        self.config.locals.role = Some(role.into());
         self
     }
 
     /// On PGD, runs every transaction under this commit scope, whatever the session's is.
     pub fn commit_scope(mut self, scope: impl Into<String>) -> Self {
-        self.choices.commit_scope = Some(scope.into());
+        self.config.commit_scope = Some(scope.into());
         self
     }
 
     /// On PGD, goes on when the CAMO partner is not connected or not ready. A commit in doubt is
     /// then either found committed or left unknown.
     pub fn allow_degraded_camo(mut self) -> Self {
-        self.choices.allow_degraded_camo = true;
+        self.config.allow_degraded_camo = true;
         self
     }
 
     /// On PGD, declares that every transaction on pgretry's tables runs under Quorum Commit and
     /// through the write leader. Without this, keys and the ledger are refused there.
     pub fn quorum_commit(mut self) -> Self {
-        self.choices.quorum_commit = true;
+        self.config.quorum_commit = true;
         self
     }
 
@@ -196,14 +196,14 @@ impl<D: Driver> Builder<D> {
     /// Lets [`Db::install`] create the tables although a publication will take them in. Its
     /// subscribers then get every stored result, and stop unless they have the tables too.
     pub fn allow_publication(mut self) -> Self {
-        self.choices.allow_publication = true;
+        self.config.allow_publication = true;
         self
     }
 
     /// Logs the message of each unfamiliar error as it is, with any values in it. Without this, only
     /// that of an internal error (XX000) is logged, masked.
     pub fn log_error_text(mut self) -> Self {
-        self.choices.log_error_text = true;
+        self.config.log_error_text = true;
         self
     }
 
@@ -219,15 +219,15 @@ impl<D: Driver> Builder<D> {
     ///
     /// A schema, commit scope, address, setting or role that is not allowed.
     pub fn build(mut self) -> Result<Db<D>, ConfigError> {
-        if let Some(scope) = &self.choices.commit_scope {
+        if let Some(scope) = &self.config.commit_scope {
             check_scope_name(scope).map_err(ConfigError::new)?;
         }
-        if self.choices.addresses.values().any(|address| may_hold_a_secret(address)) {
+        if self.config.addresses.values().any(|address| may_hold_a_secret(address)) {
             return Err(ConfigError::new(
                 "address: must be host:port, not a connection string".into(),
             ));
         }
-        self.choices.locals.check().map_err(ConfigError::new)?;
+        self.config.locals.check().map_err(ConfigError::new)?;
         let tables = self.schema.as_deref().map_or_else(|| Ok(Tables::default()), Tables::new)?;
         let tables = tables.trusting(std::mem::take(&mut self.trusted_roles))?;
         Ok(self.build_with(tables))
@@ -237,11 +237,11 @@ impl<D: Driver> Builder<D> {
         let sources: Vec<_> = self.pools.iter().map(D::source).collect();
         for (node, source) in sources.iter().enumerate() {
             if let Some(address) = source.address().filter(|address| !may_hold_a_secret(address)) {
-                self.choices.addresses.entry(node).or_insert(address);
+                self.config.addresses.entry(node).or_insert(address);
             }
         }
-        let telemetry = Telemetry::new(self.name, self.listener, self.choices.log_error_text);
-        let cluster = Cluster::new(self.pools.len(), self.policy, self.choices, telemetry);
+        let telemetry = Telemetry::new(self.name, self.listener, self.config.log_error_text);
+        let cluster = Cluster::new(self.pools.len(), self.policy, self.config, telemetry);
         let settler = Arc::new(SettlerOwner(cluster.settler.clone()));
         let database = Arc::new(Database::new(Arc::new(cluster), sources, tables));
         Db { database, pools: self.pools.into(), settler, error: PhantomData }

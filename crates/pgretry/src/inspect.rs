@@ -67,9 +67,10 @@ pub(crate) async fn report_nodes(database: &Database) -> Vec<Result<NodeReport, 
 }
 
 async fn report(database: &Database, route: &Arc<Route>) -> Result<NodeReport, Fault> {
-    let (choices, mut conn) = (&database.cluster.choices, AdminConn::pooled(route).await?);
+    let config = &database.cluster.config;
+    let mut conn = AdminConn::pooled(route).await?;
     let info = database.read_info(&mut conn).await?;
-    let chosen = choose_witness(choices, &info, CommitFacts::default());
+    let chosen = choose_witness(config, &info, CommitFacts::default());
     let (partner_ready, may_degrade) = match chosen {
         Ok(Chosen::Camo { may_degrade, .. }) => {
             (Some(camo::partner_ready(&mut conn).await?), Some(may_degrade))
@@ -77,7 +78,7 @@ async fn report(database: &Database, route: &Arc<Route>) -> Result<NodeReport, F
         _ => (None, None),
     };
     let DatabaseInfo { node, installed, .. } = &info;
-    let not_quorum = check_quorum(choices, node, None).err();
+    let not_quorum = check_quorum(config, node, None).err();
     let backlog =
         count_expired(&mut conn, &database.tables, installed, node.engine, BACKLOG_COUNTED).await?;
     let missing_grants = missing_grants(&mut conn, &database.tables, &info).await?;
@@ -95,7 +96,7 @@ async fn report(database: &Database, route: &Arc<Route>) -> Result<NodeReport, F
         protection_problem: protection_problem(&info),
         missing_grants,
         backlog,
-        commit_scope: default_scope(choices, node).map(str::to_owned),
+        commit_scope: default_scope(config, node).map(str::to_owned),
         partner_ready,
         may_degrade,
     })

@@ -2,7 +2,7 @@
 
 use pgretry_cluster::nodes::AdminConn;
 use pgretry_cluster::settings::{Spec, Verb};
-use pgretry_cluster::sql::Step;
+use pgretry_cluster::sql::StepFuture;
 use pgretry_cluster::witness::{Claim, KeyRecord, read_key_record};
 
 use crate::call::{self, Attempt, Driver, Work};
@@ -54,7 +54,8 @@ impl<D: Driver, E> Options<'_, D, E> {
     ) -> impl Future<Output = Result<Option<KeyRecord>, Failure>> + Send {
         let claim = Claim::new(key, &self.settings);
         self.settings.key_scope = None;
-        let (database, spec) = (self.database, Spec::new(Verb::Own("look_up_key"), self.settings));
+        let database = self.database;
+        let spec = Spec::new(Verb::Own("look_up_key"), self.settings);
         async move {
             let claim = claim.map_err(|fault| {
                 Failure::new(call::refuse(&database.cluster.telemetry, &spec, fault))
@@ -72,13 +73,14 @@ struct Lookup {
 }
 
 impl Work for Lookup {
-    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
+    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> StepFuture<'a, ()> {
         Box::pin(async move {
             let (route, info) = attempt.find_route_and_info().await?;
             if let Err(why) = &info.installed.keys {
                 return Err(info.installed.refuse(&format!("keys cannot be used: {why}")));
             }
-            let (mut conn, tables) = (AdminConn::pooled(route).await?, &attempt.database.tables);
+            let mut conn = AdminConn::pooled(route).await?;
+            let tables = &attempt.database.tables;
             self.found = read_key_record(&mut conn, tables, &info, &self.claim).await?;
             Ok(())
         })

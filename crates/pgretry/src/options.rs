@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use pgretry_cluster::database::Database;
 use pgretry_cluster::plumbing::sha256_hex;
-use pgretry_cluster::settings::{Isolation, Settings, Spec, Verb, intern};
+use pgretry_cluster::settings::{CallSettings, Isolation, Spec, Verb, intern};
 use pgretry_cluster::ticket::Ticket;
 use pgretry_cluster::witness::Claim;
 use pgretry_core::Outcome;
@@ -38,13 +38,13 @@ use crate::error::{AsError, Error, Failure, Settlement, View};
 pub struct Options<'a, D: Driver, E = <D as Driver>::Error> {
     pub(crate) database: &'a Arc<Database>,
     pools: &'a [D],
-    pub(crate) settings: Settings,
+    pub(crate) settings: CallSettings,
     error: PhantomData<fn() -> E>,
 }
 
 impl<'a, D: Driver, E> Options<'a, D, E> {
     pub(crate) fn new(database: &'a Arc<Database>, pools: &'a [D]) -> Self {
-        Self { database, pools, settings: Settings::default(), error: PhantomData }
+        Self { database, pools, settings: CallSettings::default(), error: PhantomData }
     }
 
     /// Names the call in logs and metrics. The default is the verb.
@@ -217,7 +217,9 @@ impl<'a, D: Driver, E> Options<'a, D, E> {
         E: AsError<M>,
     {
         let spec = Spec::new(Verb::Transaction, self.settings);
-        let (database, pools, view) = (self.database, self.pools, View::new());
+        let database = self.database;
+        let pools = self.pools;
+        let view = View::new();
         async move {
             let mut job = Job::new(work, view);
             let ended = call::transaction(database, pools, &spec, &mut job).await;
@@ -259,7 +261,9 @@ impl<'a, D: Driver, E> Options<'a, D, E> {
         E: AsError<M>,
     {
         let spec = Spec::new(verb, self.settings);
-        let (database, pools, view) = (self.database, self.pools, View::new());
+        let database = self.database;
+        let pools = self.pools;
+        let view = View::new();
         async move {
             let mut job = Job::new(work, view);
             let ended = call::autocommit(database, pools, &spec, &mut job).await;
@@ -279,7 +283,9 @@ impl<'a, D: Driver, E> Options<'a, D, E> {
     {
         let claim = Claim::new(key, &self.settings);
         let spec = Spec::new(Verb::Keyed, self.settings);
-        let (database, pools, view) = (self.database, self.pools, View::new());
+        let database = self.database;
+        let pools = self.pools;
+        let view = View::new();
         async move {
             let claim = claim.map_err(|fault| {
                 Failure::new(call::refuse(&database.cluster.telemetry, &spec, fault))

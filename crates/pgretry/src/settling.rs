@@ -35,7 +35,7 @@ impl<D: Driver, E> Db<D, E> {
         self.with().inquire(ticket)
     }
 
-    /// Waits for the settler's last word on a ticket, through an outage of any length, until the
+    /// Waits for the settler's final answer about a ticket, through an outage of any length, until the
     /// ticket [expires](Ticket::expires). One that never does is asked about for an hour.
     ///
     /// The settler takes the tickets of this `Db`'s own calls by itself, and reports each as
@@ -61,7 +61,7 @@ impl<D: Driver, E> Db<D, E> {
     pub async fn settle(&self, ticket: &Ticket) -> Settlement {
         let awaited =
             hand_over(&self.database, &Spec::own("settle"), ticket, Duration::ZERO, Span::none());
-        Settlement { finding: awaited.last_word().await, failure: None }
+        Settlement { finding: awaited.final_finding().await, failure: None }
     }
 
     /// Waits until the settler has reported every ticket that it holds. Call it at shutdown, with

@@ -32,7 +32,8 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn all(settings: &Settings) -> anyhow::Result<Vec<Self>> {
-        let (hosts, login) = (Host::all(settings)?, Login::new(settings)?);
+        let hosts = Host::all(settings)?;
+        let login = Login::new(settings)?;
         let shared = shared_config(&login, SocketOptions::new(settings)?);
         let warn = |error: &_| output::note(format_args!("warning: {error:#}"));
         let passwords = match login.password {

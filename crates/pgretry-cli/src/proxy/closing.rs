@@ -14,7 +14,8 @@ use crate::signals::Interrupts;
 /// Says whether every session ended between transactions. The tickets that are still held get the
 /// time that is left. A signal cuts the wait short.
 pub(crate) async fn drain(proxy: &mut Proxy, limit: Duration, interrupts: &mut Interrupts) -> bool {
-    let (deadline, mut has_stopped) = (Instant::now() + limit, false);
+    let deadline = Instant::now() + limit;
+    let mut has_stopped = false;
     let draining = async {
         proxy.stop().await;
         has_stopped = true;

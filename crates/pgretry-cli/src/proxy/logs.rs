@@ -31,20 +31,20 @@ impl LogArgs {
     pub(crate) fn start(&self) {
         let level = if self.verbose { LevelFilter::INFO } else { LevelFilter::WARN };
         let filter = Targets::new().with_default(level).with_target(TARGET, LevelFilter::INFO);
-        let (log, lines) =
-            (tracing_subscriber::registry().with(filter), tracing_subscriber::fmt::layer());
+        let log = tracing_subscriber::registry().with(filter);
+        let lines = tracing_subscriber::fmt::layer();
         let lines = lines.with_target(false);
-        match self.json_logs {
-            true => log
-                .with(
-                    lines
-                        .json()
-                        .flatten_event(true)
-                        .with_span_list(false)
-                        .with_writer(|| Log(Format::Json)),
-                )
-                .init(),
-            false => log.with(lines.with_writer(|| Log(Format::Text))).init(),
+        if self.json_logs {
+            log.with(
+                lines
+                    .json()
+                    .flatten_event(true)
+                    .with_span_list(false)
+                    .with_writer(|| Log(Format::Json)),
+            )
+            .init()
+        } else {
+            log.with(lines.with_writer(|| Log(Format::Text))).init()
         }
     }
 }

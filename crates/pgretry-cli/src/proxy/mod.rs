@@ -115,14 +115,15 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
     };
     args.flags.logs.start();
     allow_more_sockets();
-    let (mut interrupts, mut hangups) =
-        (Interrupts::without_hangup()?, signal(SignalKind::hangup())?);
+    let mut interrupts = Interrupts::without_hangup()?;
+    let mut hangups = signal(SignalKind::hangup())?;
     let status = match args.metrics {
         Some(address) => Some(StatusPort::open(address).await?),
         None => None,
     };
     let mut proxy = Proxy::start(config, args.listen).await?;
-    let (listen, metrics) = (proxy.address(), status.as_ref().map(|status| status.address));
+    let listen = proxy.address();
+    let metrics = status.as_ref().map(|status| status.address);
     if let Some(status) = status {
         status.serve(proxy.monitor());
     }

@@ -41,7 +41,8 @@ impl StatusPort {
     }
 
     pub(super) fn serve(self, proxy: Monitor) {
-        let (Self { listener, metrics, .. }, measured) = (self, proxy.clone());
+        let Self { listener, metrics, .. } = self;
+        let measured = proxy.clone();
         let metrics = move || async move {
             measured.measure();
             ([(CONTENT_TYPE, "text/plain; version=0.0.4"), (CONNECTION, "close")], metrics.render())
@@ -53,11 +54,13 @@ impl StatusPort {
         };
         // An outage leaves it healthy: a restart would end the very sessions that it holds.
         let health = move || async move {
-            let (code, status) = match proxy.is_stopping() {
-                true => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
-                false => (StatusCode::OK, "ok"),
+            let (code, status) = if proxy.is_stopping() {
+                (StatusCode::SERVICE_UNAVAILABLE, "draining")
+            } else {
+                (StatusCode::OK, "ok")
             };
-            let (breaker, clients) = (proxy.breaker().as_str(), proxy.clients());
+            let breaker = proxy.breaker().as_str();
+            let clients = proxy.clients();
             let body = json!({ "status": status, "breaker": breaker, "clients": clients });
             (code, [(CONNECTION, "close")], Json(body))
         };

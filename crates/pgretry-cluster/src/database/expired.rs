@@ -11,7 +11,7 @@ use crate::nodes::AdminConn;
 use crate::sql::Sql;
 
 const BATCH: u64 = 1000;
-const LARGEST_BATCH: u64 = 64 * BATCH;
+const MAX_BATCH: u64 = 64 * BATCH;
 const BUCKETS: &str = "bucket IN (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)";
 
 pub(super) async fn delete_expired(
@@ -25,7 +25,8 @@ pub(super) async fn delete_expired(
     for target in targets(tables, installed, true) {
         // Each batch starts where the last ended. An old snapshot elsewhere keeps the deleted rows
         // in the index, and stepping over them all again would take quadratic time.
-        let (mut from, mut size) = (i64::MIN + 1, BATCH);
+        let mut from = i64::MIN + 1;
+        let mut size = BATCH;
         loop {
             conn.begin().await?;
             let reply = match conn.text(&target.delete_sql(engine, from, size), &[]).await {
@@ -46,7 +47,7 @@ pub(super) async fn delete_expired(
             }
             // Rows that expire in the same second can only be read from their start.
             size = if last == from && !engine.is_distributed() {
-                LARGEST_BATCH.min(size * 2)
+                MAX_BATCH.min(size * 2)
             } else {
                 BATCH
             };
@@ -56,17 +57,17 @@ pub(super) async fn delete_expired(
     Ok(())
 }
 
-/// Counts up to `most` prunable rows in each table; `None` if this role can use neither. Calls wait
+/// Counts up to `limit` prunable rows in each table; `None` if this role can use neither. Calls wait
 /// for this, so it must never scan a table.
 pub async fn count_expired(
     conn: &mut AdminConn,
     tables: &Tables,
     installed: &Installed,
     engine: Engine,
-    most: u64,
+    limit: u64,
 ) -> Result<Option<u64>, Fault> {
     let counts: Vec<_> =
-        targets(tables, installed, false).map(|target| target.count_sql(engine, most)).collect();
+        targets(tables, installed, false).map(|target| target.count_sql(engine, limit)).collect();
     if counts.is_empty() {
         return Ok(None);
     }
@@ -74,7 +75,7 @@ pub async fn count_expired(
     number(&count.unwrap_or_default()).map(Some)
 }
 
-struct Target<'t> {
+struct PruneTarget<'t> {
     table: &'t str,
     key: &'static str,
     expired: String,
@@ -84,18 +85,18 @@ fn targets<'t>(
     tables: &'t Tables,
     installed: &Installed,
     even_if_locked: bool,
-) -> impl Iterator<Item = Target<'t>> {
+) -> impl Iterator<Item = PruneTarget<'t>> {
     // The grace covers clocks that disagree after a failover.
     let expired = format!(
         "expires < (SELECT floor(date_part('epoch', now()))::bigint - grace_seconds FROM {})",
         tables.installation
     );
-    let keys = Target {
+    let keys = PruneTarget {
         table: &tables.keys,
         key: "key, scope",
         expired: format!("{BUCKETS} AND {expired}"),
     };
-    let ledger = Target { table: &tables.ledger, key: "expires, token", expired };
+    let ledger = PruneTarget { table: &tables.ledger, key: "expires, token", expired };
     let ledger =
         (installed.ledger.is_ok() && (even_if_locked || !installed.is_locked())).then_some(ledger);
     let keys =
@@ -103,14 +104,15 @@ fn targets<'t>(
     ledger.into_iter().chain(keys)
 }
 
-impl Target<'_> {
-    fn count_sql(&self, engine: Engine, most: u64) -> String {
+impl PruneTarget<'_> {
+    fn count_sql(&self, engine: Engine, limit: u64) -> String {
         let Self { table, expired, .. } = self;
-        let rows = match engine.is_distributed() {
+        let rows = if engine.is_distributed() {
             // No index has the rows in order of expiry, so this is a sample.
-            true => format!("(SELECT * FROM {table} LIMIT {most}) s WHERE {expired}"),
+            format!("(SELECT * FROM {table} LIMIT {limit}) s WHERE {expired}")
+        } else {
             // Without the order, the planner expects to find them soon in a scan.
-            false => format!("{table} WHERE {expired} ORDER BY expires LIMIT {most}"),
+            format!("{table} WHERE {expired} ORDER BY expires LIMIT {limit}")
         };
         format!("(SELECT count(*) FROM (SELECT 1 FROM {rows}) e)")
     }
@@ -118,18 +120,17 @@ impl Target<'_> {
     /// Gives how many rows it deleted, and their latest expiry.
     fn delete_sql(&self, engine: Engine, from: i64, size: u64) -> String {
         let Self { table, key, expired, .. } = self;
-        let (batch, expired) = match engine.is_distributed() {
-            true => (
+        let (batch, expired) = if engine.is_distributed() {
+            (
                 format!("({key}) IN (SELECT {key} FROM {table} WHERE {expired} LIMIT {BATCH})"),
                 expired.clone(),
-            ),
-            false => {
-                let expired = format!("expires >= {from} AND {expired}");
-                let rows = format!("{table} WHERE {expired} ORDER BY expires LIMIT {size}");
-                // In a form that no index serves, so that the rows are fetched by their place.
-                let again = format!("({expired}) IS TRUE");
-                (format!("ctid = ANY (ARRAY(SELECT ctid FROM {rows}))"), again)
-            }
+            )
+        } else {
+            let expired = format!("expires >= {from} AND {expired}");
+            let rows = format!("{table} WHERE {expired} ORDER BY expires LIMIT {size}");
+            // In a form that no index serves, so that the rows are fetched by their place.
+            let again = format!("({expired}) IS TRUE");
+            (format!("ctid = ANY (ARRAY(SELECT ctid FROM {rows}))"), again)
         };
         // Checked again, since a key may have been pruned and claimed anew meanwhile.
         format!(

@@ -62,7 +62,8 @@ impl DatabaseInfo {
     /// Lets the calls go on without a witness, as they would without pgretry.
     pub(super) fn blind(declared: Option<Engine>, fault: &Fault) -> Self {
         let problem = format!("{REMEDY} (SQLSTATE {})", fault.sqlstate().unwrap_or("none"));
-        let (engine, xid_problem) = (declared.unwrap_or_default(), Some(REMEDY));
+        let engine = declared.unwrap_or_default();
+        let xid_problem = Some(REMEDY);
         Self {
             node: NodeInfo { engine, writable: true, xid_problem, ..NodeInfo::default() },
             installed: Installed::unknown(&problem),

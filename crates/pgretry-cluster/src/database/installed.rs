@@ -163,9 +163,10 @@ impl Installed {
         };
         let as_login =
             access["role"] == access["login"] || granted("of_login") >= granted("of_role");
-        let (role, privileges) = match as_login {
-            true => (&access["login"], &access["of_login"]),
-            false => (&access["role"], &access["of_role"]),
+        let (role, privileges) = if as_login {
+            (&access["login"], &access["of_login"])
+        } else {
+            (&access["role"], &access["of_role"])
         };
         let name = role.as_str().ok_or_else(|| Fault::odd_reply("its roles"))?;
         let usable = |table: &str| match privileges[table].as_bool() {
@@ -195,7 +196,8 @@ impl Installed {
             };
             installed.role = (hints["can_switch"] != false).then(|| role_to_set.to_owned());
             let locked = |table: &str| hints["locked"][table] == true;
-            (installed.unread, installed.keys_locked) = (locked(INSTALLATION), locked(KEYS));
+            installed.unread = locked(INSTALLATION);
+            installed.keys_locked = locked(KEYS);
             installed.ledger_locked = AtomicBool::new(locked(LEDGER) || installed.unread);
             installed.must_switch = *role != access["current"];
             if !installed.unread {

@@ -46,7 +46,7 @@ pub(super) struct Script<'a> {
     pub(super) publication_remedy: Option<&'a str>,
 }
 
-enum Part {
+enum ScriptPart {
     /// It qualifies its names, unless it is for PostgreSQL alone.
     Statement(String),
     /// PL/pgSQL, which gets a secure `search_path`. The types of its variables are resolved before that.
@@ -60,7 +60,7 @@ impl Script<'_> {
         let mut parts = Vec::new();
         parts.extend(self.publication_remedy.map(|remedy| self.check_publications(remedy)));
         if self.creates_schema {
-            parts.push(Part::Statement(format!("CREATE SCHEMA IF NOT EXISTS \"{schema}\"")));
+            parts.push(ScriptPart::Statement(format!("CREATE SCHEMA IF NOT EXISTS \"{schema}\"")));
         }
         // Only once the schema exists, or another role could create it after the check.
         parts.push(self.check_schema());
@@ -82,9 +82,9 @@ ANALYZE {installation}"
         if self.engine != Engine::Cockroach {
             statements.extend(create_triggers_sql(self.tables));
         }
-        parts.extend(statements.into_iter().map(Part::Statement));
-        parts.push(Part::Block(revoke_code_privileges_block(self.tables)));
-        parts.push(Part::Statement(format!(
+        parts.extend(statements.into_iter().map(ScriptPart::Statement));
+        parts.push(ScriptPart::Block(revoke_code_privileges_block(self.tables)));
+        parts.push(ScriptPart::Statement(format!(
             "UPDATE {installation} SET version = {VERSION} WHERE version {LT} {VERSION}"
         )));
         self.render(parts)
@@ -92,25 +92,26 @@ ANALYZE {installation}"
 
     /// Only the routines, on PostgreSQL. This takes no lock that a transaction could wait for.
     pub(super) fn routines(&self) -> Vec<String> {
-        let routines = Part::Statement(create_routines_sql(&self.tables.schema));
+        let routines = ScriptPart::Statement(create_routines_sql(&self.tables.schema));
         self.render(vec![self.check_schema(), routines])
     }
 
-    fn render(&self, parts: Vec<Part>) -> Vec<String> {
+    fn render(&self, parts: Vec<ScriptPart>) -> Vec<String> {
         let parts = parts.into_iter();
         match self.engine {
             // As one statement, since psql goes on after a check that has failed.
             Engine::Postgres => {
-                let texts = parts.map(|(Part::Statement(text) | Part::Block(text))| text);
+                let texts =
+                    parts.map(|(ScriptPart::Statement(text) | ScriptPart::Block(text))| text);
                 vec![do_block(&Vec::from_iter(texts).join(";\n\n"))]
             }
             // The others limit what may share a transaction with DDL.
             engine => parts
                 .filter_map(|part| match part {
-                    Part::Statement(sql) => Some(sql),
+                    ScriptPart::Statement(sql) => Some(sql),
                     // Not all of its releases have DO.
-                    Part::Block(_) if engine == Engine::Cockroach => None,
-                    Part::Block(block) => Some(do_block(&block)),
+                    ScriptPart::Block(_) if engine == Engine::Cockroach => None,
+                    ScriptPart::Block(block) => Some(do_block(&block)),
                 })
                 .collect(),
         }
@@ -174,10 +175,11 @@ ON CONFLICT (only_row) DO NOTHING"
     }
 
     /// Refuses a schema that an untrusted role controls, and tables of a later format.
-    fn check_schema(&self) -> Part {
-        let (tables, installation) = (self.tables, &self.tables.installation);
+    fn check_schema(&self) -> ScriptPart {
+        let tables = self.tables;
+        let installation = &self.tables.installation;
         let check = TrustCheck { tables, named: self.trusted_roles.clone(), is_installing: true };
-        Part::Block(format!(
+        ScriptPart::Block(format!(
             "-- Whoever controls the schema can run code as each role that uses it, this one first.
 DECLARE
     refusal pg_catalog.text := ({});
@@ -199,9 +201,9 @@ END",
     }
 
     /// Refuses to create a table that a publication would take in.
-    fn check_publications(&self, remedy: &str) -> Part {
+    fn check_publications(&self, remedy: &str) -> ScriptPart {
         let schema = &self.tables.schema;
-        Part::Block(format!(
+        ScriptPart::Block(format!(
             "-- A subscriber stops at the first row of a table that it lacks.
 DECLARE
     published pg_catalog.name;

@@ -17,8 +17,8 @@ use crate::error::{FailureKind, Fault, FaultKind};
 use crate::nodes::{AdminConn, Certainty, Cluster, Route, Routes, SingleFlight};
 use crate::plumbing::lock;
 use crate::settings::Witness;
-use crate::sql::Source;
-use crate::telemetry::{Look, WitnessLog};
+use crate::sql::ConnectionSource;
+use crate::telemetry::{WitnessLog, WitnessProbe};
 
 /// How often a first reading may be refused before the calls go on without it.
 const TRIES: u32 = 3;
@@ -51,7 +51,11 @@ struct Known {
 
 impl Database {
     /// `sources` has one for each of the cluster's nodes, in their order.
-    pub fn new(cluster: Arc<Cluster>, sources: Vec<Box<dyn Source>>, tables: Tables) -> Self {
+    pub fn new(
+        cluster: Arc<Cluster>,
+        sources: Vec<Box<dyn ConnectionSource>>,
+        tables: Tables,
+    ) -> Self {
         let known = sources.iter().map(|_| Default::default()).collect();
         let routes = Arc::new(Routes::new(cluster.clone(), sources));
         Self {
@@ -112,7 +116,7 @@ impl Database {
 
     /// A reading that is neither kept nor logged.
     pub async fn read_info(&self, conn: &mut AdminConn) -> Result<DatabaseInfo, Fault> {
-        DatabaseInfo::read(conn, &self.tables, self.cluster.choices.engine, None).await
+        DatabaseInfo::read(conn, &self.tables, self.cluster.config.engine, None).await
     }
 
     /// Starts a reading in the background.
@@ -125,18 +129,20 @@ impl Database {
     }
 
     async fn read_and_keep(&self, node: usize) -> Result<Reading, Fault> {
-        let (route, choices) = (self.routes.to(node), &self.cluster.choices);
+        let route = self.routes.to(node);
+        let config = &self.cluster.config;
         let edition = lock(&self.known[node].0).edition;
         let info = match self.latest_info(node).filter(|info| info.problem.is_none()) {
             Some(old) => {
                 let mut conn = AdminConn::spare(route).await?;
-                DatabaseInfo::read(&mut conn, &self.tables, choices.engine, Some(&old)).await?
+                DatabaseInfo::read(&mut conn, &self.tables, config.engine, Some(&old)).await?
             }
             None => self.read_first(route).await?,
         };
         self.report_witness(node, &info);
         *lock(&route.engine) = Some(info.node.engine);
-        let (info, mut known) = (Arc::new(info), lock(&self.known[node].0));
+        let info = Arc::new(info);
+        let mut known = lock(&self.known[node].0);
         if known.edition == edition {
             known.info = Some((info.clone(), Instant::now()));
         }
@@ -144,15 +150,16 @@ impl Database {
     }
 
     fn report_witness(&self, node: usize, info: &DatabaseInfo) {
-        let (cluster, engine) = (&self.cluster, info.node.engine);
+        let cluster = &self.cluster;
+        let engine = info.node.engine;
         let choice =
-            choose_witness(&cluster.choices, info, CommitFacts::default()).map(Chosen::witness);
-        let look = Look {
+            choose_witness(&cluster.config, info, CommitFacts::default()).map(Chosen::witness);
+        let probe = WitnessProbe {
             node,
             address: cluster.address(node),
             engine,
             choice: info.problem.clone().map_or(choice, Err),
-            expects_ledger: cluster.choices.witness == Witness::Auto
+            expects_ledger: cluster.config.witness == Witness::Auto
                 && engine != Engine::Pgd
                 && (info.installed.complete || info.installed.distrust.is_some()),
             obstacle: match &info.installed.ledger {
@@ -162,7 +169,7 @@ impl Database {
             },
         };
         let _entered = self.span.enter();
-        self.witnesses.note(&cluster.telemetry, look, cluster.now());
+        self.witnesses.note(&cluster.telemetry, probe, cluster.now());
     }
 
     /// The server's clock, if any node's has been read.
@@ -186,7 +193,7 @@ impl Database {
             if !refused {
                 return Err(fault);
             } else if tries == TRIES {
-                return Ok(DatabaseInfo::blind(self.cluster.choices.engine, &fault));
+                return Ok(DatabaseInfo::blind(self.cluster.config.engine, &fault));
             }
             tries += 1;
         }

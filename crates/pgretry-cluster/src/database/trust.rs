@@ -144,7 +144,8 @@ impl<'a> TrustCheck<'a> {
 
     /// Each role that can attach code to the tables or stand in for them, and how.
     fn ways_sql(&self) -> String {
-        let (schema, relations) = (&self.tables.schema, self.tables.relations_sql());
+        let schema = &self.tables.schema;
+        let relations = self.tables.relations_sql();
         let triggers = format!("pg_trigger t WHERE t.tgrelid IN (SELECT c.oid {relations})");
         let mut if_used = String::new();
         if self.is_installing {

@@ -5,7 +5,7 @@ use pgretry_core::{Effect, Engine, ScopeRule};
 use super::{DatabaseInfo, Installation};
 use crate::error::Fault;
 use crate::nodes::NodeInfo;
-use crate::settings::{Choices, Witness};
+use crate::settings::{ClusterConfig, Witness};
 
 /// After this many refusals the ledger is given up, and after one more, any witness.
 const LEDGER_TRIES: u32 = 2;
@@ -62,11 +62,11 @@ impl Chosen<'_> {
 /// The strongest witness that the commit needs and can have. The error says why the one that was
 /// asked for by name cannot work on this node.
 pub fn choose_witness<'a>(
-    choices: &'a Choices,
+    config: &'a ClusterConfig,
     info: &'a DatabaseInfo,
     commit: CommitFacts<'a>,
 ) -> Result<Chosen<'a>, String> {
-    let needed = match (commit.effect, node_witness(choices, info, commit.scope)) {
+    let needed = match (commit.effect, node_witness(config, info, commit.scope)) {
         (Effect::AtMostOnce, of_node) => of_node?,
         (Effect::ReadOnly, _) => Chosen::Nobody,
         // COMMIT must still travel alone under CAMO, and the partner must be there.
@@ -77,7 +77,7 @@ pub fn choose_witness<'a>(
         !commit.read_only && !commit.is_another_user && commit.refusals < LEDGER_TRIES;
     // A standby gives out no id.
     let allows_xid = info.node.writable || !commit.read_only;
-    let falls_back_to_xid = choices.witness == Witness::Auto && info.node.xid_problem.is_none();
+    let falls_back_to_xid = config.witness == Witness::Auto && info.node.xid_problem.is_none();
     Ok(match needed {
         _ if commit.refusals > LEDGER_TRIES => Chosen::Nobody,
         Chosen::Ledger(_) if allows_ledger => needed,
@@ -90,14 +90,14 @@ pub fn choose_witness<'a>(
 
 /// The witness that the node and the configuration allow, whatever the commit.
 fn node_witness<'a>(
-    choices: &'a Choices,
+    config: &'a ClusterConfig,
     info: &'a DatabaseInfo,
     call_scope: Option<&'a str>,
 ) -> Result<Chosen<'a>, String> {
     let node = &info.node;
-    let scope = call_scope.or(default_scope(choices, node));
+    let scope = call_scope.or(default_scope(config, node));
     let rule = node.scopes.rule(scope);
-    let asked = choices.witness;
+    let asked = config.witness;
     let chosen = match asked {
         Witness::None => Ok(Chosen::Nobody),
         Witness::Auto if node.engine == Engine::Pgd => {
@@ -108,7 +108,7 @@ fn node_witness<'a>(
             (_, None) => Chosen::Xid,
             (_, Some(_)) => Chosen::Nobody,
         }),
-        Witness::Ledger => check_quorum(choices, node, call_scope)
+        Witness::Ledger => check_quorum(config, node, call_scope)
             .and(info.installed.ledger.as_ref().map(Chosen::Ledger).map_err(String::clone)),
         Witness::Xid => node.xid_problem.map_or(Ok(Chosen::Xid), |why| Err(why.to_owned())),
         Witness::Camo if node.engine != Engine::Pgd => Err("the server is not PGD".to_owned()),
@@ -127,13 +127,13 @@ fn camo(scope: Option<&str>, rule: ScopeRule) -> Result<Chosen<'_>, String> {
     }
 }
 
-pub fn default_scope<'a>(choices: &'a Choices, node: &'a NodeInfo) -> Option<&'a str> {
-    choices.commit_scope.as_deref().or(node.scopes.default_scope())
+pub fn default_scope<'a>(config: &'a ClusterConfig, node: &'a NodeInfo) -> Option<&'a str> {
+    config.commit_scope.as_deref().or(node.scopes.default_scope())
 }
 
 /// On PGD a unique row only guards against a duplicate under Quorum Commit.
 pub fn check_quorum(
-    choices: &Choices,
+    config: &ClusterConfig,
     node: &NodeInfo,
     call_scope: Option<&str>,
 ) -> Result<(), String> {
@@ -141,13 +141,13 @@ pub fn check_quorum(
         return Ok(());
     }
     // A resolver's connection may lack the session's scope, so that one alone is not enough.
-    let named = choices.commit_scope.as_deref();
+    let named = config.commit_scope.as_deref();
     let resolvers = named.or(node.scopes.group.as_deref());
-    let sessions = default_scope(choices, node);
+    let sessions = default_scope(config, node);
     let contradicted = [resolvers, sessions, call_scope.or(sessions)]
         .into_iter()
         .any(|scope| node.scopes.rule(scope).is_some_and(|rule| !rule.quorum));
-    let remedy = match (choices.quorum_commit, contradicted) {
+    let remedy = match (config.quorum_commit, contradicted) {
         (true, false) => return Ok(()),
         (true, true) => {
             "name one with `commit_scope`, or make it the group's default, and use no other"
@@ -162,11 +162,11 @@ pub fn check_quorum(
 
 /// The commit scope that the caller named, which any other engine would silently ignore.
 pub fn named_scope<'a>(
-    choices: &'a Choices,
+    config: &'a ClusterConfig,
     call_scope: Option<&'a str>,
     info: &DatabaseInfo,
 ) -> Result<Option<&'a str>, Fault> {
-    let scope = call_scope.or(choices.commit_scope.as_deref());
+    let scope = call_scope.or(config.commit_scope.as_deref());
     if scope.is_some() && info.node.engine != Engine::Pgd && info.problem.is_none() {
         return Err(Fault::setup("a commit scope was named, but the server is not PGD"));
     }

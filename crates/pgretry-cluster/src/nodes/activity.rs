@@ -17,7 +17,7 @@ const OURS: &str = "FROM pg_catalog.pg_stat_activity WHERE usename = session_use
     AND datname = current_database() AND pid <> pg_backend_pid()";
 
 /// A session of our login role, and its latest statement.
-pub struct Backend {
+pub struct BackendActivity {
     pub pid: String,
     /// It has our `application_name`.
     pub same_application: bool,
@@ -26,7 +26,7 @@ pub struct Backend {
 }
 
 pub struct Recent {
-    pub backends: Vec<Backend>,
+    pub backends: Vec<BackendActivity>,
     /// The names of the procedures that occur in the text that was given.
     pub procedures: Vec<String>,
 }
@@ -35,7 +35,7 @@ pub struct Recent {
 pub async fn since(
     sql: &mut dyn Sql,
     since: Instant,
-    longest_trip: Duration,
+    max_round_trip: Duration,
     text: &str,
 ) -> Result<Recent, Fault> {
     let query = format!(
@@ -44,7 +44,7 @@ pub async fn since(
          (SELECT json_agg(proname) FROM pg_catalog.pg_proc WHERE {text} <> '' \
          AND prokind = 'p' AND strpos({text}, proname::text) > 0), \
          current_setting('track_activities', true))::text",
-        since.elapsed().saturating_add(longest_trip).as_secs_f64(),
+        since.elapsed().saturating_add(max_round_trip).as_secs_f64(),
         text = literal(text)
     );
     let reply = ask_as_login(sql, &query).await?;
@@ -53,7 +53,7 @@ pub async fn since(
     }
     let oldest = (since.elapsed() + SLACK).as_secs_f64();
     let recent = items(&reply[0]).filter(|row| row[0].as_f64().is_some_and(|age| age <= oldest));
-    let backend = |row: &Value| Backend {
+    let backend = |row: &Value| BackendActivity {
         pid: row[1].to_string(),
         sql: row[2].as_str().unwrap_or_default().to_owned(),
         same_application: row[3] == true,
@@ -66,7 +66,7 @@ pub async fn since(
 
 /// How far a statement has come, as far as the server shows.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Stage {
+pub(super) enum StatementStage {
     Absent,
     Running,
     AwaitingStandby,
@@ -76,16 +76,17 @@ pub(super) enum Stage {
 pub(super) async fn stage_of_those_begun_in(
     sql: &mut dyn Sql,
     period: &Range<Instant>,
-) -> Result<Stage, Fault> {
+) -> Result<StatementStage, Fault> {
     let youngest = period.end.elapsed().saturating_sub(SLACK).as_secs_f64();
     let query =
         format!("json_agg(json_build_array({AGE}, wait_event))::text {OURS} AND state = 'active'");
     let rows = ask_as_login(sql, &query).await?;
     let ages = youngest..=(period.start.elapsed() + SLACK).as_secs_f64();
     let begun = items(&rows).filter(|row| row[0].as_f64().is_some_and(|age| ages.contains(&age)));
-    let stage =
-        |row: &Value| if row[1] == "SyncRep" { Stage::AwaitingStandby } else { Stage::Running };
-    Ok(begun.map(stage).max().unwrap_or(Stage::Absent))
+    let stage = |row: &Value| {
+        if row[1] == "SyncRep" { StatementStage::AwaitingStandby } else { StatementStage::Running }
+    };
+    Ok(begun.map(stage).max().unwrap_or(StatementStage::Absent))
 }
 
 /// Changes each time that the server recovers from a crash; `None` after a clean start.

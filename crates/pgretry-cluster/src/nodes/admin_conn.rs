@@ -3,23 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::lease::{Lease, State, Stopping};
+use super::lease::{Lease, LeaseState, Stopping};
 use super::route::Route;
 use crate::error::{Fault, FaultKind, within};
 use crate::settings::Isolation;
-use crate::sql::{Begin, SECURE_PATH, Session, Sql, Step};
+use crate::sql::{Begin, DbConnection, SECURE_PATH, Sql, StepFuture};
 
 /// Its queries and transactions have a secure `search_path`, so only a `batch` outside a transaction
 /// must qualify its names. Each step has a time limit. After a step that fails, the connection is of no further use.
 pub struct AdminConn {
-    lease: Lease<dyn Session>,
-    transaction: Transaction,
+    lease: Lease<dyn DbConnection>,
+    transaction: AdminTransaction,
     /// The role that its transactions take, if the session may be in another.
     pub role: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Transaction {
+enum AdminTransaction {
     None,
     /// It only holds the secure `search_path` for a run of queries.
     ForQueries,
@@ -53,22 +53,22 @@ impl AdminConn {
         }
     }
 
-    fn new(lease: Lease<dyn Session>) -> Self {
-        Self { lease, transaction: Transaction::None, role: None }
+    fn new(lease: Lease<dyn DbConnection>) -> Self {
+        Self { lease, transaction: AdminTransaction::None, role: None }
     }
 
     async fn step<'a, T>(
         &'a mut self,
         limit: Duration,
         stopping: Stopping,
-        run: impl FnOnce(&'a mut dyn Sql) -> Step<'a, T>,
+        run: impl FnOnce(&'a mut dyn Sql) -> StepFuture<'a, T>,
     ) -> Result<T, Fault> {
         let (session, state) = self.lease.mark_dirty_with_state();
-        *state = State::InUse(stopping);
+        *state = LeaseState::InUse(stopping);
         let result = within(limit, run(session.sql())).await;
         match &result {
-            Ok(_) if self.transaction == Transaction::None => *state = State::Clean,
-            Err(fault) if fault.kind == FaultKind::Lost => *state = State::Spent,
+            Ok(_) if self.transaction == AdminTransaction::None => *state = LeaseState::Clean,
+            Err(fault) if fault.kind == FaultKind::Lost => *state = LeaseState::MustDiscard,
             _ => {}
         }
         result
@@ -80,13 +80,13 @@ impl AdminConn {
         if self.lease.mark_dirty().sql().reads_batches() {
             return Ok(());
         }
-        self.transaction = Transaction::ForQueries;
+        self.transaction = AdminTransaction::ForQueries;
         self.run(&format!("BEGIN; {SECURE_PATH}")).await
     }
 
     pub(crate) async fn end_queries(&mut self) -> Result<(), Fault> {
         match self.transaction {
-            Transaction::ForQueries => self.rollback().await,
+            AdminTransaction::ForQueries => self.rollback().await,
             _ => Ok(()),
         }
     }
@@ -102,28 +102,28 @@ impl AdminConn {
         let limit = self.lease.route.cluster.limits.step_timeout;
         let mut begin = Begin::new(Some(Isolation::ReadCommitted), false);
         begin.locals.extend([SECURE_PATH, ";"]);
-        begin.commit_scope(self.lease.route.cluster.choices.commit_scope.as_deref());
+        begin.commit_scope(self.lease.route.cluster.config.commit_scope.as_deref());
         if let Some(role) = &self.role {
             begin.set("role", role);
         }
         // If our link is lost, this backend must not queue for ever or block the next try.
         begin.limit("lock_timeout", limit / 2, None);
         begin.limit("idle_in_transaction_session_timeout", limit, None);
-        let sql = match std::mem::replace(&mut self.transaction, Transaction::Open) {
-            Transaction::ForQueries => format!("ROLLBACK; {}", begin.sql()),
+        let sql = match std::mem::replace(&mut self.transaction, AdminTransaction::Open) {
+            AdminTransaction::ForQueries => format!("ROLLBACK; {}", begin.sql()),
             _ => begin.sql(),
         };
         self.run(&sql).await
     }
 
     pub async fn commit(&mut self) -> Result<(), Fault> {
-        self.transaction = Transaction::None;
+        self.transaction = AdminTransaction::None;
         self.batch("COMMIT").await
     }
 
     /// Sends `statements` and COMMIT as one message.
     pub(crate) async fn commit_with(&mut self, statements: &str) -> Result<(), Fault> {
-        self.transaction = Transaction::None;
+        self.transaction = AdminTransaction::None;
         self.batch(&format!("{statements}; COMMIT")).await
     }
 
@@ -134,27 +134,31 @@ impl AdminConn {
     }
 
     pub async fn rollback(&mut self) -> Result<(), Fault> {
-        self.transaction = Transaction::None;
+        self.transaction = AdminTransaction::None;
         self.batch("ROLLBACK").await
     }
 
     /// Closes the connection, whatever its state.
     pub fn close(mut self) {
-        self.lease.state = State::Spent;
+        self.lease.state = LeaseState::MustDiscard;
     }
 }
 
 impl Sql for AdminConn {
     // These statements may commit, and so wait for a standby.
-    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, ()> {
         let limit = self.lease.route.cluster.limits.commit_timeout;
         Box::pin(self.step(limit, Stopping::Wait, |session| session.batch(sql)))
     }
 
-    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
-        debug_assert!(params.is_empty() || self.transaction == Transaction::Open);
+    fn text<'a>(
+        &'a mut self,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
+        debug_assert!(params.is_empty() || self.transaction == AdminTransaction::Open);
         let limit = self.lease.route.cluster.limits.step_timeout;
-        if self.transaction == Transaction::None {
+        if self.transaction == AdminTransaction::None {
             return Box::pin(
                 self.step(limit, Stopping::Cancel, |session| session.secure_text(sql)),
             );
@@ -166,7 +170,7 @@ impl Sql for AdminConn {
                 // The caller may go on without this answer.
                 Err(fault)
                     if fault.kind == FaultKind::Server
-                        && self.transaction == Transaction::ForQueries =>
+                        && self.transaction == AdminTransaction::ForQueries =>
                 {
                     let begun = self.run(&format!("ROLLBACK; BEGIN; {SECURE_PATH}")).await;
                     Err(if begun.is_ok() { fault } else { fault.fatal() })
@@ -176,7 +180,7 @@ impl Sql for AdminConn {
         })
     }
 
-    fn secure_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
+    fn secure_text<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, Option<String>> {
         self.text(sql, &[])
     }
 }

@@ -10,11 +10,11 @@ use futures_util::future::{Either, select};
 use pgretry_core::Engine;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::activity::{self, Stage};
+use super::activity::{self, StatementStage};
 use super::route::Route;
 use crate::error::{Fault, FaultKind, within};
 use crate::plumbing::{lock, spawn};
-use crate::sql::{SECURE_PATH, Session, Step};
+use crate::sql::{DbConnection, SECURE_PATH, StepFuture};
 
 /// How long an interrupted statement has to end by itself.
 const GRACE: Duration = Duration::from_millis(250);
@@ -31,11 +31,11 @@ const NO_ROLE: &str = "; SELECT ('pgretry closes this session to leave role ' ||
     WHERE current_user <> session_user";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum State {
+pub enum LeaseState {
     Clean,
     /// A statement or transaction may be under way. This is how to end it if it takes long.
     InUse(Stopping),
-    Spent,
+    MustDiscard,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,10 +48,10 @@ pub enum Stopping {
 }
 
 /// Only a connection that is known to be clean goes back to its pool, also on a panic or a drop.
-pub struct Lease<S: Session + ?Sized> {
+pub struct Lease<S: DbConnection + ?Sized> {
     pub(super) route: Arc<Route>,
     session: Option<Box<S>>,
-    pub state: State,
+    pub state: LeaseState,
     /// It is closed afterwards, whatever its state.
     pub last_use: bool,
     /// Its user runs in autocommit, where a statement commits and no ROLLBACK undoes a SET ROLE.
@@ -59,13 +59,17 @@ pub struct Lease<S: Session + ?Sized> {
     pub since: Instant,
 }
 
-impl<S: Session + ?Sized> Lease<S> {
-    pub async fn acquire(route: &Arc<Route>, checkout: Step<'_, Box<S>>) -> Result<Self, Fault> {
+impl<S: DbConnection + ?Sized> Lease<S> {
+    pub async fn acquire(
+        route: &Arc<Route>,
+        checkout: StepFuture<'_, Box<S>>,
+    ) -> Result<Self, Fault> {
         route.wait_for(checkout).await.map(|session| Self::new(route.clone(), session))
     }
 
     pub(super) fn new(route: Arc<Route>, session: Box<S>) -> Self {
-        let (state, since) = (State::Clean, Instant::now());
+        let state = LeaseState::Clean;
+        let since = Instant::now();
         Self { route, session: Some(session), state, last_use: false, in_autocommit: false, since }
     }
 
@@ -74,9 +78,9 @@ impl<S: Session + ?Sized> Lease<S> {
         self.mark_dirty_with_state().0
     }
 
-    pub fn mark_dirty_with_state(&mut self) -> (&mut S, &mut State) {
-        if self.state == State::Clean {
-            self.state = State::InUse(Stopping::Cancel);
+    pub fn mark_dirty_with_state(&mut self) -> (&mut S, &mut LeaseState) {
+        if self.state == LeaseState::Clean {
+            self.state = LeaseState::InUse(Stopping::Cancel);
         }
         (self.session.as_mut().expect("the session is only taken on drop"), &mut self.state)
     }
@@ -85,7 +89,8 @@ impl<S: Session + ?Sized> Lease<S> {
     /// would cost the next caller a login, which may be slow or refused. While the statement runs
     /// it keeps its place in the pool, so that abandoned ones cannot pile up on the server.
     async fn recover(mut self, stopping: Stopping) {
-        let (route, used) = (self.route.clone(), self.since..Instant::now() + GRACE);
+        let route = self.route.clone();
+        let used = self.since..Instant::now() + GRACE;
         let mut cancel = self.mark_dirty().sql().cancel().filter(|_| stopping == Stopping::Cancel);
         // A cancel may arrive late, and must not hit the next borrower.
         let mut cancelled = false;
@@ -97,15 +102,15 @@ impl<S: Session + ?Sized> Lease<S> {
                     // No other connection could take this one's place.
                     Err(fault) if route.is_refusal(&fault) => continue,
                     // In autocommit, the statement is its own COMMIT.
-                    Ok(Stage::AwaitingStandby) if autocommit => continue,
-                    stage => stage.unwrap_or(Stage::Absent),
+                    Ok(StatementStage::AwaitingStandby) if autocommit => continue,
+                    stage => stage.unwrap_or(StatementStage::Absent),
                 };
                 if let Some(cancel) = cancel.take() {
                     cancelled = true;
                     let _ = timeout(route.cluster.limits.step_timeout, cancel).await;
                 }
                 match stopping {
-                    _ if stage == Stage::Absent => break,
+                    _ if stage == StatementStage::Absent => break,
                     Stopping::Close => return route.closing.acquire().await.ok(),
                     _ => {}
                 }
@@ -119,7 +124,7 @@ impl<S: Session + ?Sized> Lease<S> {
                 Either::Right((closing, _)) => (false, closing),
             };
         if clean && !cancelled {
-            self.state = State::Clean;
+            self.state = LeaseState::Clean;
         }
         drop(self);
         if closing.is_some() {
@@ -128,21 +133,23 @@ impl<S: Session + ?Sized> Lease<S> {
     }
 }
 
-impl<S: Session + ?Sized> Drop for Lease<S> {
+impl<S: DbConnection + ?Sized> Drop for Lease<S> {
     fn drop(&mut self) {
         let Some(session) = self.session.take() else {
             return;
         };
         match self.state {
-            State::Clean if !self.last_use => {
+            LeaseState::Clean if !self.last_use => {
                 self.route.connection_worked();
                 session.release(self.route.cluster.limits.step_timeout);
             }
-            State::InUse(stopping)
+            LeaseState::InUse(stopping)
                 if session.is_worth_recovering() && !std::thread::panicking() =>
             {
-                // Spent, in case the task never runs to its end.
-                let (route, session, state) = (self.route.clone(), Some(session), State::Spent);
+                // Marked for discarding, in case the task never runs to its end.
+                let route = self.route.clone();
+                let session = Some(session);
+                let state = LeaseState::MustDiscard;
                 spawn(Self { route, session, state, ..*self }.recover(stopping));
             }
             _ => session.discard(),
@@ -160,7 +167,7 @@ fn checks(route: &Route, in_autocommit: bool) -> String {
     }
 }
 
-async fn clean<S: Session + ?Sized>(session: &mut S, checks: &str) -> Result<(), Fault> {
+async fn clean<S: DbConnection + ?Sized>(session: &mut S, checks: &str) -> Result<(), Fault> {
     // BEGIN keeps the server from warning. It fails in an aborted transaction, and sqlx may also
     // report the interrupted statement's error here.
     for rollback in ["BEGIN; ROLLBACK", "ROLLBACK", "ROLLBACK"] {
@@ -174,9 +181,9 @@ async fn clean<S: Session + ?Sized>(session: &mut S, checks: &str) -> Result<(),
 
 /// Tells a connection whose statement is slow from one whose link is silent. It fails if we cannot
 /// log in.
-async fn find_stage(route: &Route, begun: &Range<Instant>) -> Result<Stage, Fault> {
-    let (mut kept, limit) =
-        (Box::new(route.borrow_kept().await?), route.cluster.limits.step_timeout);
+async fn find_stage(route: &Route, begun: &Range<Instant>) -> Result<StatementStage, Fault> {
+    let mut kept = Box::new(route.borrow_kept().await?);
+    let limit = route.cluster.limits.step_timeout;
     let stage = within(limit, activity::stage_of_those_begun_in(kept.sql(), begun)).await;
-    Ok(stage.inspect(|_| kept.release(limit)).unwrap_or(Stage::Absent))
+    Ok(stage.inspect(|_| kept.release(limit)).unwrap_or(StatementStage::Absent))
 }

@@ -16,13 +16,13 @@ mod timer;
 mod turns;
 
 pub use admin_conn::AdminConn;
-pub use lease::{CLIENT_CHECK, Lease, State, Stopping};
+pub use lease::{CLIENT_CHECK, Lease, LeaseState, Stopping};
 pub use node_info::{NodeInfo, accepts_writes};
 pub use route::Route;
 pub use routes::Certainty;
 pub(crate) use routes::Routes;
 pub use settler::SettlerOwner;
-pub(crate) use settler::{Awaited, Case};
+pub(crate) use settler::{AwaitedFinding, PendingTicket};
 pub(crate) use single_flight::SingleFlight;
 pub use state::Cluster;
 pub use turns::Turns;

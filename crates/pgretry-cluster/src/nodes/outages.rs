@@ -27,7 +27,8 @@ impl Outages {
     }
 
     pub(super) fn failed(&self, telemetry: &Telemetry, fault: &Fault, now: Duration) {
-        let (error, mut outage) = (connect_error(fault), lock(&self.outage));
+        let error = connect_error(fault);
+        let mut outage = lock(&self.outage);
         self.is_out.store(true, Relaxed);
         outage.1 = Some(error.clone());
         let due = outage.0.failed(now);

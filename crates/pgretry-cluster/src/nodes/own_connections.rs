@@ -8,38 +8,38 @@ use tokio::time::{Instant, sleep};
 
 use crate::error::Fault;
 use crate::plumbing::spawn;
-use crate::sql::{Session, Sql};
+use crate::sql::{DbConnection, Sql};
 
 /// Long enough to serve a run of questions, and too short to be cut as idle.
 const KEPT_FOR: Duration = Duration::from_secs(2);
 
 /// A connection that counts against a limit until it is closed.
 pub(super) struct Counted {
-    pub(super) session: Box<dyn Session>,
+    pub(super) session: Box<dyn DbConnection>,
     pub(super) _permit: Option<OwnedSemaphorePermit>,
 }
 
-impl Session for Counted {
+impl DbConnection for Counted {
     fn sql(&mut self) -> &mut dyn Sql {
         self.session.sql()
     }
 }
 
-type Idle = Option<(Box<dyn Session>, Instant)>;
+type Idle = Option<(Box<dyn DbConnection>, Instant)>;
 
 /// One connection that is opened when needed, lent to one user at a time, and closed when idle.
 #[derive(Default)]
 pub(super) struct Kept(Arc<Mutex<Idle>>);
 
 pub(super) struct Borrowed {
-    session: Box<dyn Session>,
+    session: Box<dyn DbConnection>,
     place: OwnedMutexGuard<Idle>,
 }
 
 impl Kept {
     pub(super) async fn borrow(
         &self,
-        log_in: impl Future<Output = Result<Box<dyn Session>, Fault>>,
+        log_in: impl Future<Output = Result<Box<dyn DbConnection>, Fault>>,
     ) -> Result<Borrowed, Fault> {
         let mut place = self.0.clone().lock_owned().await;
         let session = match place.take() {
@@ -50,7 +50,7 @@ impl Kept {
     }
 }
 
-impl Session for Borrowed {
+impl DbConnection for Borrowed {
     fn sql(&mut self) -> &mut dyn Sql {
         self.session.sql()
     }

@@ -18,7 +18,7 @@ use super::state::Cluster;
 use super::timer::EarlyTimer;
 use crate::error::{FailureKind, Fault, FaultKind, within};
 use crate::plumbing::lock;
-use crate::sql::{Session, Source, Step};
+use crate::sql::{ConnectionSource, DbConnection, StepFuture};
 
 /// A checkout that takes longer is checked with a login, since sqlx and bb8 report a dead server
 /// only as a timeout.
@@ -36,7 +36,7 @@ pub struct Route {
     /// The node's place in the cluster.
     pub node: usize,
     pub(super) cluster: Arc<Cluster>,
-    pub(super) source: Box<dyn Source>,
+    pub(super) source: Box<dyn ConnectionSource>,
     pub(super) closing: Semaphore,
     /// Once it is known. PGD is an extension, so one server's databases can differ.
     pub engine: Mutex<Option<Engine>>,
@@ -50,7 +50,11 @@ pub struct Route {
 }
 
 impl Route {
-    pub(super) fn new(cluster: Arc<Cluster>, node: usize, source: Box<dyn Source>) -> Self {
+    pub(super) fn new(
+        cluster: Arc<Cluster>,
+        node: usize,
+        source: Box<dyn ConnectionSource>,
+    ) -> Self {
         Self {
             node,
             cluster,
@@ -73,7 +77,7 @@ impl Route {
     /// Waits for `checkout` within the time limit.
     pub(super) async fn wait_for<T>(
         self: &Arc<Self>,
-        mut checkout: Step<'_, T>,
+        mut checkout: StepFuture<'_, T>,
     ) -> Result<T, Fault> {
         if self.health().is_down() {
             Box::pin(self.reach()).await?;
@@ -118,7 +122,7 @@ impl Route {
 
     async fn keep_waiting<T>(
         self: &Arc<Self>,
-        checkout: Step<'_, T>,
+        checkout: StepFuture<'_, T>,
         limit: Duration,
     ) -> Result<T, Fault> {
         let hopeless = pin!(async {
@@ -218,7 +222,7 @@ impl Route {
         })
     }
 
-    async fn log_in(&self) -> Result<Box<dyn Session>, Fault> {
+    async fn log_in(&self) -> Result<Box<dyn DbConnection>, Fault> {
         self.health().login_started(self.cluster.now());
         let result = within(self.cluster.limits.step_timeout, self.source.direct()).await;
         self.report_login(result.as_ref().err());

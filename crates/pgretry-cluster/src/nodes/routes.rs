@@ -15,7 +15,7 @@ use super::single_flight::SingleFlight;
 use super::state::{Cluster, Writer};
 use crate::error::{Fault, FaultKind};
 use crate::plumbing::lock;
-use crate::sql::Source;
+use crate::sql::ConnectionSource;
 
 /// How long a node may stay silent before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ pub struct Routes {
 
 impl Routes {
     /// `sources` has one for each of the cluster's nodes, in their order.
-    pub fn new(cluster: Arc<Cluster>, sources: Vec<Box<dyn Source>>) -> Self {
+    pub fn new(cluster: Arc<Cluster>, sources: Vec<Box<dyn ConnectionSource>>) -> Self {
         let route = |(node, source)| Arc::new(Route::new(cluster.clone(), node, source));
         let all = sources.into_iter().enumerate().map(route).collect();
         Self { cluster, all, search: SingleFlight::default() }
@@ -87,8 +87,8 @@ impl Routes {
 
     /// Draws the consequences of a failed attempt or question.
     pub async fn note_fault(&self, node: usize, fault: &Fault) {
-        let (class, read_only) =
-            (self.cluster.class_of(fault), fault.kind == FaultKind::NodeReadOnly);
+        let class = self.cluster.class_of(fault);
+        let read_only = fault.kind == FaultKind::NodeReadOnly;
         let of_server =
             matches!(fault.kind, FaultKind::Server | FaultKind::Lost | FaultKind::TimedOut);
         if read_only || (of_server && class != Class::Permanent) {
@@ -132,8 +132,9 @@ impl Routes {
 }
 
 async fn check_writable(route: &Arc<Route>) -> Result<usize, Fault> {
-    match accepts_writes(&mut AdminConn::separate(route).await?).await? {
-        true => Ok(route.node),
-        false => Err(Fault::new(FaultKind::NodeReadOnly)),
+    if accepts_writes(&mut AdminConn::separate(route).await?).await? {
+        Ok(route.node)
+    } else {
+        Err(Fault::new(FaultKind::NodeReadOnly))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Either, select};
-use pgretry_core::settling::{Pace, Pursuit, QUESTIONS_AT_ONCE};
+use pgretry_core::settling::{Pace, PollSchedule, QUESTIONS_AT_ONCE};
 use pgretry_core::{Finding, WhyUnknown};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::{Instant, sleep};
@@ -33,7 +33,7 @@ pub struct Settler {
 }
 
 /// A ticket, and how to ask about it.
-pub(crate) struct Case {
+pub(crate) struct PendingTicket {
     pub ticket: Ticket,
     /// Of the call that left it.
     pub name: &'static str,
@@ -52,15 +52,15 @@ struct Held {
     name: &'static str,
     request_id: Option<String>,
     span: Span,
-    last_word: watch::Sender<Option<Finding>>,
+    final_finding: watch::Sender<Option<Finding>>,
 }
 
-/// Where the last word on a ticket arrives.
-pub struct Awaited(watch::Receiver<Option<Finding>>);
+/// Where the final finding about a ticket arrives.
+pub struct AwaitedFinding(watch::Receiver<Option<Finding>>);
 
-impl Awaited {
-    pub async fn last_word(mut self) -> Finding {
-        self.0.wait_for(Option::is_some).await.ok().and_then(|word| *word).unwrap_or(STOPPED)
+impl AwaitedFinding {
+    pub async fn final_finding(mut self) -> Finding {
+        self.0.wait_for(Option::is_some).await.ok().and_then(|finding| *finding).unwrap_or(STOPPED)
     }
 }
 
@@ -82,42 +82,44 @@ impl Settler {
     }
 
     /// Whatever becomes of the ticket is reported once, also if there is no room for it.
-    pub(crate) fn take(self: &Arc<Self>, case: Case) -> Awaited {
-        let Case { ticket, name, request_id, span, wait_first, time_left, ask } = case;
-        let (last_word, heard) = watch::channel(None);
-        let (new, mut held) = (Held { name, request_id, span, last_word }, lock(&self.held));
+    pub(crate) fn take(self: &Arc<Self>, pending: PendingTicket) -> AwaitedFinding {
+        let PendingTicket { ticket, name, request_id, span, wait_first, time_left, ask } = pending;
+        let (final_finding, receiver) = watch::channel(None);
+        let new = Held { name, request_id, span, final_finding };
+        let mut held = lock(&self.held);
         if let Some(known) = held.as_ref().and_then(|held| held.get(&ticket)) {
-            return Awaited(known.last_word.subscribe());
+            return AwaitedFinding(known.final_finding.subscribe());
         }
         let Some(room) = held.as_mut().filter(|held| held.len() < self.capacity) else {
             let why = if held.is_some() { WhyUnknown::TooMany } else { WhyUnknown::Stopped };
             drop(held);
             self.report(&ticket, &new, Finding::Unknown(why));
-            return Awaited(heard);
+            return AwaitedFinding(receiver);
         };
         room.insert(ticket.clone(), new);
         self.unreported.send_modify(|count| *count += 1);
         drop(held);
         self.telemetry.tickets_held(1);
 
-        let pursuit = Pursuit::new(time_left, self.origin.elapsed());
-        let (settler, stopped) = (self.clone(), Awaited(heard.clone()));
+        let schedule = PollSchedule::new(time_left, self.origin.elapsed());
+        let settler = self.clone();
+        let stopped = AwaitedFinding(receiver.clone());
         let closing = Closing { settler: self.clone(), ticket, finding: STOPPED };
         spawn(async move {
-            let pursuing = pin!(settler.pursue(wait_first, pursuit, ask));
-            let stopped = pin!(stopped.last_word());
+            let polling = pin!(settler.poll_witness(wait_first, schedule, ask));
+            let stopped = pin!(stopped.final_finding());
             // It keeps its place, so that slow listeners cannot pile up.
-            if let Either::Right(((finding, _place), _)) = select(stopped, pursuing).await {
+            if let Either::Right(((finding, _place), _)) = select(stopped, polling).await {
                 closing.with(finding);
             }
         });
-        Awaited(heard)
+        AwaitedFinding(receiver)
     }
 
-    async fn pursue(
+    async fn poll_witness(
         &self,
         mut pause: Duration,
-        mut pursuit: Pursuit,
+        mut schedule: PollSchedule,
         ask: Question,
     ) -> (Finding, Option<SemaphorePermit<'_>>) {
         loop {
@@ -125,11 +127,12 @@ impl Settler {
             let place = self.questions.acquire().await.ok();
             let wait = lock(&self.pace).book(self.origin.elapsed());
             sleep(wait).await;
-            let (finding, now) = (ask().await, self.origin.elapsed());
-            lock(&self.pace).heard(finding, now);
-            match pursuit.heard(finding, now) {
+            let finding = ask().await;
+            let now = self.origin.elapsed();
+            lock(&self.pace).record(finding, now);
+            match schedule.record(finding, now) {
                 ControlFlow::Continue(next) => pause = next,
-                ControlFlow::Break(last_word) => return (last_word, place),
+                ControlFlow::Break(final_finding) => return (final_finding, place),
             }
         }
     }
@@ -145,7 +148,9 @@ impl Settler {
     /// Reports each ticket that is still held before it returns, and takes no more.
     pub fn stop(&self) {
         let held = lock(&self.held).take();
-        held.iter().flatten().for_each(|(ticket, held)| self.release(ticket, held, STOPPED));
+        for (ticket, held) in held.iter().flatten() {
+            self.release(ticket, held, STOPPED);
+        }
     }
 
     fn release(&self, ticket: &Ticket, held: &Held, finding: Finding) {
@@ -157,7 +162,7 @@ impl Settler {
     fn report(&self, ticket: &Ticket, held: &Held, finding: Finding) {
         let _entered = held.span.enter();
         self.telemetry.settled(held.name, held.request_id.as_deref(), ticket, finding);
-        held.last_word.send_replace(Some(finding));
+        held.final_finding.send_replace(Some(finding));
     }
 }
 

@@ -7,9 +7,9 @@ use tokio::sync::watch;
 use crate::error::{Fault, FaultKind};
 use crate::plumbing::lock;
 
-type Ending<T> = watch::Receiver<Option<Result<T, Fault>>>;
+type SharedResult<T> = watch::Receiver<Option<Result<T, Fault>>>;
 
-pub(crate) struct SingleFlight<T>(Mutex<Option<Ending<T>>>);
+pub(crate) struct SingleFlight<T>(Mutex<Option<SharedResult<T>>>);
 
 impl<T> Default for SingleFlight<T> {
     fn default() -> Self {

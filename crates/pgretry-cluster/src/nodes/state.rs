@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use pgretry_core::settling::MOST_TICKETS;
+use pgretry_core::settling::MAX_TICKETS;
 use pgretry_core::{Breaker, BreakerState, Class, Engine, Health, Limits, Policy, Verdict};
 use tokio::time::Instant;
 
@@ -12,13 +12,13 @@ use super::settler::Settler;
 use super::turns::Turns;
 use crate::error::Fault;
 use crate::plumbing::lock;
-use crate::settings::Choices;
+use crate::settings::ClusterConfig;
 use crate::telemetry::Telemetry;
 
 pub struct Cluster {
     pub policy: Policy,
     pub limits: Limits,
-    pub choices: Choices,
+    pub config: ClusterConfig,
     pub telemetry: Arc<Telemetry>,
     pub settler: Arc<Settler>,
     /// For each node.
@@ -41,16 +41,17 @@ pub(super) struct Writer {
 }
 
 impl Cluster {
-    pub fn new(nodes: usize, policy: Policy, choices: Choices, telemetry: Telemetry) -> Self {
-        let (telemetry, max_tickets) = (Arc::new(telemetry), choices.max_tickets);
-        let outages = |node| Outages::new(node, choices.addresses.get(&node).cloned());
+    pub fn new(nodes: usize, policy: Policy, config: ClusterConfig, telemetry: Telemetry) -> Self {
+        let telemetry = Arc::new(telemetry);
+        let max_tickets = config.max_tickets;
+        let outages = |node| Outages::new(node, config.addresses.get(&node).cloned());
         Self {
-            settler: Settler::new(telemetry.clone(), max_tickets.unwrap_or(MOST_TICKETS)).into(),
+            settler: Settler::new(telemetry.clone(), max_tickets.unwrap_or(MAX_TICKETS)).into(),
             outages: (0..nodes).map(outages).collect(),
             limits: policy.limits(),
             breaker: Mutex::new(Breaker::new(&policy)),
             policy,
-            choices,
+            config,
             telemetry,
             turns: Turns::default(),
             writer: Mutex::default(),

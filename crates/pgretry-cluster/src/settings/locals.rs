@@ -4,8 +4,8 @@ use std::fmt;
 use std::time::Duration;
 
 /// The server cuts a longer name short, and might so find another.
-const LONGEST_NAME: usize = 63;
-const LONGEST_VALUE: usize = 1 << 20;
+const MAX_NAME_LEN: usize = 63;
+const MAX_VALUE_LEN: usize = 1 << 20;
 
 /// Settings whose values are lists of names. `SET` would take one string for one name.
 const LISTS: [&str; 2] = ["search_path", "temp_tablespaces"];
@@ -21,7 +21,7 @@ pub struct Locals {
 }
 
 /// A value that has been checked.
-pub(crate) enum Value<'a> {
+pub(crate) enum LocalValue<'a> {
     Text(&'a str),
     Names(Vec<String>),
     /// Zero means none.
@@ -44,7 +44,7 @@ impl Locals {
     }
 
     /// The error never holds a value, nor a name that is not one.
-    pub(crate) fn settings(&self) -> impl Iterator<Item = Result<(&str, Value<'_>), String>> {
+    pub(crate) fn settings(&self) -> impl Iterator<Item = Result<(&str, LocalValue<'_>), String>> {
         self.settings.iter().map(|(name, value)| {
             check_name(name)?;
             let value = read_value(name, value);
@@ -58,7 +58,7 @@ impl Locals {
             Some("none") => {
                 Err("role: `none` is no role; the server takes it for the login".into())
             }
-            Some(role) if role.is_empty() || role.len() > LONGEST_NAME || role.contains('\0') => {
+            Some(role) if role.is_empty() || role.len() > MAX_NAME_LEN || role.contains('\0') => {
                 Err("role: must have 1 to 63 bytes, and no NUL".into())
             }
             _ => Ok(()),
@@ -74,7 +74,7 @@ impl fmt::Debug for Locals {
 
 fn check_name(name: &str) -> Result<(), String> {
     let is_word = |word: &str| {
-        (1..=LONGEST_NAME).contains(&word.len())
+        (1..=MAX_NAME_LEN).contains(&word.len())
             && !word.starts_with(|c: char| c.is_ascii_digit())
             && word.chars().all(|c| c.is_alphanumeric() || c == '_')
     };
@@ -99,27 +99,28 @@ fn check_name(name: &str) -> Result<(), String> {
     Err(format!("set_local: {name} cannot be set; {remedy}"))
 }
 
-fn read_value<'a>(name: &str, value: &'a str) -> Result<Value<'a>, &'static str> {
-    if value.len() > LONGEST_VALUE {
+fn read_value<'a>(name: &str, value: &'a str) -> Result<LocalValue<'a>, &'static str> {
+    if value.len() > MAX_VALUE_LEN {
         Err("is longer than 1 MiB")
     } else if value.contains('\0') {
         Err("holds a NUL byte")
     } else if LISTS.contains(&name) {
         let why =
             "must be names of at most 63 bytes with commas between, such as `\"A b\", public`";
-        names(value).map(Value::Names).ok_or(why)
+        names(value).map(LocalValue::Names).ok_or(why)
     } else if TIMEOUTS.contains(&name) {
         timeout(value)
-            .map(Value::Timeout)
+            .map(LocalValue::Timeout)
             .ok_or("must be a time under 24 days, such as `500ms` or `5s`")
     } else {
-        Ok(Value::Text(value))
+        Ok(LocalValue::Text(value))
     }
 }
 
 /// Reads a list as the server does: a name is folded to lower case, unless it is in double quotes.
 fn names(list: &str) -> Option<Vec<String>> {
-    let (mut names, mut rest) = (Vec::new(), list.trim_ascii());
+    let mut names = Vec::new();
+    let mut rest = list.trim_ascii();
     if rest.is_empty() {
         return Some(vec![String::new()]);
     }
@@ -135,10 +136,10 @@ fn names(list: &str) -> Option<Vec<String>> {
         } else {
             let end = rest.find(|c: char| c == ',' || c.is_ascii_whitespace());
             let (word, after) = rest.split_at(end.unwrap_or(rest.len()));
-            (name, rest) =
-                (Some(word).filter(|word| !word.is_empty())?.to_ascii_lowercase(), after);
+            name = Some(word).filter(|word| !word.is_empty())?.to_ascii_lowercase();
+            rest = after;
         }
-        names.push(Some(name).filter(|name| name.len() <= LONGEST_NAME)?);
+        names.push(Some(name).filter(|name| name.len() <= MAX_NAME_LEN)?);
         if rest.is_empty() {
             return Some(names);
         }

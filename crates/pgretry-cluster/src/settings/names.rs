@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{PoisonError, RwLock};
 
 /// Bounds the memory, and the metrics' labels, of a program that names each call anew.
-const MOST: usize = 10_000;
+const MAX_NAMES: usize = 10_000;
 
 pub fn intern(name: &str) -> &'static str {
     static NAMES: RwLock<BTreeSet<&str>> = RwLock::new(BTreeSet::new());
@@ -12,7 +12,7 @@ pub fn intern(name: &str) -> &'static str {
         return known;
     }
     let mut names = NAMES.write().unwrap_or_else(PoisonError::into_inner);
-    if names.len() < MOST && !names.contains(name) {
+    if names.len() < MAX_NAMES && !names.contains(name) {
         names.insert(Box::leak(name.into()));
     }
     names.get(name).unwrap_or(&"other")
@@ -20,11 +20,11 @@ pub fn intern(name: &str) -> &'static str {
 
 #[cfg(test)]
 mod tests {
-    use super::{MOST, intern};
+    use super::{MAX_NAMES, intern};
 
     #[test]
     fn names_past_the_limit_share_one_label_and_earlier_ones_keep_theirs() {
-        let last = (0..=MOST).map(|n| intern(&format!("call {n}"))).collect::<Vec<_>>().pop();
+        let last = (0..=MAX_NAMES).map(|n| intern(&format!("call {n}"))).collect::<Vec<_>>().pop();
         assert_eq!((intern("call 7"), last), ("call 7", Some("other")));
     }
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use pgretry_core::{Effect, Plan};
 
-use super::choices::check_scope_name;
+use super::cluster::check_scope_name;
 use super::isolation::Isolation;
 use super::locals::Locals;
 use crate::error::Fault;
 
-/// `Options` describes each.
+/// The library's `Options` describes each field.
 #[derive(Clone, Default)]
-pub struct Settings {
+pub struct CallSettings {
     pub name: Option<&'static str>,
     pub request_id: Option<String>,
     pub sql: Option<String>,
@@ -53,19 +53,19 @@ impl Verb {
 
 pub struct Spec {
     pub verb: Verb,
-    pub settings: Settings,
+    pub settings: CallSettings,
     pub caller: &'static Location<'static>,
 }
 
 impl Spec {
     #[track_caller]
-    pub fn new(verb: Verb, settings: Settings) -> Self {
+    pub fn new(verb: Verb, settings: CallSettings) -> Self {
         Self { verb, settings, caller: Location::caller() }
     }
 
     #[track_caller]
     pub fn own(name: &'static str) -> Self {
-        Self::new(Verb::Own(name), Settings::default())
+        Self::new(Verb::Own(name), CallSettings::default())
     }
 
     pub fn name(&self) -> &'static str {
@@ -91,7 +91,8 @@ impl Spec {
 
     /// The options that were set and that change nothing for this verb, though they do no harm.
     pub fn idle_options(&self) -> impl Iterator<Item = &'static str> {
-        let (settings, runs_no_work) = (&self.settings, matches!(self.verb, Verb::Own(_)));
+        let settings = &self.settings;
+        let runs_no_work = matches!(self.verb, Verb::Own(_));
         let for_work = [
             ("isolation", settings.isolation.is_some()),
             ("read_only", settings.read_only),

@@ -8,13 +8,13 @@ use super::guard::RELEASED_GUARD;
 use super::search_path::SECURE_PATH;
 use crate::error::{Fault, FaultKind};
 
-pub type Step<'a, T> = BoxFuture<'a, Result<T, Fault>>;
+pub type StepFuture<'a, T> = BoxFuture<'a, Result<T, Fault>>;
 
 /// Where connections for pgretry's own SQL come from.
-pub trait Source: Send + Sync + 'static {
-    fn pooled(&self) -> Step<'_, Box<dyn Session>>;
+pub trait ConnectionSource: Send + Sync + 'static {
+    fn pooled(&self) -> StepFuture<'_, Box<dyn DbConnection>>;
     /// A new connection with the pool's settings, outside its limit.
-    fn direct(&self) -> Step<'_, Box<dyn Session>>;
+    fn direct(&self) -> StepFuture<'_, Box<dyn DbConnection>>;
     fn usage(&self) -> Usage;
     /// Closes the idle connections.
     fn evict(&self) -> BoxFuture<'_, ()>;
@@ -34,7 +34,7 @@ pub struct Usage {
 }
 
 /// A connection. Dropping it returns it to its pool, if it has one.
-pub trait Session: Send + 'static {
+pub trait DbConnection: Send + 'static {
     fn sql(&mut self) -> &mut dyn Sql;
 
     /// Returns it to its pool, which may take this long to test it.
@@ -48,7 +48,7 @@ pub trait Session: Send + 'static {
     }
 
     /// Fails unless the connection works and is outside an aborted transaction.
-    fn ping(&mut self) -> Step<'_, ()> {
+    fn ping(&mut self) -> StepFuture<'_, ()> {
         self.sql().batch("SELECT 1")
     }
 }
@@ -56,15 +56,19 @@ pub trait Session: Send + 'static {
 /// Runs pgretry's own SQL. Any error that is not the server's counts as a lost connection.
 pub trait Sql: Send {
     /// Sends statements as one message.
-    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()>;
+    fn batch<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, ()>;
 
     /// The one text column of the first row. Some drivers keep a prepared statement for each
     /// `sql`, so whatever varies goes in `params`, and those need an open transaction behind a
     /// pooler.
-    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>>;
+    fn text<'a>(
+        &'a mut self,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>>;
 
     /// Sends `prelude` and COMMIT as one message.
-    fn commit_after(&mut self, prelude: String) -> Step<'_, ()> {
+    fn commit_after(&mut self, prelude: String) -> StepFuture<'_, ()> {
         Box::pin(async move { self.batch(&(prelude + "; COMMIT")).await })
     }
 
@@ -75,7 +79,7 @@ pub trait Sql: Send {
 
     /// [`text`](Self::text) under [`SECURE_PATH`], outside a transaction, for a query that changes
     /// nothing.
-    fn secure_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
+    fn secure_text<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, Option<String>> {
         Box::pin(async move {
             if self.reads_batches() {
                 return self.text(&format!("{SECURE_PATH}; {sql}"), &[]).await;
@@ -113,12 +117,12 @@ pub trait Sql: Send {
     }
 
     /// Has each statement prepared anew. The connection is not reused afterwards.
-    fn forget_statements(&mut self) -> Step<'_, ()> {
+    fn forget_statements(&mut self) -> StepFuture<'_, ()> {
         Box::pin(async { Ok(()) })
     }
 
     /// The guard, then a query; in one message where the driver can read rows from one.
-    fn guarded_text<'a>(&'a mut self, sql: &'a str) -> Step<'a, Option<String>> {
+    fn guarded_text<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, Option<String>> {
         Box::pin(async move {
             if self.reads_batches() {
                 return self.text(&format!("{RELEASED_GUARD}; {sql}"), &[]).await;

@@ -9,7 +9,7 @@ mod search_path;
 mod text;
 
 pub use begin::Begin;
-pub use connection::{Session, Source, Sql, Step, Usage};
+pub use connection::{ConnectionSource, DbConnection, Sql, StepFuture, Usage};
 pub(crate) use guard::Guard;
 pub use guard::{GUARD, TRANSACTION_ENDED};
 pub use locals::{add_locals, blame_locals};

@@ -15,5 +15,5 @@ pub use hidden_conflict::warn_of_hidden_conflict;
 pub use observed::Observed;
 pub(crate) use redact::connect_error;
 pub use redact::may_hold_a_secret;
-pub use reporter::{Listener, Telemetry};
-pub(crate) use witness_log::{Look, WitnessLog};
+pub use reporter::{EventListener, Telemetry};
+pub(crate) use witness_log::{WitnessLog, WitnessProbe};

@@ -97,7 +97,8 @@ impl<'a> Observed<'a> {
 
     pub fn retrying(&self, attempt: u32, rule: &str, fault: &Fault) {
         let _entered = self.enter();
-        let ((db, name, request_id), sqlstate) = (self.call(), fault.sqlstate());
+        let (db, name, request_id) = self.call();
+        let sqlstate = fault.sqlstate();
         info!(
             target: TARGET,
             {
@@ -157,7 +158,8 @@ impl<'a> Observed<'a> {
 
     pub(crate) fn resolved(&self, witness: &'static str, outcome: Outcome) {
         let _entered = self.enter();
-        let ((db, name, request_id), answer) = (self.call(), outcome.as_str());
+        let (db, name, request_id) = self.call();
+        let answer = outcome.as_str();
         info!(
             target: TARGET,
             { db, db.operation.name = name, request_id, witness, answer },
@@ -171,7 +173,8 @@ impl<'a> Observed<'a> {
 
     pub(crate) fn unanswered(&self, rule: &str, fault: &Fault, for_good: bool) {
         let _entered = self.enter();
-        let ((db, name, request_id), sqlstate) = (self.call(), fault.sqlstate());
+        let (db, name, request_id) = self.call();
+        let sqlstate = fault.sqlstate();
         let remedy = fault.blame.as_ref().map(|(_, remedy)| &**remedy);
         if for_good {
             warn!(

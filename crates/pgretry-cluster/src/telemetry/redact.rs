@@ -38,7 +38,8 @@ fn mask(message: &str) -> String {
     else {
         return message.to_owned();
     };
-    let (before, rest) = (&message[..start], &message[start + mark.len_utf8()..]);
+    let before = &message[..start];
+    let rest = &message[start + mark.len_utf8()..];
     let closes = |c: char| QUOTES.contains(&c) || "')]}’".contains(c);
     // A message that was cut short may end inside a value.
     let after = rest.rsplit_once(closes).filter(|_| is_balanced(&message[start..]));

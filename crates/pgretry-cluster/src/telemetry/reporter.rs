@@ -18,11 +18,11 @@ use crate::error::Fault;
 use crate::plumbing::lock;
 use crate::ticket::Ticket;
 
-pub type Listener = Box<dyn Fn(Event<'_>) + Send + Sync>;
+pub type EventListener = Box<dyn Fn(Event<'_>) + Send + Sync>;
 
 pub struct Telemetry {
     pub(super) db: &'static str,
-    listener: Option<Listener>,
+    listener: Option<EventListener>,
     /// Unfamiliar errors are logged with their messages as they are.
     pub(super) log_error_text: bool,
     breaker_open: AtomicBool,
@@ -32,7 +32,7 @@ pub struct Telemetry {
 }
 
 impl Telemetry {
-    pub fn new(db: &'static str, listener: Option<Listener>, log_error_text: bool) -> Self {
+    pub fn new(db: &'static str, listener: Option<EventListener>, log_error_text: bool) -> Self {
         meters::describe();
         // Shows the gauge from the start, without resetting it for another `Db` of this name.
         gauge!(meters::BREAKER_OPEN, "db" => db).increment(0);
@@ -56,7 +56,8 @@ impl Telemetry {
     }
 
     pub(crate) fn breaker_changed(&self, state: BreakerState) {
-        let (db, name) = (self.db, state.as_str());
+        let db = self.db;
+        let name = state.as_str();
         match state {
             BreakerState::Open { retry_after } => {
                 warn!(target: TARGET, db, state = name, ?retry_after, "circuit breaker changed");
@@ -84,13 +85,15 @@ impl Telemetry {
         failures: u64,
         lasted: Duration,
     ) {
-        let (db, seconds) = (self.db, lasted.as_secs());
+        let db = self.db;
+        let seconds = lasted.as_secs();
         warn!(target: TARGET, db, node, address, error, failures, seconds, "a node cannot be reached");
     }
 
     /// A warning, so that whoever was shown the outage is shown its end.
     pub(crate) fn node_is_back(&self, node: usize, address: Option<&str>, lasted: Duration) {
-        let (db, seconds) = (self.db, lasted.as_secs());
+        let db = self.db;
+        let seconds = lasted.as_secs();
         warn!(target: TARGET, db, node, address, seconds, "a node can be reached again");
     }
 
@@ -109,8 +112,11 @@ impl Telemetry {
         ticket: &Ticket,
         finding: Finding,
     ) {
-        let (db, outcome, why_unknown) = (self.db, finding.outcome(), finding.why_unknown());
-        let (answer, reason) = (outcome.as_str(), why_unknown.map_or("none", WhyUnknown::as_str));
+        let db = self.db;
+        let outcome = finding.outcome();
+        let why_unknown = finding.why_unknown();
+        let answer = outcome.as_str();
+        let reason = why_unknown.map_or("none", WhyUnknown::as_str);
         match why_unknown {
             // A warning, since it answers an error.
             None => warn!(

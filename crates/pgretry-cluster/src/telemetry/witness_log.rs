@@ -26,8 +26,8 @@ struct Logged {
     falls: Throttle,
 }
 
-/// What one look at a node found.
-pub(crate) struct Look<'a> {
+/// What one probe of a node found.
+pub(crate) struct WitnessProbe<'a> {
     pub node: usize,
     pub address: Option<&'a str>,
     pub engine: Engine,
@@ -48,9 +48,10 @@ fn strength(witness: Witness) -> u8 {
 }
 
 impl WitnessLog {
-    pub(crate) fn note(&self, telemetry: &Telemetry, look: Look<'_>, now: Duration) {
-        let Look { node, address, engine, choice, expects_ledger, obstacle } = look;
-        let (db, system) = (telemetry.db, engine.as_str());
+    pub(crate) fn note(&self, telemetry: &Telemetry, probe: WitnessProbe<'_>, now: Duration) {
+        let WitnessProbe { node, address, engine, choice, expects_ledger, obstacle } = probe;
+        let db = telemetry.db;
+        let system = engine.as_str();
         let mut nodes = lock(&self.0);
         let logged = nodes.entry(node).or_default();
         let is_news = logged.choice.replace(choice.clone()).as_ref() != Some(&choice);
@@ -75,7 +76,8 @@ impl WitnessLog {
             }
         }
         if let Some((best, chosen)) = fall {
-            let (instead_of, witness) = (best.as_str(), chosen.as_str());
+            let instead_of = best.as_str();
+            let witness = chosen.as_str();
             warn!(
                 target: TARGET,
                 db, node, address, witness, instead_of, problem = obstacle,

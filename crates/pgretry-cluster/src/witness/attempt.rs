@@ -20,12 +20,12 @@ use crate::sql::{Begin, Prelude, Sql};
 pub struct AttemptWitness<'a> {
     database: &'a Database,
     info: &'a DatabaseInfo,
-    evidence: Evidence<'a>,
+    basis: Basis<'a>,
 }
 
 /// What will show whether the attempt committed.
 #[derive(Clone, Copy)]
-enum Evidence<'a> {
+enum Basis<'a> {
     Chosen(Chosen<'a>),
     /// A key's row.
     Key(&'a Claim, &'a Installation),
@@ -38,7 +38,7 @@ pub enum Claimed {
 }
 
 /// How to commit.
-pub struct CommitPlan {
+pub struct PreparedCommit {
     /// What to send in COMMIT's message; `None` if the guard has already run.
     pub prelude: Option<Prelude>,
     pub doubt: Option<Doubt>,
@@ -53,18 +53,18 @@ impl<'a> AttemptWitness<'a> {
         effect: Effect,
         call_scope: Option<&'a str>,
     ) -> Result<Self, Fault> {
-        let choices = &database.cluster.choices;
+        let config = &database.cluster.config;
         let commit = CommitFacts { effect, scope: call_scope, ..CommitFacts::default() };
         let mut chosen =
-            choose_witness(choices, info, commit).map_err(|why| info.installed.refuse(&why))?;
+            choose_witness(config, info, commit).map_err(|why| info.installed.refuse(&why))?;
         match &mut chosen {
             Chosen::Camo { may_degrade, .. } => {
-                *may_degrade |= !Box::pin(camo::check_partner(choices, route)).await?;
+                *may_degrade |= !Box::pin(camo::check_partner(config, route)).await?;
             }
             Chosen::Ledger(_) => database.prune_if_due(info),
             Chosen::Xid | Chosen::Nobody => {}
         }
-        Ok(Self { database, info, evidence: Evidence::Chosen(chosen) })
+        Ok(Self { database, info, basis: Basis::Chosen(chosen) })
     }
 
     pub fn key(
@@ -73,18 +73,18 @@ impl<'a> AttemptWitness<'a> {
         claim: &'a Claim,
         call_scope: Option<&str>,
     ) -> Result<Self, Fault> {
-        let installation = check_quorum(&database.cluster.choices, &info.node, call_scope)
+        let installation = check_quorum(&database.cluster.config, &info.node, call_scope)
             .and(info.installed.keys.as_ref().map_err(String::clone))
             .map_err(|why| info.installed.refuse(&format!("keys cannot be used: {why}")))?;
         database.prune_if_due(info);
-        Ok(Self { database, info, evidence: Evidence::Key(claim, installation) })
+        Ok(Self { database, info, basis: Basis::Key(claim, installation) })
     }
 
     /// The commit scope to set, beyond what the caller named. A session's own would not survive a
     /// pooler in transaction mode.
     pub fn pinned_scope(&self) -> Option<&str> {
-        match self.evidence {
-            Evidence::Chosen(Chosen::Camo { scope, .. }) => Some(scope),
+        match self.basis {
+            Basis::Chosen(Chosen::Camo { scope, .. }) => Some(scope),
             _ => None,
         }
     }
@@ -116,7 +116,7 @@ impl<'a> AttemptWitness<'a> {
     /// Adds to BEGIN's message, last. An earlier closure may have left the session in a tenant's
     /// role.
     pub fn prepare(&self, begin: &mut Begin) {
-        let Evidence::Key(_, installation) = self.evidence else { return };
+        let Basis::Key(_, installation) = self.basis else { return };
         let check = installation.check_schema_sql(&self.database.tables);
         begin.locals += &match &self.info.installed.role {
             Some(role) => format!("{}, {check};", assume_role_sql(role)),
@@ -130,7 +130,7 @@ impl<'a> AttemptWitness<'a> {
         let is_replaced = fault.mentions(LEDGER_REPLACED)
             || fault.has_code(sqlstate::INVALID_SCHEMA_NAME)
             || fault.has_code(sqlstate::IN_FAILED_SQL_TRANSACTION);
-        if !is_replaced || !matches!(self.evidence, Evidence::Key(..)) {
+        if !is_replaced || !matches!(self.basis, Basis::Key(..)) {
             return fault;
         }
         let remedy = self.database.tables.remedy("the schema of the keys was dropped");
@@ -139,8 +139,9 @@ impl<'a> AttemptWitness<'a> {
 
     /// Runs before the work. `None` if there is no key to claim.
     pub async fn claim(&self, sql: &mut dyn Sql) -> Result<Option<Claimed>, Fault> {
-        let Evidence::Key(claim, _) = self.evidence else { return Ok(None) };
-        let (tables, limits) = (&self.database.tables, &self.database.cluster.limits);
+        let Basis::Key(claim, _) = self.basis else { return Ok(None) };
+        let tables = &self.database.tables;
+        let limits = &self.database.cluster.limits;
         let taking = Box::pin(claim.take(sql, tables, limits, self.info));
         match within(limits.key_wait.saturating_add(limits.step_timeout), taking).await {
             Ok(true) => Ok(Some(Claimed::Yes)),
@@ -154,35 +155,40 @@ impl<'a> AttemptWitness<'a> {
     }
 
     /// Runs after the work. `result` is the JSON that a key stores.
-    pub async fn plan_commit(&self, sql: &mut dyn Sql, result: &str) -> Result<CommitPlan, Fault> {
-        let (Database { tables, cluster, .. }, info) = (self.database, self.info);
+    pub async fn plan_commit(
+        &self,
+        sql: &mut dyn Sql,
+        result: &str,
+    ) -> Result<PreparedCommit, Fault> {
+        let Database { tables, cluster, .. } = self.database;
+        let info = self.info;
         let guard = || Some(Prelude::new(info.node.guard().sql(false)));
-        let (prelude, doubt) = match self.evidence {
-            Evidence::Chosen(Chosen::Nobody) => (guard(), None),
-            Evidence::Chosen(Chosen::Ledger(installation)) => {
-                let marker = Marker::new(installation, tables, &cluster.choices, info);
+        let (prelude, doubt) = match self.basis {
+            Basis::Chosen(Chosen::Nobody) => (guard(), None),
+            Basis::Chosen(Chosen::Ledger(installation)) => {
+                let marker = Marker::new(installation, tables, &cluster.config, info);
                 (Some(self.prelude(&marker)), Some(Doubt::Ticket(marker.ticket())))
             }
-            Evidence::Chosen(Chosen::Xid) => {
+            Basis::Chosen(Chosen::Xid) => {
                 let ticket = xid::identify(sql, &info.node, cluster.limits.commit_timeout).await?;
                 (None, Some(Doubt::Ticket(ticket)))
             }
-            Evidence::Chosen(Chosen::Camo { scope, may_degrade }) => {
+            Basis::Chosen(Chosen::Camo { scope, may_degrade }) => {
                 let ticket = camo::identify(sql, scope, may_degrade).await?;
                 (None, Some(Doubt::Ticket(ticket)))
             }
-            Evidence::Key(claim, _) => {
+            Basis::Key(claim, _) => {
                 let doubt = claim.store(sql, tables, &cluster.limits, info, result).await?;
                 (guard(), Some(Doubt::Key(Box::new(doubt))))
             }
         };
-        Ok(CommitPlan { prelude, doubt })
+        Ok(PreparedCommit { prelude, doubt })
     }
 
     /// Tells the errors of what was sent with COMMIT from COMMIT's own.
     pub fn read_commit_error(&self, fault: Fault) -> Fault {
-        match self.evidence {
-            Evidence::Chosen(Chosen::Ledger(_)) => {
+        match self.basis {
+            Basis::Chosen(Chosen::Ledger(_)) => {
                 ledger::read_commit_error(fault, &self.database.tables, &self.info.installed)
             }
             _ => fault,

@@ -9,7 +9,7 @@ use pgretry_core::{Answer, Engine, Finding, Outcome, WhyUnknown, sqlstate, witne
 
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::nodes::{AdminConn, Cluster, NodeInfo, Route, Routes};
-use crate::settings::Choices;
+use crate::settings::ClusterConfig;
 use crate::sql::{CLOCK, EQ, Sql, literal};
 use crate::ticket::{CamoId, Subject, Ticket};
 
@@ -58,7 +58,8 @@ pub(super) async fn identify(
 pub fn read_ticket(reply: &str, scope: &str, may_degrade: bool) -> Result<Ticket, Fault> {
     let mut words = reply.splitn(4, ' ');
     let mut parse = || {
-        let (node, xid) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+        let node = words.next()?.parse().ok()?;
+        let xid = words.next()?.parse().ok()?;
         Some((CamoId { node, xid, sent: words.next()?.parse().ok()?, may_degrade }, words.next()?))
     };
     match parse() {
@@ -75,9 +76,12 @@ pub async fn partner_ready(conn: &mut AdminConn) -> Result<bool, Fault> {
 }
 
 /// Asked outside the transaction, where it would take the snapshot.
-pub(super) async fn check_partner(choices: &Choices, route: &Arc<Route>) -> Result<bool, Fault> {
+pub(super) async fn check_partner(
+    config: &ClusterConfig,
+    route: &Arc<Route>,
+) -> Result<bool, Fault> {
     let ready = partner_ready(&mut AdminConn::pooled(route).await?).await?;
-    if ready || choices.allow_degraded_camo {
+    if ready || config.allow_degraded_camo {
         return Ok(ready);
     }
     Err(Fault::refused(
@@ -93,7 +97,7 @@ pub(super) async fn ask_pair(
     id: &CamoId,
 ) -> Result<Finding, Fault> {
     let mut asking: FuturesUnordered<_> =
-        routes.all().iter().map(|route| ask(&cluster.choices, route, id)).collect();
+        routes.all().iter().map(|route| ask(&cluster.config, route, id)).collect();
     let mut so_far = Ok(NOT_PGD);
     while let Some(reply) = asking.next().await {
         let is_open = !so_far.as_ref().is_ok_and(|found| found.answer() != Answer::Pending);
@@ -108,9 +112,9 @@ pub(super) async fn ask_pair(
     so_far
 }
 
-async fn ask(choices: &Choices, route: &Arc<Route>, id: &CamoId) -> Result<Finding, Fault> {
+async fn ask(config: &ClusterConfig, route: &Arc<Route>, id: &CamoId) -> Result<Finding, Fault> {
     let mut conn = AdminConn::separate(route).await?;
-    if NodeInfo::read(&mut conn, choices.engine, None).await?.engine != Engine::Pgd {
+    if NodeInfo::read(&mut conn, config.engine, None).await?.engine != Engine::Pgd {
         return Ok(NOT_PGD);
     }
     // In autocommit, since the partner's "aborted" is a decision, which must not be rolled back.

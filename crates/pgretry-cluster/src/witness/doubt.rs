@@ -113,7 +113,8 @@ impl Doubt {
         database: &Database,
         node: usize,
     ) -> Result<Finding, Fault> {
-        let (Database { tables, cluster, .. }, conn) = (database, &mut conn);
+        let Database { tables, cluster, .. } = database;
+        let conn = &mut conn;
         conn.role = database.tables_role(node);
         let uses_tables = matches!(self, Self::Ticket(Ticket(Subject::Ledger(_))) | Self::Key(_));
         if uses_tables && !Trust::require(conn, tables).await? {
@@ -121,9 +122,9 @@ impl Doubt {
         }
         let answer = match self {
             Self::Ticket(Ticket(Subject::Ledger(token))) => {
-                ledger::fence(conn, tables, &cluster.choices, token).await
+                ledger::fence(conn, tables, &cluster.config, token).await
             }
-            Self::Ticket(Ticket(Subject::Xid(id))) => xid::status(conn, &cluster.choices, id).await,
+            Self::Ticket(Ticket(Subject::Xid(id))) => xid::status(conn, &cluster.config, id).await,
             Self::Ticket(Ticket(Subject::Camo(_))) => Ok(Finding::Unknown(WhyUnknown::Unreachable)),
             Self::Key(key) => key.ask(conn, tables, &cluster.limits).await.map(Finding::of),
         };

@@ -15,12 +15,12 @@ use crate::database::{
 };
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::nodes::AdminConn;
-use crate::settings::Settings;
+use crate::settings::CallSettings;
 use crate::sql::{Begin, CLOCK, EQ, NE, Sql};
 
 /// Together they fit in an index entry.
-const LONGEST_KEY: usize = 1024;
-const LONGEST_SCOPE: usize = 256;
+const MAX_KEY_LEN: usize = 1024;
+const MAX_SCOPE_LEN: usize = 256;
 
 const COLUMNS: &str = "(key, scope, fingerprint, token, bucket, expires)";
 
@@ -50,12 +50,12 @@ pub struct Stored {
 }
 
 impl Claim {
-    pub fn new(key: &str, settings: &Settings) -> Result<Self, Fault> {
+    pub fn new(key: &str, settings: &CallSettings) -> Result<Self, Fault> {
         let scope = settings.key_scope.as_deref().unwrap_or_default();
         let problem = [
             (key.is_empty(), "the idempotency key is empty"),
-            (key.len() > LONGEST_KEY, "the idempotency key is longer than 1,024 bytes"),
-            (scope.len() > LONGEST_SCOPE, "the key's scope is longer than 256 bytes"),
+            (key.len() > MAX_KEY_LEN, "the idempotency key is longer than 1,024 bytes"),
+            (scope.len() > MAX_SCOPE_LEN, "the key's scope is longer than 256 bytes"),
             (key.contains('\0'), "the idempotency key holds a NUL byte"),
             (scope.contains('\0'), "the key's scope holds a NUL byte"),
         ];
@@ -262,12 +262,16 @@ impl KeyDoubt {
             return conn.rollback().await.map(|()| Answer::Final(Outcome::Unknown));
         };
         let Stored { ours, mismatch, result } = self.claim.parse(row, self.engine)?;
-        let found = match ours {
-            true => KeyRow::Ours,
-            false if row.starts_with(&installation) => KeyRow::Absent,
-            false => KeyRow::Anothers { mismatch, has_result: result.is_some() },
+        let found = if ours {
+            KeyRow::Ours
+        } else if row.starts_with(&installation) {
+            KeyRow::Absent
+        } else {
+            KeyRow::Anothers { mismatch, has_result: result.is_some() }
         };
-        let (engine, same_node, age) = (self.engine, node == self.node, self.sent.elapsed());
+        let engine = self.engine;
+        let same_node = node == self.node;
+        let age = self.sent.elapsed();
         let retention = self.claim.retention(limits);
         let answer = witness::key(found, KeyReading { engine, same_node, age, retention });
         if answer != Answer::Final(Outcome::Committed) {

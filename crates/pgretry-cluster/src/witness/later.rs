@@ -10,7 +10,7 @@ use tracing::Span;
 
 use super::doubt::Doubt;
 use crate::database::Database;
-use crate::nodes::{Awaited, Case};
+use crate::nodes::{AwaitedFinding, PendingTicket};
 use crate::settings::Spec;
 use crate::telemetry::Observed;
 use crate::ticket::Ticket;
@@ -38,11 +38,11 @@ pub fn hand_over(
     ticket: &Ticket,
     wait_first: Duration,
     span: Span,
-) -> Awaited {
+) -> AwaitedFinding {
     // The expiry is by the server's clock, which ours only stands in for.
     let now = database.server_time().unwrap_or_else(SystemTime::now);
     let asked = Arc::new((database.clone(), Doubt::Ticket(ticket.clone())));
-    database.cluster.settler.take(Case {
+    database.cluster.settler.take(PendingTicket {
         ticket: ticket.clone(),
         name: spec.name(),
         request_id: spec.settings.request_id.clone(),

@@ -9,9 +9,9 @@ use crate::database::{
 };
 use crate::error::{Fault, FaultKind};
 use crate::nodes::{AdminConn, NodeInfo};
-use crate::settings::{Choices, Witness};
+use crate::settings::{ClusterConfig, Witness};
 use crate::sql::{CLOCK, EQ, LT, NE, Sql};
-use crate::ticket::{Subject, Ticket, Token};
+use crate::ticket::{LedgerToken, Subject, Ticket};
 
 /// Where a marker's statements run.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub enum Placement {
 
 /// One attempt's row in the ledger.
 pub struct Marker<'a> {
-    token: Token,
+    token: LedgerToken,
     tables: &'a Tables,
     installed: &'a Installed,
     installation: &'a Installation,
@@ -36,12 +36,12 @@ impl<'a> Marker<'a> {
     pub fn new(
         installation: &'a Installation,
         tables: &'a Tables,
-        choices: &Choices,
+        config: &ClusterConfig,
         info: &'a DatabaseInfo,
     ) -> Self {
         let expires = info.server_time().saturating_add(installation.token_seconds);
-        let wait = choices.witness != Witness::Auto || info.node.engine != Engine::Postgres;
-        let token = Token { installation: installation.id, expires, id: Uuid::new_v4() };
+        let wait = config.witness != Witness::Auto || info.node.engine != Engine::Postgres;
+        let token = LedgerToken { installation: installation.id, expires, id: Uuid::new_v4() };
         Self { token, tables, installed: &info.installed, installation, wait }
     }
 
@@ -62,7 +62,7 @@ impl<'a> Marker<'a> {
     /// The expiry is checked after the insert, which may have waited while its fence was pruned. A
     /// ledger that was made anew has lost its fences too.
     pub(super) fn statements(&self, placement: Placement, restore_role: bool) -> Vec<String> {
-        let Self { token: Token { installation, expires, id }, tables, wait, .. } = self;
+        let Self { token: LedgerToken { installation, expires, id }, tables, wait, .. } = self;
         let Tables { ledger, mark_token, .. } = tables;
         let ledger_oid = self.installation.ledger_oid;
         let check = self.installation.check_schema_sql(tables);
@@ -107,8 +107,8 @@ impl<'a> Marker<'a> {
 pub(super) async fn fence(
     conn: &mut AdminConn,
     tables: &Tables,
-    choices: &Choices,
-    token: &Token,
+    config: &ClusterConfig,
+    token: &LedgerToken,
 ) -> Result<Finding, Fault> {
     let sql = format!(
         "INSERT INTO {} AS l (expires, token, committed) \
@@ -140,8 +140,8 @@ pub(super) async fn fence(
         // A ticket can be brought to a `Db` whose fence the other nodes would not honour. Reading
         // the scopes may meet errors, so it is done between two transactions.
         conn.rollback().await?;
-        let node = NodeInfo::read(conn, choices.engine, None).await?;
-        if check_quorum(choices, &node, None).is_err() {
+        let node = NodeInfo::read(conn, config.engine, None).await?;
+        if check_quorum(config, &node, None).is_err() {
             return Ok(Finding::Unknown(WhyUnknown::Unproven));
         }
         quorum_checked = true;

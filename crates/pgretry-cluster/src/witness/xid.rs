@@ -7,7 +7,7 @@ use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate};
 
 use crate::error::Fault;
 use crate::nodes::{AdminConn, NodeInfo};
-use crate::settings::Choices;
+use crate::settings::ClusterConfig;
 use crate::sql::Sql;
 use crate::ticket::{ServerEpoch, Subject, Ticket, Xid};
 
@@ -53,11 +53,11 @@ pub fn read_ticket(reply: &str) -> Result<Ticket, Fault> {
 
 pub(super) async fn status(
     conn: &mut AdminConn,
-    choices: &Choices,
+    config: &ClusterConfig,
     id: &Xid,
 ) -> Result<Finding, Fault> {
     // A ticket can be brought to any engine.
-    let node = NodeInfo::read(conn, choices.engine, None).await?;
+    let node = NodeInfo::read(conn, config.engine, None).await?;
     if node.xid_problem.is_some() {
         return Ok(Finding::Unknown(match node.engine {
             Engine::Postgres => WhyUnknown::Refused,

@@ -7,8 +7,8 @@ use x509_cert::der::Decode;
 /// The hash of a certificate in DER. There is none if its signature names no hash function.
 pub fn end_point_hash(certificate: &[u8]) -> Option<Vec<u8>> {
     let algorithm = Certificate::from_der(certificate).ok()?.signature_algorithm.oid.to_string();
-    let (rsa, ecdsa) =
-        (algorithm.strip_prefix("1.2.840.113549.1.1."), algorithm.strip_prefix("1.2.840.10045.4."));
+    let rsa = algorithm.strip_prefix("1.2.840.113549.1.1.");
+    let ecdsa = algorithm.strip_prefix("1.2.840.10045.4.");
     Some(match (rsa, ecdsa) {
         // SHA-256 also stands in for MD5 and SHA-1.
         (Some("4" | "5" | "11"), _) | (_, Some("1" | "3.2")) => {

@@ -195,7 +195,8 @@ fn revocation_lists(
     if mode == Mode::Disable {
         return Ok(lists);
     }
-    let (mut file, folder) = (settings.get("sslcrl").map(PathBuf::from), settings.get("sslcrldir"));
+    let mut file = settings.get("sslcrl").map(PathBuf::from);
+    let folder = settings.get("sslcrldir");
     if file.is_some() || folder.is_some() {
         ensure!(has_roots, "a revocation list needs a root certificate: set sslrootcert");
     } else if has_roots && settings.get("sslrootcert") != Some("system") {

@@ -71,7 +71,9 @@ impl RevocationList {
         let mut body = SliceReader::new(signed.body.value())?;
         let _version: Option<u8> = body.decode()?;
         let _algorithm: Any = body.decode()?;
-        let (issuer, this_update, next_update) = (body.decode()?, body.decode()?, body.decode()?);
+        let issuer = body.decode()?;
+        let this_update = body.decode()?;
+        let next_update = body.decode()?;
         let revoked = body.decode::<Option<_>>()?.unwrap_or_default();
         let extensions = body.context_specific::<Extensions>(TagNumber::N0, TagMode::Explicit)?;
         let is_partial = extensions.iter().flatten().any(|extension| extension.critical);
@@ -163,7 +165,8 @@ impl Signed {
         let (Ok(kind), Ok(body)) = (Any::encode_from(&key.algorithm), self.body.to_der()) else {
             return false;
         };
-        let (key, signature) = (key.subject_public_key.raw_bytes(), self.signature.raw_bytes());
+        let key = key.subject_public_key.raw_bytes();
+        let signature = self.signature.raw_bytes();
         algorithms.iter().any(|algorithm| {
             *algorithm.signature_alg_id() == *self.algorithm.value()
                 && *algorithm.public_key_alg_id() == *kind.value()

@@ -51,7 +51,8 @@ impl Verifier {
             .iter()
             .filter_map(|root| Some((root, anchor_from_trusted_cert(root).ok()?)))
             .unzip();
-        let (own, usage) = (EndEntityCert::try_from(der).ok()?, KeyUsage::server_auth());
+        let own = EndEntityCert::try_from(der).ok()?;
+        let usage = KeyUsage::server_auth();
         let path = own
             .verify_for_usage(self.algorithms.all, &anchors, intermediates, now, usage, None, None)
             .ok()?;
@@ -81,7 +82,8 @@ impl ServerCertVerifier for Verifier {
         } else {
             let mut store = RootCertStore::empty();
             store.add_parsable_certificates(roots.iter().cloned());
-            let (parsed, all) = (ParsedCertificate::try_from(der)?, self.algorithms.all);
+            let parsed = ParsedCertificate::try_from(der)?;
+            let all = self.algorithms.all;
             verify_server_cert_signed_by_trust_anchor(&parsed, &store, intermediates, now, all)?;
         }
         if !self.lists.is_empty() {
@@ -151,7 +153,8 @@ fn common_name_covers(certificate: &Certificate, host: &ServerName<'_>) -> bool 
     let Some(name) = attributes.find(|attribute| attribute.oid == COMMON_NAME) else {
         return false;
     };
-    let (name, host) = (name.value.value(), host.to_str());
+    let name = name.value.value();
+    let host = host.to_str();
     let covers = match (name.strip_prefix(b"*."), host.split_once('.')) {
         (Some(domain), Some((_, rest))) if !is_address => {
             domain.eq_ignore_ascii_case(rest.as_bytes())

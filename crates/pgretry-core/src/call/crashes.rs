@@ -1,7 +1,7 @@
 //! Work that crashes the server must not be sent again and again.
 
 /// Two recoveries, each after a lost run, are taken to be the work's doing.
-const MOST: u32 = 2;
+const MAX_CRASHES: u32 = 2;
 
 /// Tells work that crashes its server from work on a bad link, which loses connections too.
 ///
@@ -40,6 +40,6 @@ impl Crashes {
             asked == node && recovery.is_some() && answer.as_deref() != recovery
         });
         self.recoveries = self.recoveries.saturating_add(recovered.into());
-        self.recoveries >= MOST && self.lost_runs > MOST
+        self.recoveries >= MAX_CRASHES && self.lost_runs > MAX_CRASHES
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::messages::{Attempt, Effect, Ending, Phase, Plan, Setback, Step, Stop};
-use crate::breaker::{Breaker, BreakerState, Health, Pass};
+use crate::breaker::{Breaker, BreakerState, HealthSignal, Pass};
 use crate::outcome::{Answer, Outcome};
 use crate::policy::Policy;
 use crate::rules::{AtCommit, Class};
@@ -46,7 +46,7 @@ pub struct Call<'p> {
     window_closes: Duration,
     deadline: Option<Duration>,
     random: fastrand::Rng,
-    state: State,
+    state: CallState,
     attempts: u32,
     conflicts: u32,
     transients: u32,
@@ -62,7 +62,7 @@ pub struct Call<'p> {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum State {
+enum CallState {
     Due { at: Duration },
     Attempting { pass: Option<Pass> },
     Resolving(Resolution),
@@ -90,7 +90,7 @@ impl<'p> Call<'p> {
             window_closes: now.saturating_add(settings.retry_window),
             deadline: deadline.map(|after| now.saturating_add(after)),
             random: fastrand::Rng::with_seed(seed),
-            state: State::Due { at: now },
+            state: CallState::Due { at: now },
             attempts: 0,
             conflicts: 0,
             transients: 0,
@@ -127,7 +127,8 @@ impl<'p> Call<'p> {
     pub fn start_unasked(&mut self, now: Duration, breaker: &mut Breaker) {
         let is_closed = breaker.state(now) == BreakerState::Closed;
         let pass = is_closed.then(|| breaker.admit(now).ok()).flatten();
-        (self.attempts, self.state) = (1, State::Attempting { pass });
+        self.attempts = 1;
+        self.state = CallState::Attempting { pass };
     }
 
     /// What to do at `now`.
@@ -136,15 +137,17 @@ impl<'p> Call<'p> {
     /// ends the call with an unknown outcome.
     pub fn next(&mut self, now: Duration, breaker: &mut Breaker) -> Step {
         match self.state {
-            State::Finished(ending) => Step::Finish(ending),
-            State::Due { at } if now < at => Step::Sleep(at - now),
-            State::Due { .. } => self.start_attempt(now, breaker),
-            State::Resolving(resolution) if now >= resolution.ends => self.finish(Stop::Unresolved),
-            State::Resolving(Resolution { ask_at, .. }) if now < ask_at => {
+            CallState::Finished(ending) => Step::Finish(ending),
+            CallState::Due { at } if now < at => Step::Sleep(at - now),
+            CallState::Due { .. } => self.start_attempt(now, breaker),
+            CallState::Resolving(resolution) if now >= resolution.ends => {
+                self.finish(Stop::Unresolved)
+            }
+            CallState::Resolving(Resolution { ask_at, .. }) if now < ask_at => {
                 Step::Sleep(ask_at - now)
             }
-            State::Resolving(resolution) => Step::Resolve { limit: resolution.ends - now },
-            State::Attempting { .. } => {
+            CallState::Resolving(resolution) => Step::Resolve { limit: resolution.ends - now },
+            CallState::Attempting { .. } => {
                 self.abandon(now, breaker);
                 self.next(now, breaker)
             }
@@ -153,17 +156,17 @@ impl<'p> Call<'p> {
 
     /// Reports that the attempt committed.
     pub fn committed(&mut self, now: Duration, breaker: &mut Breaker) {
-        if self.end_attempt(Health::Answering, now, breaker) {
-            self.state = State::Finished(Ending::Committed);
+        if self.end_attempt(HealthSignal::Answering, now, breaker) {
+            self.state = CallState::Finished(Ending::Committed);
         }
     }
 
     /// Reports that the attempt failed.
     pub fn failed(&mut self, setback: Setback, now: Duration, breaker: &mut Breaker) {
-        let broke_in_work = setback.spent && setback.phase != Phase::Connect;
+        let broke_in_work = setback.must_discard && setback.phase != Phase::Connect;
         // Work that breaks each connection that it gets says more of itself than of the cluster.
         let is_probe =
-            matches!(self.state, State::Attempting { pass: Some(Pass { probe: Some(_), .. }) });
+            matches!(self.state, CallState::Attempting { pass: Some(Pass { probe: Some(_), .. }) });
         let setback = setback.spares_breaker(broke_in_work && self.left_orphan && !is_probe);
         if !self.end_attempt(setback.health(), now, breaker) {
             return;
@@ -173,8 +176,9 @@ impl<'p> Call<'p> {
         let writes = self.plan.effect != Effect::ReadOnly;
         match (setback.phase, setback.at_commit) {
             (Phase::Commit, AtCommit::Committed) if writes => {
-                let (stop, outcome) = (Stop::NotRetryable, Outcome::Committed);
-                self.state = State::Finished(Ending::Failed { stop, outcome });
+                let stop = Stop::NotRetryable;
+                let outcome = Outcome::Committed;
+                self.state = CallState::Finished(Ending::Failed { stop, outcome });
             }
             // The server says that it committed, though only a part of the work may have run.
             (Phase::Work, AtCommit::Committed) if writes => {
@@ -203,11 +207,13 @@ impl<'p> Call<'p> {
 
     /// Reports what came of a [`Step::Resolve`].
     pub fn answered(&mut self, answer: Answer, now: Duration) {
-        let State::Resolving(mut resolution) = self.state else {
+        let CallState::Resolving(mut resolution) = self.state else {
             return;
         };
         match answer {
-            Answer::Final(Outcome::Committed) => self.state = State::Finished(Ending::Committed),
+            Answer::Final(Outcome::Committed) => {
+                self.state = CallState::Finished(Ending::Committed)
+            }
             Answer::Final(Outcome::NotCommitted) => {
                 self.unsettled = self.may_be_missed;
                 self.retry(resolution.class.unwrap_or(Class::Permanent), now);
@@ -219,17 +225,17 @@ impl<'p> Call<'p> {
                 resolution.asked = resolution.asked.saturating_add(1);
                 let pause = self.policy.transients().delay(resolution.asked, self.random.f64());
                 resolution.ask_at = now.saturating_add(pause).min(resolution.ends);
-                self.state = State::Resolving(resolution);
+                self.state = CallState::Resolving(resolution);
             }
         }
     }
 
     /// Reports that the caller has gone. This frees the breaker's probe slot if the call held it.
     pub fn abandon(&mut self, now: Duration, breaker: &mut Breaker) {
-        if self.end_attempt(Health::NotShown, now, breaker) {
+        if self.end_attempt(HealthSignal::NotShown, now, breaker) {
             self.unsettled |= self.plan.effect != Effect::ReadOnly;
         }
-        if !matches!(self.state, State::Finished(_)) {
+        if !matches!(self.state, CallState::Finished(_)) {
             self.finish(Stop::Unresolved);
         }
     }
@@ -245,7 +251,7 @@ impl<'p> Call<'p> {
         };
         self.attempts = self.attempts.saturating_add(1);
         self.held_key = false;
-        self.state = State::Attempting { pass };
+        self.state = CallState::Attempting { pass };
         let until_deadline = self.deadline.map(|deadline| deadline - now);
         let lock_timeout = (self.window_closes - now).clamp(MIN_LOCK_TIMEOUT, MAX_LOCK_TIMEOUT);
         Step::Attempt(Attempt {
@@ -273,13 +279,13 @@ impl<'p> Call<'p> {
         if self.attempts == 0 || self.too_late(at).is_some() {
             return self.finish(Stop::BreakerOpen { retry_after });
         }
-        self.state = State::Due { at };
+        self.state = CallState::Due { at };
         Step::Sleep(pause)
     }
 
     /// Returns whether an attempt was running.
-    fn end_attempt(&mut self, health: Health, now: Duration, breaker: &mut Breaker) -> bool {
-        let State::Attempting { pass } = self.state else {
+    fn end_attempt(&mut self, health: HealthSignal, now: Duration, breaker: &mut Breaker) -> bool {
+        let CallState::Attempting { pass } = self.state else {
             return false;
         };
         if let Some(pass) = pass {
@@ -291,12 +297,12 @@ impl<'p> Call<'p> {
     fn start_resolving(&mut self, class: Option<Class>, now: Duration) {
         let own_limit = now.saturating_add(self.policy.settings.resolution_timeout);
         let ends = self.deadline.map_or(own_limit, |deadline| deadline.min(own_limit));
-        self.state = State::Resolving(Resolution { class, ask_at: now, ends, asked: 0 });
+        self.state = CallState::Resolving(Resolution { class, ask_at: now, ends, asked: 0 });
     }
 
     fn retry(&mut self, class: Class, now: Duration) {
         match self.next_attempt_at(class, now) {
-            Ok(at) => self.state = State::Due { at },
+            Ok(at) => self.state = CallState::Due { at },
             Err(stop) => {
                 self.finish(stop);
             }
@@ -332,7 +338,7 @@ impl<'p> Call<'p> {
         let outcome =
             if self.unsettled || key_in_doubt { Outcome::Unknown } else { Outcome::NotCommitted };
         let ending = Ending::Failed { stop, outcome };
-        self.state = State::Finished(ending);
+        self.state = CallState::Finished(ending);
         Step::Finish(ending)
     }
 }

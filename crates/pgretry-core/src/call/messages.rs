@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::breaker::Health;
+use crate::breaker::HealthSignal;
 use crate::engine::Engine;
 use crate::outcome::Outcome;
 use crate::policy::Policy;
@@ -85,7 +85,7 @@ impl Phase {
 pub struct Setback {
     pub(super) class: Class,
     pub(super) at_commit: AtCommit,
-    pub(super) spent: bool,
+    pub(super) must_discard: bool,
     pub(super) phase: Phase,
     pub(super) witnessed: bool,
     pub(super) held_key: bool,
@@ -109,7 +109,7 @@ impl Setback {
                 (class, _) => class,
             },
             at_commit: if verdict.borrowed_code { AtCommit::InDoubt } else { verdict.at_commit() },
-            spent: verdict.spends_connection(),
+            must_discard: verdict.spends_connection(),
             phase,
             witnessed: false,
             held_key: false,
@@ -153,11 +153,11 @@ impl Setback {
         Self { shows_health: self.shows_health && !spares, ..self }
     }
 
-    pub(super) fn health(&self) -> Health {
+    pub(super) fn health(&self) -> HealthSignal {
         match self.class {
-            _ if !self.shows_health => Health::NotShown,
-            Class::Transient => Health::Failing,
-            _ => Health::Answering,
+            _ if !self.shows_health => HealthSignal::NotShown,
+            Class::Transient => HealthSignal::Failing,
+            _ => HealthSignal::Answering,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use pgretry_core::Finding::{Committed, Unknown};
 use pgretry_core::WhyUnknown::*;
 use pgretry_core::notices::{Outage, shows_a_conflict};
-use pgretry_core::settling::{Pace, Pursuit};
+use pgretry_core::settling::{Pace, PollSchedule};
 use pgretry_core::witness::{Lineage, camo_finding, ledger_finding, xid_finding};
 use pgretry_core::*;
 
@@ -17,10 +17,10 @@ fn a_ticket_is_asked_about_until_it_expires_or_else_for_an_hour() {
         [(Some(secs(600)), 600, Expired), (None, 3600, Unreachable)]
     {
         let (start, mut asked) = (secs(1000), Vec::new());
-        let (mut pursuit, mut now) = (Pursuit::new(time_left, start), start);
+        let (mut schedule, mut now) = (PollSchedule::new(time_left, start), start);
         let ended = loop {
             asked.push(now - start);
-            match pursuit.heard(Unknown(Unreachable), now) {
+            match schedule.record(Unknown(Unreachable), now) {
                 Continue(pause) => now += pause,
                 Break(ended) => break ended,
             }
@@ -34,21 +34,22 @@ fn a_ticket_is_asked_about_until_it_expires_or_else_for_an_hour() {
 
 #[test]
 fn only_what_time_can_mend_is_asked_again_and_an_expired_ticket_can_still_be_found() {
-    let heard = |finding, left| Pursuit::new(Some(secs(left)), secs(9)).heard(finding, secs(9));
-    assert_eq!(heard(Unknown(StillRunning), 600), Continue(ms(250)));
+    let record =
+        |finding, left| PollSchedule::new(Some(secs(left)), secs(9)).record(finding, secs(9));
+    assert_eq!(record(Unknown(StillRunning), 600), Continue(ms(250)));
     for why in [Expired, OtherDatabase, ServerChanged, Unproven, Refused] {
-        assert_eq!(heard(Unknown(why), 600), Break(Unknown(why)));
+        assert_eq!(record(Unknown(why), 600), Break(Unknown(why)));
     }
-    assert_eq!(heard(Committed, 0), Break(Committed));
+    assert_eq!(record(Committed, 0), Break(Committed));
 }
 
 #[test]
 fn questions_are_spaced_out_and_more_so_in_an_outage() {
     let (mut pace, now) = (Pace::default(), secs(9));
     assert_eq!([(); 3].map(|()| pace.book(now)), [ms(0), ms(20), ms(40)]);
-    pace.heard(Committed, now);
+    pace.record(Committed, now);
     assert_eq!(pace.book(now), ms(60));
-    pace.heard(Unknown(Unreachable), now);
+    pace.record(Unknown(Unreachable), now);
     assert_eq!(pace.book(now), ms(330));
     assert_eq!([(); 2].map(|()| pace.book(secs(99))), [ms(0), ms(20)], "idle time is not saved up");
 }

@@ -112,11 +112,10 @@ impl ClientHandshake {
 
     async fn encrypt(plain: Stream, identity: &Identity, is_direct: bool) -> io::Result<Opened> {
         let mut tls = TlsAcceptor::from(identity.config.clone()).accept(plain.into_io()).await?;
-        let opening = match is_direct && tls.get_ref().1.alpn_protocol().is_none() {
-            true => {
-                Err(FinalError::violation("direct TLS without the ALPN protocol \"postgresql\""))
-            }
-            false => read_opening(&mut tls).await,
+        let opening = if is_direct && tls.get_ref().1.alpn_protocol().is_none() {
+            Err(FinalError::violation("direct TLS without the ALPN protocol \"postgresql\""))
+        } else {
+            read_opening(&mut tls).await
         };
         let binding = identity.end_point_hash.clone();
         Ok((Self::new(Stream::new(tls), true, binding), opening))

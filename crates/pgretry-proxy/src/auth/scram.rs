@@ -22,8 +22,8 @@ impl ScramVerifier {
     /// Reads the form of `pg_authid.rolpassword`.
     pub(super) fn parse(text: &str) -> Option<Self> {
         let (salting, keys) = text.strip_prefix("SCRAM-SHA-256$")?.split_once('$')?;
-        let ((iterations, salt), (stored, server)) =
-            (salting.split_once(':')?, keys.split_once(':')?);
+        let (iterations, salt) = salting.split_once(':')?;
+        let (stored, server) = keys.split_once(':')?;
         Some(Self {
             iterations: iterations.parse().ok().filter(|count| *count > 0)?,
             salt: BASE64.decode(salt).ok()?,
@@ -71,7 +71,8 @@ impl Challenge {
         };
         let mut fields = bare.strip_prefix("n=").ok_or(MALFORMED)?.split(',');
         let theirs = fields.nth(1).and_then(|field| field.strip_prefix("r=")).ok_or(MALFORMED)?;
-        let (salt, iterations) = (BASE64.encode(&verifier.salt), verifier.iterations);
+        let salt = BASE64.encode(&verifier.salt);
+        let iterations = verifier.iterations;
         let channel = BASE64.encode([flag.as_bytes(), b",,", bound].concat());
         Ok(Self {
             message: format!("r={theirs}{nonce},s={salt},i={iterations}"),
@@ -87,7 +88,9 @@ impl Challenge {
         let mut key: [u8; 32] = BASE64.decode(proof).ok()?.try_into().ok()?;
         let transcript = format!("{},{},{said}", self.client_first, self.message);
         let signature = sign(&verifier.stored_key, transcript.as_bytes());
-        key.iter_mut().zip(signature).for_each(|(byte, mask)| *byte ^= mask);
+        for (byte, mask) in key.iter_mut().zip(signature) {
+            *byte ^= mask;
+        }
         let is_proved = bool::from(Sha256::digest(key)[..].ct_eq(&verifier.stored_key));
         (is_proved && (extensions.is_empty() || extensions.starts_with(','))).then(|| {
             format!("v={}", BASE64.encode(sign(&verifier.server_key, transcript.as_bytes())))

@@ -76,16 +76,18 @@ fn read_line(line: &str) -> Result<(String, (ScramVerifier, Passwords)), &'stati
     } else if password.strip_prefix("md5").is_some_and(is_hex) {
         return Err("an MD5 hash cannot check a SCRAM login; write the password itself");
     }
-    let (verifier, passwords) = match password.starts_with("SCRAM-SHA-256$") {
-        true => (ScramVerifier::parse(&password), Passwords::None),
-        false => (ScramVerifier::of(&password), Passwords::Everywhere(password.into_bytes())),
+    let (verifier, passwords) = if password.starts_with("SCRAM-SHA-256$") {
+        (ScramVerifier::parse(&password), Passwords::None)
+    } else {
+        (ScramVerifier::of(&password), Passwords::Everywhere(password.into_bytes()))
     };
     Ok((name, (verifier.ok_or("the SCRAM verifier is incomplete")?, passwords)))
 }
 
 /// The text in the leading quotes, in which `""` is one quote, and what follows them.
 fn quoted(text: &str) -> Option<(String, &str)> {
-    let (mut inner, mut rest) = (String::new(), text.strip_prefix('"')?);
+    let mut inner = String::new();
+    let mut rest = text.strip_prefix('"')?;
     loop {
         let (part, after) = rest.split_once('"')?;
         inner.push_str(part);

@@ -28,7 +28,8 @@ impl HiddenRoleSwitches {
         let mut asked = lock(&self.asked);
         if asked.is_none_or(|at| at.elapsed() >= TRUSTED_FOR) {
             *asked = Some(Instant::now());
-            let (database, are_ruled_out) = (database.clone(), self.are_ruled_out.clone());
+            let database = database.clone();
+            let are_ruled_out = self.are_ruled_out.clone();
             spawn(async move {
                 let sql = search_sql(&database.tables.schema);
                 let route = database.routes.to(node);

@@ -135,7 +135,9 @@ fn declared(comment: &str) -> Option<Effects> {
 
 /// The effects of a routine and of all that it calls.
 fn reachable(name: &str, read: &HashMap<String, Routine>) -> Effects {
-    let (mut effects, mut seen, mut next) = (Effects::empty(), HashSet::from([name]), vec![name]);
+    let mut effects = Effects::empty();
+    let mut seen = HashSet::from([name]);
+    let mut next = vec![name];
     while let Some(name) = next.pop() {
         let Some(routine) = read.get(name) else { return effects | Effects::UNREAD_ROUTINE };
         effects |= routine.effects;

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use pgretry_cluster::error::{Fault, within};
-use pgretry_cluster::sql::{Session, Sql, json};
+use pgretry_cluster::sql::{DbConnection, Sql, json};
 use pgretry_connect::Login;
 use pgretry_session::{Reason, Startup};
 use pgretry_sql::Effects;
@@ -86,7 +86,8 @@ async fn judge_routines(upstream: &mut Upstream) -> Result<RoutineScan, Fault> {
     let names = json(upstream.secure_text(ROUTINE_NAMES).await?);
     let names = names.as_array().ok_or_else(|| Fault::odd_reply("the routines"))?;
     let mut scan = RoutineScan { unread: names.len(), ..RoutineScan::default() };
-    let (routines, start) = (Routines::default(), Instant::now());
+    let routines = Routines::default();
+    let start = Instant::now();
     for name in
         names.iter().take_while(|_| start.elapsed() < READING_TIME).filter_map(|name| name.as_str())
     {

@@ -134,7 +134,8 @@ async fn run_session(
     if may_set_role(&startup) {
         context.login.database.note_other_role();
     }
-    let (state, connector) = (&context.state, Connector::new(&context, startup, could_write));
+    let state = &context.state;
+    let connector = Connector::new(&context, startup, could_write);
     lock(&context.notes).node = server.node;
 
     let mut accepted = auth_message(auth_code::OK, b"").bytes().to_vec();
@@ -150,7 +151,9 @@ async fn run_session(
     let host = (&context as _, &state.cluster.policy);
     let mut session = Session::new(host, state.options, server, &key, Uuid::new_v4().as_u128());
     session.server_sent(upstream.unread());
-    let (context, connector, upstream) = (&context, &connector, Some(upstream));
+    let context = &context;
+    let connector = &connector;
+    let upstream = Some(upstream);
     let mut pump = Pump { context, connector, session, upstream, evidence: Evidence::None };
     lock(&state.sessions).insert(key.clone(), cancel);
     let ended = pump.run(client, &mut cancels, &mut stopping).await;

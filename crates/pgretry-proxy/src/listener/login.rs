@@ -52,7 +52,8 @@ pub(super) async fn authenticate(
         let login = state.login(&names, CredentialKey { passwords, trust });
         let context = SessionContext::new(state.clone(), login, span.clone());
         let connector = Connector::new(&context, startup.clone(), false);
-        let (connected, could_write) = (connector.log_in().await?, connector.could_write());
+        let connected = connector.log_in().await?;
+        let could_write = connector.could_write();
         state.note_login(&names, &context.login);
         Ok(Authenticated { context, connected, could_write })
     };

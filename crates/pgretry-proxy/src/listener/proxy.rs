@@ -98,10 +98,9 @@ impl Proxy {
             return Err(refuse("the hosts have changed, which takes a restart".to_owned()));
         }
         *lock(&self.state.access) = access;
-        endpoints
-            .iter()
-            .zip(nodes)
-            .for_each(|(endpoint, node)| *lock(&endpoint.node) = node.into());
+        for (endpoint, node) in endpoints.iter().zip(nodes) {
+            *lock(&endpoint.node) = node.into();
+        }
         Ok(())
     }
 

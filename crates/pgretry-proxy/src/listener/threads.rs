@@ -18,7 +18,8 @@ pub(super) struct Runtimes(Vec<Arc<Handle>>);
 impl Threads {
     /// With a `count` of 0, sessions run on the caller's runtime.
     pub(super) fn start(count: usize) -> io::Result<(Self, Runtimes)> {
-        let (mut threads, mut runtimes) = (Self(Vec::new()), Vec::new());
+        let mut threads = Self(Vec::new());
+        let mut runtimes = Vec::new();
         for _ in 0..count {
             let (end, ended) = oneshot::channel();
             let (started, handle) = std::sync::mpsc::channel();
@@ -44,7 +45,9 @@ impl Drop for Threads {
         // A session that is dropped logs its ticket, which must come before the process exits.
         let (ends, threads): (Vec<_>, Vec<_>) = self.0.drain(..).unzip();
         drop(ends);
-        threads.into_iter().for_each(|thread| drop(thread.join()));
+        for thread in threads {
+            drop(thread.join());
+        }
     }
 }
 
@@ -60,7 +63,8 @@ impl Runtimes {
             return;
         };
         // Boxed, or the block would hold the future twice.
-        let (place, session) = (runtime.clone(), Box::pin(session));
+        let place = runtime.clone();
+        let session = Box::pin(session);
         let counted = async move {
             session.await;
             drop(place);
@@ -80,7 +84,8 @@ mod tests {
 
     #[tokio::test]
     async fn sessions_are_spread_over_the_threads_and_end_with_them() {
-        let ((threads, runtimes), mut sessions) = (Threads::start(3).unwrap(), JoinSet::new());
+        let (threads, runtimes) = Threads::start(3).unwrap();
+        let mut sessions = JoinSet::new();
         let (tell, mut told) = mpsc::unbounded_channel();
         let mut used = HashSet::new();
         for tell in [tell.clone(), tell.clone(), tell] {

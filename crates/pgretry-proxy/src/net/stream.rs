@@ -118,7 +118,8 @@ mod tests {
     #[tokio::test]
     async fn watching_for_a_hang_up_loses_no_byte() {
         let (ours, mut theirs) = duplex(64);
-        let (mut stream, mut heard) = (Stream::new(ours), String::new());
+        let mut stream = Stream::new(ours);
+        let mut heard = String::new();
         theirs.write_all(b"early").await.unwrap();
         drop(theirs);
         assert!(stream.hung_up().now_or_never().is_none());

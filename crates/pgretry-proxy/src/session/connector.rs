@@ -33,7 +33,7 @@ impl<'a> Connector<'a> {
         mut startup: Startup,
         could_write: bool,
     ) -> Self {
-        if let Some(scope) = &context.state.cluster.choices.commit_scope {
+        if let Some(scope) = &context.state.cluster.config.commit_scope {
             startup = startup.with("bdr.commit_scope", scope.as_bytes());
         }
         Self { context, startup, could_write: could_write.into() }
@@ -125,9 +125,10 @@ impl<'a> Connector<'a> {
         if self.startup.is_replication() {
             return Ok(());
         }
-        let (login, cluster) = (&self.context.login, &self.context.state.cluster);
+        let login = &self.context.login;
+        let cluster = &self.context.state.cluster;
         let info = login.info(server.node).await.filter(|info| info.problem.is_none());
-        let engine = info.map(|info| info.node.engine).or(cluster.choices.engine);
+        let engine = info.map(|info| info.node.engine).or(cluster.config.engine);
         server.engine = Engine::or_most_doubtful(engine);
         let last_seen = *lock(&login.database.routes.to(server.node).engine);
         if last_seen.is_some_and(|engine| !engine.is_distributed()) {

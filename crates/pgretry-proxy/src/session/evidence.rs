@@ -47,7 +47,7 @@ pub(crate) async fn choose(context: &SessionContext, terms: Terms) -> (CommitPla
     let login = &context.login;
     let Some(info) = login.info(node).await else { return (CommitPlan::None, Evidence::None) };
     let database = &login.database;
-    let choices = &database.cluster.choices;
+    let config = &database.cluster.config;
     let commit = CommitFacts {
         in_block: terms.in_block,
         read_only: terms.read_only,
@@ -55,10 +55,10 @@ pub(crate) async fn choose(context: &SessionContext, terms: Terms) -> (CommitPla
         refusals: terms.refusals,
         ..CommitFacts::default()
     };
-    match choose_witness(choices, &info, commit).unwrap_or(Chosen::Nobody) {
+    match choose_witness(config, &info, commit).unwrap_or(Chosen::Nobody) {
         Chosen::Ledger(installation) => {
             database.prune_if_due(&info);
-            let marker = Marker::new(installation, &database.tables, choices, &info);
+            let marker = Marker::new(installation, &database.tables, config, &info);
             let role = database.role_for_marker(&info, || {
                 terms.may_be_in_role || login.role_switches.are_possible(database, node)
             });
@@ -67,7 +67,7 @@ pub(crate) async fn choose(context: &SessionContext, terms: Terms) -> (CommitPla
             (CommitPlan::Marker(statements), Evidence::Token(marker.ticket()))
         }
         Chosen::Xid => {
-            if choices.witness == Witness::Auto && !terms.read_only {
+            if config.witness == Witness::Auto && !terms.read_only {
                 context.note(Event::Unprotected(Reason::NoLedger));
             }
             let probe = xid::identity_sql(&info.node, database.cluster.limits.commit_timeout);

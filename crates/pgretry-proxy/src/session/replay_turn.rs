@@ -45,7 +45,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_client_that_lingers_holds_nobody_up_for_long() {
-        let (turns, start, alone) = (Turns::default(), Instant::now(), 9);
+        let turns = Turns::default();
+        let start = Instant::now();
+        let alone = 9;
         turns.take("replay", start, 0, Duration::MAX).await.end(true);
         let take = || ReplayTurn::take(&turns, start, alone, Duration::MAX);
         let mut lingering = take().await;

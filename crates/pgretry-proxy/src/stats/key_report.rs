@@ -35,7 +35,9 @@ impl KeyReport {
     }
 
     pub(crate) fn not_kept(&self, refusal: KeyRefusal, table: &str, session: &Span) {
-        let (reason, cause, remedy) = (refusal.as_str(), refusal.cause(), refusal.remedy());
+        let reason = refusal.as_str();
+        let cause = refusal.cause();
+        let remedy = refusal.remedy();
         counter!(NOT_KEPT, "reason" => reason).increment(1);
         let mut logged = lock(&self.logged);
         if logged.len() < MAX_LOGGED && logged.insert((refusal, table.to_owned())) {

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::telemetry::Event;
 use pgretry_cluster::ticket::Ticket;
-use pgretry_core::settling::MOST_TICKETS;
+use pgretry_core::settling::MAX_TICKETS;
 use pgretry_core::{Outcome, WhyUnknown};
 
 /// Where one of the proxy's tickets stands.
@@ -51,7 +51,7 @@ impl Tickets {
             Outcome::Unknown => &mut settled.unknown,
         } += 1;
         let mut latest = lock(&self.latest);
-        if latest.len() == MOST_TICKETS {
+        if latest.len() == MAX_TICKETS {
             latest.pop_front();
         }
         latest.push_back((ticket.clone(), TicketStatus::Ended(outcome, why_unknown)));
@@ -72,14 +72,15 @@ mod tests {
     fn the_oldest_answer_makes_room_and_stays_counted() {
         let tickets = Tickets::default();
         let nth = |id: u64| xid::read_ticket(&format!("{id} 1 1 1")).unwrap();
-        let (outcome, why_unknown) = (Outcome::Committed, None);
+        let outcome = Outcome::Committed;
+        let why_unknown = None;
 
-        for ticket in &Vec::from_iter((0..=MOST_TICKETS as u64).map(nth)) {
+        for ticket in &Vec::from_iter((0..=MAX_TICKETS as u64).map(nth)) {
             tickets.record(ticket, outcome, why_unknown);
         }
 
         let found = [0, 1].map(|n| tickets.find(&nth(n)));
         assert_eq!(found, [None, Some(TicketStatus::Ended(outcome, why_unknown))]);
-        assert_eq!(lock(&tickets.settled).committed, MOST_TICKETS as u64 + 1);
+        assert_eq!(lock(&tickets.settled).committed, MAX_TICKETS as u64 + 1);
     }
 }

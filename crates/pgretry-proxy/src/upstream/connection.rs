@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use pgretry_cluster::error::{Fault, FaultKind, within};
 use pgretry_cluster::plumbing::lock;
-use pgretry_cluster::sql::{Session, Source, Sql, Step, Usage};
+use pgretry_cluster::sql::{ConnectionSource, DbConnection, Sql, StepFuture, Usage};
 use pgretry_connect::{ChannelBinding, Encryption, Refusal, SocketOptions, Tries};
 use pgretry_session::{Frame, Framer, Opening, Piece, Sender, Startup, first_column, read_error};
 
@@ -170,8 +170,8 @@ impl Upstream {
                 Some(Piece::Start(frame)) => return Ok(frame),
                 Some(Piece::More(_)) => {}
                 None => {
-                    let (had, Self { stream, framer, .. }) =
-                        (self.framer.unread().len(), &mut *self);
+                    let had = self.framer.unread().len();
+                    let Self { stream, framer, .. } = &mut *self;
                     poll_fn(|cx| stream.poll_lend(cx, |bytes| framer.feed(bytes)))
                         .await
                         .map_err(lost)?;
@@ -202,11 +202,15 @@ impl Upstream {
 }
 
 impl Sql for Upstream {
-    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, ()> {
         Box::pin(async move { self.text(sql, &[]).await.map(drop) })
     }
 
-    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+    fn text<'a>(
+        &'a mut self,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
         Box::pin(self.run(pgretry_session::text_request(sql, params)))
     }
 
@@ -215,7 +219,7 @@ impl Sql for Upstream {
     }
 }
 
-impl Session for Upstream {
+impl DbConnection for Upstream {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
@@ -233,12 +237,12 @@ pub(crate) struct LoginSource {
     pub(crate) credential: Arc<Credential>,
 }
 
-impl Source for LoginSource {
-    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+impl ConnectionSource for LoginSource {
+    fn pooled(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         self.direct()
     }
 
-    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+    fn direct(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async {
             Ok(Box::new(self.endpoint.log_in(&self.startup, &self.credential).await?) as _)
         })

@@ -82,10 +82,11 @@ impl DialTarget {
             .map_err(|_| refusal("the server's name is not one that TLS can check"))?;
         let connector = TlsConnector::from(Arc::new(tls.config.clone()));
         let stream = connector.connect(name, stream).await.map_err(|error| {
-            match error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) {
-                true => refusal(&format!("TLS with {} failed: {error}", self.node.host.label()))
-                    .because(error),
-                false => lost(error),
+            if error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) {
+                refusal(&format!("TLS with {} failed: {error}", self.node.host.label()))
+                    .because(error)
+            } else {
+                lost(error)
             }
         })?;
         let certificates = stream.get_ref().1.peer_certificates().unwrap_or_default();

@@ -7,7 +7,9 @@ use std::{fmt, iter};
 
 use futures_util::future::BoxFuture;
 use pgretry_cluster::error::{Fault, FaultKind};
-use pgretry_cluster::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
+use pgretry_cluster::sql::{
+    Begin, ConnectionSource, DbConnection, Prelude, Sql, StepFuture, Usage,
+};
 use r2d2::{Pool, PooledConnection};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -53,12 +55,13 @@ impl<M: Manager> Driver for Bridge<M> {
         if M::STATEMENT_IN_TRANSACTION { Self::CONNECTION_IN_TRANSACTION } else { None };
     const LOOKS_UP_TYPES_LATE: bool = M::LOOKS_UP_TYPES_LATE;
 
-    fn source(&self) -> Box<dyn Source> {
+    fn source(&self) -> Box<dyn ConnectionSource> {
         Box::new(self.clone())
     }
 
-    fn checkout(&self, _: bool) -> Step<'_, Box<Link<M>>> {
-        let (bridge, limit) = (self.clone(), self.pool().connection_timeout());
+    fn checkout(&self, _: bool) -> StepFuture<'_, Box<Link<M>>> {
+        let bridge = self.clone();
+        let limit = self.pool().connection_timeout();
         Box::pin(async move {
             let timed_out = Fault::new(FaultKind::PoolTimeout);
             let started = Instant::now();
@@ -78,7 +81,7 @@ impl<M: Manager> Driver for Bridge<M> {
         pooled
     }
 
-    fn begin<'c>(pooled: &'c mut Link<M>, begin: Begin) -> Step<'c, Self::Open<'c>> {
+    fn begin<'c>(pooled: &'c mut Link<M>, begin: Begin) -> StepFuture<'c, Self::Open<'c>> {
         Box::pin(async move {
             let begun = pooled.step(move |conn| M::begin(conn, &begin.sql())).await;
             roll_back_after_error(pooled, begun).await.map(|()| pooled)
@@ -97,11 +100,11 @@ impl<M: Manager> Driver for Bridge<M> {
         &mut **open
     }
 
-    fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
+    fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> StepFuture<'c, ()> {
         Box::pin(commit_by_text(open, prelude))
     }
 
-    fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
+    fn rollback<'c>(open: Self::Open<'c>) -> StepFuture<'c, ()> {
         open.batch("ROLLBACK")
     }
 
@@ -112,12 +115,12 @@ impl<M: Manager> Driver for Bridge<M> {
 
 impl<M: Manager> crate::call::Sealed for Bridge<M> {}
 
-impl<M: Manager> Source for Bridge<M> {
-    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+impl<M: Manager> ConnectionSource for Bridge<M> {
+    fn pooled(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async move { Ok(self.checkout(false).await? as _) })
     }
 
-    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+    fn direct(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         let bridge = self.clone();
         Box::pin(on_helper(move || {
             let conn = bridge.parts.get().1.connect().map_err(M::connect_fault)?;
@@ -126,7 +129,8 @@ impl<M: Manager> Source for Bridge<M> {
     }
 
     fn usage(&self) -> Usage {
-        let (state, limit) = (self.pool().state(), self.pool().max_size() as usize);
+        let state = self.pool().state();
+        let limit = self.pool().max_size() as usize;
         Usage { open: state.connections as usize, idle: state.idle_connections as usize, limit }
     }
 

@@ -36,7 +36,8 @@ pub(super) fn stand_in<M: Manager, R>() -> (StandIn<M, R>, Requests<M, R>) {
 
 impl<M: Manager, R> StandIn<M, R> {
     pub(super) async fn run(&self, link: &Link<M>, attempt: u32) -> R {
-        let (loan, (reply, replied)) = (link.lend().await, oneshot::channel());
+        let loan = link.lend().await;
+        let (reply, replied) = oneshot::channel();
         let request = Request { loan, attempt, nest: Nest::here(), span: Span::current(), reply };
         drop(self.0.send(request));
         replied.await.expect("the thread that polls this call answers before it polls again")

@@ -194,7 +194,7 @@ impl<M: Manager, E> Db<M, E> {
         self.with().inquire(ticket)
     }
 
-    /// Waits for the last word on a ticket, as [`pgretry::Db::settle`](crate::Db::settle) does. It
+    /// Waits for the final answer about a ticket, as [`pgretry::Db::settle`](crate::Db::settle) does. It
     /// can block until the ticket expires.
     ///
     /// ```

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use pgretry_cluster::error::Fault;
-use pgretry_cluster::sql::{Session, Sql, Step};
+use pgretry_cluster::sql::{DbConnection, Sql, StepFuture};
 use r2d2::{Pool, PooledConnection};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
@@ -19,7 +19,7 @@ use super::threads::{DroppedOnHelper, on_helper};
 /// steps keep their order, and the connection returns to its pool only after the last.
 pub struct Link<M: Manager> {
     held: Arc<Mutex<DroppedOnHelper<Held<M>>>>,
-    spent: Arc<AtomicBool>,
+    must_discard: Arc<AtomicBool>,
 }
 
 pub(super) enum Origin<M: Manager> {
@@ -29,13 +29,13 @@ pub(super) enum Origin<M: Manager> {
 
 struct Held<M: Manager> {
     origin: Option<Origin<M>>,
-    spent: Arc<AtomicBool>,
+    must_discard: Arc<AtomicBool>,
 }
 
 impl<M: Manager> Drop for Held<M> {
     fn drop(&mut self) {
         if let Some(Origin::Pool(mut conn, pool)) = self.origin.take()
-            && self.spent.load(SeqCst)
+            && self.must_discard.load(SeqCst)
         {
             M::spoil(&mut conn);
             drop(conn);
@@ -61,9 +61,10 @@ impl<M: Manager> Loan<M> {
 
 impl<M: Manager> Link<M> {
     pub(super) fn new(origin: Origin<M>) -> Self {
-        let spent = Arc::<AtomicBool>::default();
-        let held = DroppedOnHelper::new(Held { origin: Some(origin), spent: spent.clone() });
-        Self { held: Arc::new(Mutex::new(held)), spent }
+        let must_discard = Arc::<AtomicBool>::default();
+        let held =
+            DroppedOnHelper::new(Held { origin: Some(origin), must_discard: must_discard.clone() });
+        Self { held: Arc::new(Mutex::new(held)), must_discard }
     }
 
     pub(super) async fn lend(&self) -> Loan<M> {
@@ -73,7 +74,7 @@ impl<M: Manager> Link<M> {
     pub(super) fn step<T: Send + 'static>(
         &self,
         step: impl FnOnce(&mut M::Connection) -> Result<T, Fault> + Send + 'static,
-    ) -> Step<'_, T> {
+    ) -> StepFuture<'_, T> {
         Box::pin(async move {
             let mut loan = self.lend().await;
             on_helper(move || step(loan.connection())).await
@@ -94,24 +95,29 @@ impl<M: Manager> Link<M> {
     }
 }
 
-impl<M: Manager> Session for Link<M> {
+impl<M: Manager> DbConnection for Link<M> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
 
     fn discard(self: Box<Self>) {
-        self.spent.store(true, SeqCst);
+        self.must_discard.store(true, SeqCst);
     }
 }
 
 impl<M: Manager> Sql for Link<M> {
-    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, ()> {
         let sql = sql.to_owned();
         self.step(move |conn| M::batch(conn, &sql))
     }
 
-    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
-        let (sql, params) = (sql.to_owned(), Vec::from_iter(params.iter().map(|&p| p.to_owned())));
+    fn text<'a>(
+        &'a mut self,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
+        let sql = sql.to_owned();
+        let params = Vec::from_iter(params.iter().map(|&p| p.to_owned()));
         self.step(move |conn| M::text(conn, &sql, &Vec::from_iter(params.iter().map(|p| &**p))))
     }
 
@@ -123,7 +129,7 @@ impl<M: Manager> Sql for Link<M> {
         self.depth() > Some(1)
     }
 
-    fn forget_statements(&mut self) -> Step<'_, ()> {
+    fn forget_statements(&mut self) -> StepFuture<'_, ()> {
         self.step(|conn| {
             M::forget_statements(conn);
             Ok(())

@@ -64,7 +64,8 @@ impl<M: Manager, E> Options<'_, M, E> {
     where
         E: AsError<K>,
     {
-        let ((stand_in, requests), mut value) = (stand_in(), None);
+        let (stand_in, requests) = stand_in();
+        let mut value = None;
         let call = self.0.transaction(async |tx| stand_in.run(tx, tx.attempt()).await);
         let ended = requests.serve(call, |connection, attempt| {
             work(&mut Tx { connection, attempt }).map(|made| value = Some(made))
@@ -81,7 +82,8 @@ impl<M: Manager, E> Options<'_, M, E> {
     where
         E: AsError<K>,
     {
-        let ((stand_in, requests), mut value) = (stand_in(), None);
+        let (stand_in, requests) = stand_in();
+        let mut value = None;
         let call = self.0.read(async |link| stand_in.run(link, 0).await);
         let ended = requests.serve(call, |conn, _| work(conn).map(|made| value = Some(made)));
         ended.map(|()| latest(value))
@@ -96,7 +98,8 @@ impl<M: Manager, E> Options<'_, M, E> {
     where
         E: AsError<K>,
     {
-        let ((stand_in, requests), mut value) = (stand_in(), None);
+        let (stand_in, requests) = stand_in();
+        let mut value = None;
         let call = self.0.statement(async |link| stand_in.run(link, 0).await);
         let ended = requests.serve(call, |conn, _| work(conn).map(|made| value = Some(made)));
         ended.map(|()| latest(value))

@@ -57,7 +57,9 @@ where
         let end = "SET LOCAL role = 'none'; \
                    SELECT pg_catalog.pg_terminate_backend(pg_catalog.pg_backend_pid())";
         let run = |client: &mut Client, all: &[&str]| {
-            all.iter().for_each(|sql| drop(client.batch_execute(sql)));
+            for sql in all {
+                drop(client.batch_execute(sql));
+            }
         };
         run(client, &["ROLLBACK", end, ""]);
         // This way takes longer, and no privilege.

@@ -8,7 +8,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 /// Helpers start on demand. Those that wait for a pool or a silent socket must leave room for a
 /// COMMIT.
-const MOST_HELPERS: usize = 10_000;
+const MAX_HELPERS: usize = 10_000;
 
 thread_local! {
     static IS_OURS: Cell<bool> = const { Cell::new(false) };
@@ -18,7 +18,7 @@ pub(super) fn runtime() -> &'static Handle {
     static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
         // Only this kind of runtime can move its tasks away from a thread that blocks.
         let mut builder = Builder::new_multi_thread();
-        builder.worker_threads(1).enable_time().max_blocking_threads(MOST_HELPERS);
+        builder.worker_threads(1).enable_time().max_blocking_threads(MAX_HELPERS);
         builder.thread_name("pgretry").on_thread_start(|| IS_OURS.set(true));
         builder.build().expect("a runtime with no I/O driver needs no resource")
     });

@@ -6,10 +6,10 @@ use std::time::Duration;
 use pgretry_cluster::database::{Database, DatabaseInfo};
 use pgretry_cluster::error::{FailureKind, Fault, FaultKind, within};
 use pgretry_cluster::nodes::{
-    AdminConn, Certainty, Cluster, Lease, Route, State, accepts_writes, activity,
+    AdminConn, Certainty, Cluster, Lease, LeaseState, Route, accepts_writes, activity,
 };
 use pgretry_cluster::settings::Spec;
-use pgretry_cluster::sql::{Session, Sql, Step};
+use pgretry_cluster::sql::{DbConnection, Sql, StepFuture};
 use pgretry_cluster::witness::Doubt;
 use pgretry_core::{Crashes, Effect, Engine, Phase, sqlstate};
 use tokio::time::Instant;
@@ -19,7 +19,7 @@ use super::Driver;
 /// A verb, as the retry loop sees it.
 pub(crate) trait Work: Send {
     /// `Ok` means that the work committed.
-    fn attempt<'a>(&'a mut self, attempt: Attempt<'a>) -> Step<'a, ()>;
+    fn attempt<'a>(&'a mut self, attempt: Attempt<'a>) -> StepFuture<'a, ()>;
 }
 
 /// How far an attempt has come. It outlives an attempt that is interrupted.
@@ -77,7 +77,7 @@ impl<'a> Attempt<'a> {
         let route = self.find_route().await?;
         let info = self.database.info(route.node).await?;
         self.note_engine(&info);
-        if self.spec.settings.locals.role.is_some() || self.cluster.choices.locals.role.is_some() {
+        if self.spec.settings.locals.role.is_some() || self.cluster.config.locals.role.is_some() {
             self.database.note_other_role();
         }
         Ok((route, info))
@@ -128,7 +128,7 @@ impl<'a> Attempt<'a> {
     }
 
     pub(crate) fn has_locals(&self) -> bool {
-        !(self.cluster.choices.locals.is_empty() && self.spec.settings.locals.is_empty())
+        !(self.cluster.config.locals.is_empty() && self.spec.settings.locals.is_empty())
     }
 
     pub(crate) fn time_left(&self) -> Option<Duration> {
@@ -146,11 +146,11 @@ impl<'a> Attempt<'a> {
     }
 
     /// Gives one of pgretry's own steps its time limit.
-    pub(crate) async fn step<T>(&self, step: Step<'_, T>) -> Result<T, Fault> {
+    pub(crate) async fn step<T>(&self, step: StepFuture<'_, T>) -> Result<T, Fault> {
         within(self.cluster.limits.step_timeout, step).await
     }
 
-    pub(crate) async fn answers(&self, session: &mut impl Session) -> bool {
+    pub(crate) async fn answers(&self, session: &mut impl DbConnection) -> bool {
         self.step(session.ping()).await.is_ok()
     }
 
@@ -160,7 +160,11 @@ impl<'a> Attempt<'a> {
     }
 
     /// Releases the connection of a failed attempt, which is outside any transaction.
-    pub(crate) async fn release<S: Session>(&self, mut lease: Lease<S>, mut fault: Fault) -> Fault {
+    pub(crate) async fn release<S: DbConnection>(
+        &self,
+        mut lease: Lease<S>,
+        mut fault: Fault,
+    ) -> Fault {
         let writes = self.spec.effect() != Effect::ReadOnly;
         if writes
             && fault.has_code(sqlstate::READ_ONLY_SQL_TRANSACTION)
@@ -172,7 +176,11 @@ impl<'a> Attempt<'a> {
                 Ok(false) | Err(_) => fault = fault.seen_as(FaultKind::NodeReadOnly),
             }
         }
-        lease.state = if self.spends_connection(&fault) { State::Spent } else { State::Clean };
+        lease.state = if self.spends_connection(&fault) {
+            LeaseState::MustDiscard
+        } else {
+            LeaseState::Clean
+        };
         fault
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use pgretry_cluster::database::Database;
 use pgretry_cluster::error::{Fault, FaultKind};
-use pgretry_cluster::nodes::{Lease, Route, State};
+use pgretry_cluster::nodes::{Lease, LeaseState, Route};
 use pgretry_cluster::settings::{Spec, Verb};
-use pgretry_cluster::sql::{Session, Step};
+use pgretry_cluster::sql::{DbConnection, StepFuture};
 use pgretry_core::Phase;
 use pgretry_core::sqlstate::{DUPLICATE_PREPARED_STATEMENT, INVALID_SQL_STATEMENT_NAME};
 
@@ -23,7 +23,7 @@ pub(crate) fn autocommit<'a, D: Driver>(
 ) -> BoxFuture<'a, Ended> {
     Box::pin(async move {
         let has_locals =
-            !(database.cluster.choices.locals.is_empty() && spec.settings.locals.is_empty());
+            !(database.cluster.config.locals.is_empty() && spec.settings.locals.is_empty());
         if has_locals || (spec.verb == Verb::Statement && D::STATEMENT_IN_TRANSACTION.is_some()) {
             return in_transaction(database, pools, spec, job).await;
         }
@@ -37,7 +37,7 @@ struct Autocommit<'a, D: Driver> {
 }
 
 impl<D: Driver> Work for Autocommit<'_, D> {
-    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
+    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> StepFuture<'a, ()> {
         Box::pin(async move {
             let database = attempt.database;
             if attempt.spec.verb == Verb::Statement {
@@ -58,7 +58,8 @@ impl<D: Driver> Work for Autocommit<'_, D> {
 
 impl<D: Driver> Autocommit<'_, D> {
     async fn run_on(&mut self, route: &Arc<Route>, attempt: &mut Attempt<'_>) -> Result<(), Fault> {
-        let (database, spec) = (attempt.database, attempt.spec);
+        let database = attempt.database;
+        let spec = attempt.spec;
         let enclosed = spec.settings.read_only && D::LENDS_CONNECTIONS;
         if spec.settings.read_only && !enclosed {
             attempt.cluster.telemetry.option_has_no_effect("read_only", "read");
@@ -71,12 +72,13 @@ impl<D: Driver> Autocommit<'_, D> {
         attempt.enter_commit(None)?;
         let running = self.job.run(D::connection(lease.mark_dirty()));
         let result = nesting::watch(database, running).await;
-        let ended = match enclosed {
-            true => attempt.step(lease.mark_dirty().sql().batch("COMMIT")).await,
-            false => Ok(()),
+        let ended = if enclosed {
+            attempt.step(lease.mark_dirty().sql().batch("COMMIT")).await
+        } else {
+            Ok(())
         };
         let Err(error) = result else {
-            return ended.inspect(|()| lease.state = State::Clean);
+            return ended.inspect(|()| lease.state = LeaseState::Clean);
         };
         let mut fault = Box::pin(own_fault::<D>(error, attempt, &mut lease)).await;
         if fault.kind == FaultKind::PoolTimeout {

@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 
 use pgretry_cluster::error::Fault;
-use pgretry_cluster::sql::{Begin, Prelude, Session, Source, Sql, Step};
+use pgretry_cluster::sql::{Begin, ConnectionSource, DbConnection, Prelude, Sql, StepFuture};
 
 pub(crate) type Reach<D> =
     for<'a, 'c> fn(&'a mut <D as Driver>::Open<'c>) -> &'a mut <D as Driver>::Connection;
@@ -35,7 +35,7 @@ pub trait Driver: Sealed + Clone + Send + Sync + 'static {
     type Transaction<'c>;
 
     #[doc(hidden)]
-    type Pooled: Session;
+    type Pooled: DbConnection;
     /// Holds an open transaction.
     #[doc(hidden)]
     type Open<'c>: Send;
@@ -62,13 +62,13 @@ pub trait Driver: Sealed + Clone + Send + Sync + 'static {
 
     /// The same pool, for pgretry's own SQL.
     #[doc(hidden)]
-    fn source(&self) -> Box<dyn Source>;
+    fn source(&self) -> Box<dyn ConnectionSource>;
     #[doc(hidden)]
-    fn checkout(&self, for_transaction: bool) -> Step<'_, Box<Self::Pooled>>;
+    fn checkout(&self, for_transaction: bool) -> StepFuture<'_, Box<Self::Pooled>>;
     #[doc(hidden)]
     fn connection(pooled: &mut Self::Pooled) -> &mut Self::Connection;
     #[doc(hidden)]
-    fn begin<'c>(pooled: &'c mut Self::Pooled, begin: Begin) -> Step<'c, Self::Open<'c>>;
+    fn begin<'c>(pooled: &'c mut Self::Pooled, begin: Begin) -> StepFuture<'c, Self::Open<'c>>;
     #[doc(hidden)]
     fn handle<'a, 'c>(open: &'a Self::Open<'c>) -> &'a Self::Transaction<'c>;
     #[doc(hidden)]
@@ -78,10 +78,10 @@ pub trait Driver: Sealed + Clone + Send + Sync + 'static {
     /// Sends `prelude` and COMMIT as one message, or COMMIT alone. After a server's error, the
     /// transaction is rolled back before the connection's next statement.
     #[doc(hidden)]
-    fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()>;
+    fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> StepFuture<'c, ()>;
     /// May fail with 25P01, if the transaction had already ended.
     #[doc(hidden)]
-    fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()>;
+    fn rollback<'c>(open: Self::Open<'c>) -> StepFuture<'c, ()>;
     /// Recognises the driver's error in one link of a chain of sources.
     #[doc(hidden)]
     fn recognise(error: &(dyn StdError + 'static)) -> Option<Fault>;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pgretry_cluster::database::Database;
 use pgretry_cluster::error::{Fault, FaultKind};
 use pgretry_cluster::settings::Spec;
-use pgretry_cluster::sql::{Begin, Prelude, Session, Source, Sql, Step};
+use pgretry_cluster::sql::{Begin, ConnectionSource, DbConnection, Prelude, Sql, StepFuture};
 
 use super::{ConnJob, Driver, Ended, Reach, Run, Sealed, Tx, TxJob, refuse, transaction};
 
@@ -65,11 +65,11 @@ impl<D: Driver> Driver for ByText<D> {
 
     const CANCELS: bool = D::CANCELS;
 
-    fn source(&self) -> Box<dyn Source> {
+    fn source(&self) -> Box<dyn ConnectionSource> {
         self.0.source()
     }
 
-    fn checkout(&self, _: bool) -> Step<'_, Box<D::Pooled>> {
+    fn checkout(&self, _: bool) -> StepFuture<'_, Box<D::Pooled>> {
         self.0.checkout(false)
     }
 
@@ -77,7 +77,7 @@ impl<D: Driver> Driver for ByText<D> {
         D::connection(pooled)
     }
 
-    fn begin<'c>(pooled: &'c mut D::Pooled, begin: Begin) -> Step<'c, Self::Open<'c>> {
+    fn begin<'c>(pooled: &'c mut D::Pooled, begin: Begin) -> StepFuture<'c, Self::Open<'c>> {
         Box::pin(async move { pooled.sql().batch(&begin.sql()).await.map(|()| pooled) })
     }
 
@@ -93,11 +93,11 @@ impl<D: Driver> Driver for ByText<D> {
         open.sql()
     }
 
-    fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
+    fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> StepFuture<'c, ()> {
         Box::pin(commit_by_text(open.sql(), prelude))
     }
 
-    fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
+    fn rollback<'c>(open: Self::Open<'c>) -> StepFuture<'c, ()> {
         open.sql().batch("ROLLBACK")
     }
 

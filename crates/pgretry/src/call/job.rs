@@ -12,7 +12,7 @@ use super::{ConnFn, Driver, Tx, TxFn};
 use crate::error::{Error, Failure, Held, View};
 
 /// A chain of sources can be a cycle.
-const LONGEST_CHAIN: usize = 64;
+const MAX_CHAIN_LEN: usize = 64;
 
 /// One run of the closure. The error holds what the driver recognised, if anything.
 pub(crate) type Run<'a> = BoxFuture<'a, Result<(), Option<Fault>>>;
@@ -68,7 +68,7 @@ impl<F, T, E: Send + Sync + 'static> Job<F, T, E> {
 }
 
 fn recognise<D: Driver, E>(error: &(dyn StdError + 'static)) -> Option<Fault> {
-    let chain = iter::successors(Some(error), |&error| error.source()).take(LONGEST_CHAIN);
+    let chain = iter::successors(Some(error), |&error| error.source()).take(MAX_CHAIN_LEN);
     // Another call's error, perhaps from a spawned task, did not come from this connection.
     if chain.clone().any(|error| error.is::<Failure>() || error.is::<Error<D::Error>>()) {
         return Some(Fault::new(FaultKind::Application));

@@ -7,7 +7,7 @@ use pgretry_cluster::database::{Database, DatabaseInfo};
 use pgretry_cluster::error::{Details, FailureKind, Fault, FaultKind};
 use pgretry_cluster::nodes::{AdminConn, Route};
 use pgretry_cluster::settings::Spec;
-use pgretry_cluster::sql::Step;
+use pgretry_cluster::sql::StepFuture;
 use pgretry_cluster::witness::{AttemptWitness, Claim, Claimed};
 use pgretry_core::{Outcome, Phase, sqlstate};
 
@@ -47,10 +47,10 @@ struct KeyedWork<'a, D, J> {
 }
 
 impl<D: Driver, J: TxJob<D> + Replay> Work for KeyedWork<'_, D, J> {
-    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
+    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> StepFuture<'a, ()> {
         Box::pin(async move {
-            let (database, scope) =
-                (attempt.database, attempt.spec.settings.commit_scope.as_deref());
+            let database = attempt.database;
+            let scope = attempt.spec.settings.commit_scope.as_deref();
             // Until the key is held the work has not started, so going round spends no attempt.
             loop {
                 let (route, info) = attempt.find_route_and_info().await?;

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use super::{Driver, Ended, Job, Run, Tx, TxJob};
 use crate::error::Error;
 
-const LARGEST: usize = 1 << 20;
+const MAX_RESULT_LEN: usize = 1 << 20;
 
 /// What a [keyed](crate::Db::keyed) call returns.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +56,8 @@ impl<F, T: DeserializeOwned, E> Replay for KeyedJob<F, T, E> {
         let why = "the key's work committed, but its stored result is not of the type asked for";
         let value = serde_json::from_str(json)
             .map_err(|error| Fault::refused(FailureKind::UnreadableResult, why).because(error))?;
-        (self.job.value, self.replayed) = (Some(value), replayed);
+        self.job.value = Some(value);
+        self.replayed = replayed;
         Ok(())
     }
 }
@@ -64,7 +65,7 @@ impl<F, T: DeserializeOwned, E> Replay for KeyedJob<F, T, E> {
 fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<String, Fault> {
     let json = serde_json::to_string(value)
         .map_err(|error| invalid("it cannot be written as JSON").because(error))?;
-    if json.len() > LARGEST {
+    if json.len() > MAX_RESULT_LEN {
         return Err(invalid("its JSON is larger than 1 MiB"));
     }
     // A NaN, for one, is written as null, which no replay could read.

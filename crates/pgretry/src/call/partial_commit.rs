@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use pgretry_cluster::error::{FailureKind, Fault, FaultKind, within};
 use pgretry_cluster::nodes::{AdminConn, Lease, Route, activity};
-use pgretry_cluster::sql::Session;
+use pgretry_cluster::sql::DbConnection;
 use pgretry_core::sqlstate::{
     DUPLICATE_PREPARED_STATEMENT, READ_ONLY_SQL_TRANSACTION, SYNTAX_ERROR,
 };
@@ -60,7 +60,8 @@ async fn ask_the_server<D: Driver>(
     if outermost.contains("inline_code_block") || outermost.contains("anonymous code block") {
         return Ok(true);
     }
-    let (limit, since) = (attempt.cluster.limits.step_timeout, lease.since);
+    let limit = attempt.cluster.limits.step_timeout;
+    let since = lease.since;
     let ask = |mut conn: AdminConn| async move {
         activity::since(&mut conn, since, limit, outermost).await
     };
@@ -91,7 +92,8 @@ async fn ask_the_server<D: Driver>(
 /// PL/pgSQL writes `schema.name(arguments)`, and other languages put the name in quotes.
 fn names_routine(frame: &str, name: &str) -> bool {
     frame.match_indices(name).any(|(at, _)| {
-        let (before, after) = (&frame[..at], &frame[at + name.len()..]);
+        let before = &frame[..at];
+        let after = &frame[at + name.len()..];
         (before.ends_with([' ', '.']) && after.starts_with('('))
             || (before.ends_with('"') && after.starts_with('"') && frame.starts_with("PL/"))
     })

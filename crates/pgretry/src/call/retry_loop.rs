@@ -60,7 +60,7 @@ pub(crate) async fn settle(database: &Arc<Database>, spec: Spec, ticket: &Ticket
     running.progress.doubt = Some(Doubt::Ticket(ticket.clone()));
     let span = running.observed.span();
     let ending = running.drive(None).instrument(span).await;
-    let failure = match running.last_word {
+    let failure = match running.final_outcome {
         Some(_) => {
             running.observed.ended(0, None, None);
             None
@@ -90,13 +90,13 @@ struct Running<'a> {
     started: Instant,
     last: Option<(Fault, &'a str)>,
     /// The witness's final answer about the latest attempt.
-    last_word: Option<Outcome>,
+    final_outcome: Option<Outcome>,
     /// What the latest question brought.
     finding: Option<Finding>,
     /// The latest attempt may have committed.
-    exposed: bool,
+    may_have_committed: bool,
     /// A question has met an unfamiliar error, which is reported only once.
-    puzzled: bool,
+    logged_unfamiliar: bool,
     finished: bool,
 }
 
@@ -111,15 +111,15 @@ impl<'a> Running<'a> {
             spec,
             call,
             observed: Observed::new(&database.cluster.telemetry, spec),
-            progress: Progress::new(database.cluster.choices.engine),
+            progress: Progress::new(database.cluster.config.engine),
             crashes: Crashes::default(),
             takes_turns: false,
             started: Instant::now(),
             last: None,
-            last_word: None,
+            final_outcome: None,
             finding: None,
-            exposed: false,
-            puzzled: false,
+            may_have_committed: false,
+            logged_unfamiliar: false,
             finished: false,
         }
     }
@@ -148,17 +148,18 @@ impl<'a> Running<'a> {
             self.observed.retrying(terms.number, rule, fault);
         }
         self.progress = Progress::new(self.progress.engine);
-        self.last_word = None;
-        self.exposed = true;
+        self.final_outcome = None;
+        self.may_have_committed = true;
         let ends = terms.limit.and_then(|limit| Instant::now().checked_add(limit));
-        let (progress, crashes) = (&mut self.progress, &mut self.crashes);
+        let progress = &mut self.progress;
+        let crashes = &mut self.crashes;
         let attempt = async {
             let mut turn = None;
             if takes_turns {
                 progress.waiting_for_turn = true;
-                let patience = cluster.limits.checkout_timeout;
+                let max_wait = cluster.limits.checkout_timeout;
                 turn =
-                    Some(cluster.turns.take(spec.name(), started, terms.conflicts, patience).await);
+                    Some(cluster.turns.take(spec.name(), started, terms.conflicts, max_wait).await);
                 progress.waiting_for_turn = false;
             }
             let attempt = Attempt { cluster, database, spec, terms, ends, progress, crashes };
@@ -174,7 +175,7 @@ impl<'a> Running<'a> {
         };
         match result {
             Ok(()) => {
-                self.exposed = false;
+                self.may_have_committed = false;
                 cluster.with_breaker(|now, breaker| self.call.committed(now, breaker));
             }
             Err(fault) => {
@@ -202,7 +203,9 @@ impl<'a> Running<'a> {
     }
 
     async fn failed(&mut self, mut fault: Fault, out_of_time: bool) {
-        let (cluster, routes, progress) = (self.cluster, &self.database.routes, &mut self.progress);
+        let cluster = self.cluster;
+        let routes = &self.database.routes;
+        let progress = &mut self.progress;
         if progress.ended_early && self.spec.effect() != Effect::ReadOnly {
             progress.phase = Phase::Commit;
             fault = guard::ended_early(fault);
@@ -220,16 +223,17 @@ impl<'a> Running<'a> {
         if verdict.spends_connection() && progress.phase != Phase::Connect {
             self.crashes.lost_a_run();
         }
-        self.exposed =
+        self.may_have_committed =
             progress.phase == Phase::Commit && verdict.at_commit() != AtCommit::RolledBack;
         if verdict.class() == Class::Unfamiliar {
-            let (attempt, node) = (self.call.attempts(), progress.node);
+            let attempt = self.call.attempts();
+            let node = progress.node;
             self.observed.unfamiliar(&fault, verdict.rule().id(), progress.phase, attempt, node);
         }
-        // A caller's patience runs out behind a lock, or on a slow link, as it does in an outage.
+        // A caller's time runs out behind a lock, or on a slow link, as it does in an outage.
         let node = progress.node.map(|index| routes.to(index));
-        let impatient = out_of_time && fault.kind == FaultKind::TimedOut;
-        if let Some(node) = node.filter(|_| impatient) {
+        let timed_out = out_of_time && fault.kind == FaultKind::TimedOut;
+        if let Some(node) = node.filter(|_| timed_out) {
             node.check_soon();
         }
         let in_outage = match node {
@@ -237,7 +241,7 @@ impl<'a> Running<'a> {
             None => routes.all().iter().all(|node| node.is_suspect()),
         };
         let setback = Setback::new(&verdict, progress.phase)
-            .spares_breaker(impatient && !in_outage)
+            .spares_breaker(timed_out && !in_outage)
             .witnessed(progress.doubt.is_some())
             .witness_may_miss(progress.doubt.as_ref().is_some_and(Doubt::may_be_missed))
             .held_key(progress.held_key);
@@ -254,8 +258,8 @@ impl<'a> Running<'a> {
         };
         let reply = doubt.ask(self.database, limit, &self.observed).await;
         if let Some(outcome) = reply.final_outcome() {
-            self.last_word = Some(outcome);
-            self.exposed &= outcome == Outcome::Unknown || doubt.may_be_missed();
+            self.final_outcome = Some(outcome);
+            self.may_have_committed &= outcome == Outcome::Unknown || doubt.may_be_missed();
         }
         // The last question is usually cut short, and says less than the one before.
         if reply.fault.as_ref().is_none_or(|fault| fault.kind != FaultKind::TimedOut) {
@@ -269,8 +273,11 @@ impl<'a> Running<'a> {
 
     fn note_failed_question(&mut self, fault: Fault) {
         let verdict = self.cluster.judge(&fault);
-        if verdict.class() == Class::Unfamiliar && !std::mem::replace(&mut self.puzzled, true) {
-            let (rule, attempt) = (verdict.rule().id(), self.call.attempts());
+        if verdict.class() == Class::Unfamiliar
+            && !std::mem::replace(&mut self.logged_unfamiliar, true)
+        {
+            let rule = verdict.rule().id();
+            let attempt = self.call.attempts();
             self.observed.unfamiliar(&fault, rule, Phase::Commit, attempt, self.progress.node);
         }
         // A call keeps the error that caused the doubt. A ticket has no other to report.
@@ -281,11 +288,12 @@ impl<'a> Running<'a> {
     }
 
     fn ticket(&self) -> Option<&Ticket> {
-        self.progress.doubt.as_ref()?.ticket(self.last_word.is_some())
+        self.progress.doubt.as_ref()?.ticket(self.final_outcome.is_some())
     }
 
     fn conclude(&mut self, ending: Ending) -> Ended {
-        let (attempts, engine) = (self.call.attempts(), self.progress.engine);
+        let attempts = self.call.attempts();
+        let engine = self.progress.engine;
         let Ending::Failed { stop, outcome } = ending else {
             self.observed.ended(attempts, engine, None);
             return Ok(());
@@ -310,7 +318,7 @@ impl<'a> Running<'a> {
         // A key's outcome is also unknown when this call never sent anything; that is no alarm.
         let sent = match self.spec.effect() {
             Effect::Idempotent => attempts > 0,
-            _ => self.exposed,
+            _ => self.may_have_committed,
         };
         if outcome == Outcome::Unknown && sent {
             leave_unknown(self.database, &self.observed, details.ticket.as_ref(), false);
@@ -328,7 +336,7 @@ impl Drop for Running<'_> {
         self.cluster.with_breaker(|now, breaker| self.call.abandon(now, breaker));
         // Idempotent work can simply be sent again, so nobody need settle it.
         let matters = matches!(self.spec.effect(), Effect::AtMostOnce | Effect::Keyed);
-        if matters && self.exposed && self.progress.phase == Phase::Commit {
+        if matters && self.may_have_committed && self.progress.phase == Phase::Commit {
             leave_unknown(self.database, &self.observed, self.ticket(), true);
         }
     }

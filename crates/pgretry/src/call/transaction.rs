@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use pgretry_cluster::database::{Database, DatabaseInfo, named_scope};
 use pgretry_cluster::error::{Fault, FaultKind, within};
-use pgretry_cluster::nodes::{CLIENT_CHECK, NodeInfo, Route, State, Stopping};
+use pgretry_cluster::nodes::{CLIENT_CHECK, LeaseState, NodeInfo, Route, Stopping};
 use pgretry_cluster::settings::Spec;
-use pgretry_cluster::sql::{Begin, Prelude, Session, Step, add_locals, blame_locals};
+use pgretry_cluster::sql::{Begin, DbConnection, Prelude, StepFuture, add_locals, blame_locals};
 use pgretry_cluster::witness::{AttemptWitness, Claimed};
 use pgretry_core::Phase;
 
@@ -38,7 +38,7 @@ struct Transaction<'a, D: Driver> {
 }
 
 impl<D: Driver> Work for Transaction<'_, D> {
-    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
+    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> StepFuture<'a, ()> {
         Box::pin(async move {
             let (route, info) = attempt.find_route_and_info().await?;
             let spec = attempt.spec;
@@ -68,24 +68,24 @@ pub(crate) async fn attempt_transaction<D: Driver>(
     witness: &AttemptWitness<'_>,
 ) -> Result<Claimed, Fault> {
     let scope =
-        named_scope(&attempt.cluster.choices, attempt.spec.settings.commit_scope.as_deref(), info)?;
+        named_scope(&attempt.cluster.config, attempt.spec.settings.commit_scope.as_deref(), info)?;
     let mut lease = attempt.checkout(route, pools, true).await?;
     let mut begin = begin(attempt, &info.node, scope.or(witness.pinned_scope()));
     let (pooled, state) = lease.mark_dirty_with_state();
     if !D::CANCELS && info.node.can_check_client {
         begin.limit("client_connection_check_interval", CLIENT_CHECK, None);
-        *state = State::InUse(Stopping::Close);
+        *state = LeaseState::InUse(Stopping::Close);
     }
     witness.prepare(&mut begin);
     let fault = match begin_to_end::<D>(attempt, pooled, state, begin, job, witness).await {
         Ok(claimed) => {
-            lease.state = State::Clean;
+            lease.state = LeaseState::Clean;
             return Ok(claimed);
         }
         Err(Left::Unchecked(fault)) if !attempt.spends_connection(&fault) => {
             // Diesel hides the severity, and an error is only proof if the session outlived it.
             if !attempt.answers(lease.mark_dirty()).await {
-                lease.state = State::Spent;
+                lease.state = LeaseState::MustDiscard;
                 return Err(fault.fatal());
             }
             fault
@@ -96,7 +96,7 @@ pub(crate) async fn attempt_transaction<D: Driver>(
             }
             // After a timeout its statement may still be running.
             if fault.kind != FaultKind::TimedOut {
-                lease.state = State::Spent;
+                lease.state = LeaseState::MustDiscard;
             }
             return Err(fault);
         }
@@ -116,7 +116,7 @@ enum Left {
 async fn begin_to_end<D: Driver>(
     attempt: &mut Attempt<'_>,
     pooled: &mut D::Pooled,
-    state: &mut State,
+    state: &mut LeaseState,
     begin: Begin,
     job: &mut dyn TxJob<D>,
     witness: &AttemptWitness<'_>,
@@ -133,7 +133,7 @@ async fn begin_to_end<D: Driver>(
     match worked {
         Ok(prelude) => {
             let guarded = prelude.is_some();
-            *state = State::InUse(Stopping::Wait);
+            *state = LeaseState::InUse(Stopping::Wait);
             let committed = within(limits.commit_timeout, D::commit(open, prelude)).await;
             match committed {
                 Ok(()) if !guarded && pooled.sql().in_transaction() == Some(true) => {
@@ -146,27 +146,29 @@ async fn begin_to_end<D: Driver>(
                 Err(fault) => Err(Left::Unchecked(fault)),
             }
         }
-        Err(Halt::Own(fault)) if attempt.spends_connection(&fault) => Err(Left::Dirty(fault)),
-        Err(halt) => {
+        Err(EarlyEnd::Own(fault)) if attempt.spends_connection(&fault) => Err(Left::Dirty(fault)),
+        Err(end) => {
             let rollback = within(limits.step_timeout, D::rollback(open)).await;
             attempt.progress.ended_early |= rollback.as_ref().is_err_and(found_no_transaction);
-            match (halt, rollback) {
-                (Halt::Unclaimed(conflict), rollback) => {
+            match (end, rollback) {
+                (EarlyEnd::Unclaimed(conflict), rollback) => {
                     rollback.map(|()| Claimed::No(conflict)).map_err(Left::Dirty)
                 }
-                (Halt::Own(fault), Ok(())) => Err(Left::RolledBack(fault)),
-                (Halt::Own(fault), Err(_)) => Err(Left::Dirty(fault)),
-                (Halt::Closure(error), Ok(())) => {
+                (EarlyEnd::Own(fault), Ok(())) => Err(Left::RolledBack(fault)),
+                (EarlyEnd::Own(fault), Err(_)) => Err(Left::Dirty(fault)),
+                (EarlyEnd::Closure(error), Ok(())) => {
                     Err(Left::RolledBack(judge(error, FaultKind::Application)))
                 }
-                (Halt::Closure(error), Err(_)) => Err(Left::Dirty(judge(error, FaultKind::Lost))),
+                (EarlyEnd::Closure(error), Err(_)) => {
+                    Err(Left::Dirty(judge(error, FaultKind::Lost)))
+                }
             }
         }
     }
 }
 
 /// Why a transaction does not reach COMMIT.
-enum Halt {
+enum EarlyEnd {
     Unclaimed(Option<Fault>),
     Own(Fault),
     Closure(WorkError),
@@ -184,25 +186,25 @@ async fn work<D: Driver>(
     tx: &mut Tx<'_, D>,
     job: &mut dyn TxJob<D>,
     witness: &AttemptWitness<'_>,
-) -> Result<Option<Prelude>, Halt> {
-    match witness.claim(D::sql(&mut tx.open)).await.map_err(Halt::Own)? {
-        Some(Claimed::No(conflict)) => return Err(Halt::Unclaimed(conflict)),
+) -> Result<Option<Prelude>, EarlyEnd> {
+    match witness.claim(D::sql(&mut tx.open)).await.map_err(EarlyEnd::Own)? {
+        Some(Claimed::No(conflict)) => return Err(EarlyEnd::Unclaimed(conflict)),
         claimed => attempt.progress.held_key = claimed.is_some(),
     }
     let watched = Watched { tx, ended_early: &mut attempt.progress.ended_early };
-    nesting::watch(attempt.database, job.run(watched.tx)).await.map_err(Halt::Closure)?;
+    nesting::watch(attempt.database, job.run(watched.tx)).await.map_err(EarlyEnd::Closure)?;
     drop(watched);
     if D::sql(&mut tx.open).left_nested_open() {
-        return Err(Halt::Own(nested_left_open()));
+        return Err(EarlyEnd::Own(nested_left_open()));
     }
-    let result = job.result_to_store().map_err(Halt::Own)?;
+    let result = job.result_to_store().map_err(EarlyEnd::Own)?;
     let planning = Box::pin(witness.plan_commit(D::sql(&mut tx.open), &result));
     let plan = attempt.step(planning).await.map_err(|fault| {
         let fault = read_guard(fault);
         attempt.progress.ended_early |= fault.kind == FaultKind::Application;
-        Halt::Own(fault)
+        EarlyEnd::Own(fault)
     })?;
-    attempt.enter_commit(plan.doubt).map_err(Halt::Own)?;
+    attempt.enter_commit(plan.doubt).map_err(EarlyEnd::Own)?;
     Ok(plan.prelude)
 }
 
@@ -210,7 +212,7 @@ fn begin(attempt: &Attempt<'_>, node: &NodeInfo, scope: Option<&str>) -> Begin {
     let settings = &attempt.spec.settings;
     let mut begin = Begin::new(settings.isolation, settings.read_only);
     begin.commit_scope(scope);
-    add_locals(&mut begin, &attempt.cluster.choices.locals, &settings.locals);
+    add_locals(&mut begin, &attempt.cluster.config.locals, &settings.locals);
     node.guard().prepare(&mut begin);
     if node.commits_before_ddl {
         begin.locals += "SET LOCAL autocommit_before_ddl = off;";

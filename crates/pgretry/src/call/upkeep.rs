@@ -8,7 +8,7 @@ use pgretry_cluster::database::{
 use pgretry_cluster::error::Fault;
 use pgretry_cluster::nodes::{AdminConn, Certainty};
 use pgretry_cluster::settings::Spec;
-use pgretry_cluster::sql::Step;
+use pgretry_cluster::sql::StepFuture;
 
 use super::{Attempt, Work, refuse, run};
 use crate::error::Failure;
@@ -23,7 +23,9 @@ pub(crate) async fn install(
         return Err(Failure::new(refuse(&database.cluster.telemetry, &spec, Fault::setup(why))));
     }
     let ended = run(database, &spec, &mut Install { roles }).await;
-    database.routes.all().iter().for_each(|route| database.forget_info(route.node));
+    for route in database.routes.all() {
+        database.forget_info(route.node);
+    }
     ended.map_err(Failure::new)?;
     // So that the first call need not wait for it. If this fails, that call tries again.
     if let Ok(route) = database.routes.to_writer(Certainty::Likely).await {
@@ -37,20 +39,21 @@ struct Install {
 }
 
 impl Work for Install {
-    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
+    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> StepFuture<'a, ()> {
         Box::pin(async move {
             let mut conn = AdminConn::pooled(attempt.find_route().await?).await?;
             // Not the kept reading, which would log a choice of witness that is about to change.
             let info = attempt.database.read_info(&mut conn).await?;
             attempt.note_engine(&info);
-            let (tables, phase) = (&attempt.database.tables, &mut attempt.progress.phase);
+            let tables = &attempt.database.tables;
+            let phase = &mut attempt.progress.phase;
             refuse_unreadable(&mut conn, tables, &info).await?;
             // A mistyped role must stop it before anything is made.
             grants_for(&mut conn, tables, info.node.engine, &self.roles).await?;
             let installer = Installer {
                 tables,
                 info: &info,
-                allow_publication: attempt.cluster.choices.allow_publication,
+                allow_publication: attempt.cluster.config.allow_publication,
                 attempt: attempt.terms.number,
             };
             installer.run(&mut conn, phase).await?;
@@ -70,7 +73,7 @@ struct Prune {
 }
 
 impl Work for Prune {
-    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> Step<'a, ()> {
+    fn attempt<'a>(&'a mut self, mut attempt: Attempt<'a>) -> StepFuture<'a, ()> {
         Box::pin(async move {
             let (_, info) = attempt.find_route_and_info().await?;
             if let (Err(why), Err(_)) = (&info.installed.ledger, &info.installed.keys) {

@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use deadpool::managed::{Manager, Object, Pool, PoolError, TimeoutType};
 use futures_util::future::BoxFuture;
 use pgretry_cluster::error::{Fault, FaultKind};
-use pgretry_cluster::sql::{Session, Source, Step, Usage};
+use pgretry_cluster::sql::{ConnectionSource, DbConnection, StepFuture, Usage};
 use tokio_postgres::{CancelToken, NoTls};
 
 /// A deadpool manager whose connections pgretry can use.
@@ -13,8 +13,8 @@ pub(super) trait Managed:
     Manager<Error: StdError + Sync + 'static> + Sized + 'static
 {
     fn connect_fault(error: Self::Error) -> Fault;
-    fn pooled(connection: Object<Self>) -> Box<dyn Session>;
-    fn direct(connection: Self::Type) -> Box<dyn Session>;
+    fn pooled(connection: Object<Self>) -> Box<dyn DbConnection>;
+    fn direct(connection: Self::Type) -> Box<dyn DbConnection>;
 
     fn address(&self) -> Option<String> {
         None
@@ -33,12 +33,12 @@ pub(super) async fn checkout<M: Managed>(pool: &Pool<M>) -> Result<Object<M>, Fa
 
 pub(super) struct DeadpoolSource<M: Managed>(pub(super) Pool<M>);
 
-impl<M: Managed> Source for DeadpoolSource<M> {
-    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+impl<M: Managed> ConnectionSource for DeadpoolSource<M> {
+    fn pooled(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async move { checkout(&self.0).await.map(M::pooled) })
     }
 
-    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+    fn direct(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async move {
             let mut connection = self.0.manager().create().await.map_err(M::connect_fault)?;
             // The manager would keep a reference to the connection for as long as the pool lives.

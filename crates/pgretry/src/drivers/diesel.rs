@@ -12,7 +12,9 @@ use diesel_async::{
 };
 use futures_util::future::BoxFuture;
 use pgretry_cluster::error::{Fault, FaultKind};
-use pgretry_cluster::sql::{Begin, Prelude, Session, Source, Sql, Step, Usage};
+use pgretry_cluster::sql::{
+    Begin, ConnectionSource, DbConnection, Prelude, Sql, StepFuture, Usage,
+};
 use pgretry_core::ServerError;
 
 use super::deadpool::{self, DeadpoolSource, Managed};
@@ -43,11 +45,11 @@ macro_rules! driver {
             // `get_result` and `first` return at the first row, and drop any error after it.
             const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut *open.0);
 
-            fn source(&self) -> Box<dyn Source> {
+            fn source(&self) -> Box<dyn ConnectionSource> {
                 Box::new($source(self.clone()))
             }
 
-            fn checkout(&self, _: bool) -> Step<'_, Box<Self::Pooled>> {
+            fn checkout(&self, _: bool) -> StepFuture<'_, Box<Self::Pooled>> {
                 Box::pin(async move { Ok(Box::new(DieselAsync($checkout(self).await?))) })
             }
 
@@ -55,7 +57,10 @@ macro_rules! driver {
                 &mut pooled.0
             }
 
-            fn begin<'c>(pooled: &'c mut Self::Pooled, how: Begin) -> Step<'c, Self::Open<'c>> {
+            fn begin<'c>(
+                pooled: &'c mut Self::Pooled,
+                how: Begin,
+            ) -> StepFuture<'c, Self::Open<'c>> {
                 Box::pin(begin(DieselAsync(&mut pooled.0), how))
             }
 
@@ -71,11 +76,11 @@ macro_rules! driver {
                 open
             }
 
-            fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
+            fn commit<'c>(open: Self::Open<'c>, prelude: Option<Prelude>) -> StepFuture<'c, ()> {
                 Box::pin(commit(open, prelude))
             }
 
-            fn rollback<'c>(mut open: Self::Open<'c>) -> Step<'c, ()> {
+            fn rollback<'c>(mut open: Self::Open<'c>) -> StepFuture<'c, ()> {
                 Box::pin(async move { end(&mut open, "ROLLBACK").await })
             }
 
@@ -139,11 +144,11 @@ impl Managed for Manager {
         .because(error)
     }
 
-    fn pooled(connection: DeadpoolConnection) -> Box<dyn Session> {
+    fn pooled(connection: DeadpoolConnection) -> Box<dyn DbConnection> {
         Box::new(DieselAsync(connection))
     }
 
-    fn direct(connection: AsyncPgConnection) -> Box<dyn Session> {
+    fn direct(connection: AsyncPgConnection) -> Box<dyn DbConnection> {
         Box::new(DieselAsync(Box::new(connection)))
     }
 }
@@ -157,19 +162,20 @@ async fn bb8_checkout(pool: &bb8::Pool<AsyncPgConnection>) -> Result<Bb8Connecti
 
 struct Bb8Source(bb8::Pool<AsyncPgConnection>);
 
-impl Source for Bb8Source {
-    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+impl ConnectionSource for Bb8Source {
+    fn pooled(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async move { Ok(Box::new(DieselAsync(bb8_checkout(&self.0).await?)) as _) })
     }
 
-    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+    fn direct(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async move {
             self.0.dedicated_connection().await.map(Manager::direct).map_err(Manager::connect_fault)
         })
     }
 
     fn usage(&self) -> Usage {
-        let (state, limit) = (self.0.state(), self.0.config().max_size as usize);
+        let state = self.0.state();
+        let limit = self.0.config().max_size as usize;
         Usage { open: state.connections as usize, idle: state.idle_connections as usize, limit }
     }
 
@@ -184,7 +190,7 @@ impl Source for Bb8Source {
     }
 }
 
-impl Session for DieselAsync<DeadpoolConnection> {
+impl DbConnection for DieselAsync<DeadpoolConnection> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
@@ -194,7 +200,7 @@ impl Session for DieselAsync<DeadpoolConnection> {
     }
 }
 
-impl Session for DieselAsync<Bb8Connection> {
+impl DbConnection for DieselAsync<Bb8Connection> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
@@ -204,18 +210,22 @@ impl Session for DieselAsync<Bb8Connection> {
     }
 }
 
-impl Session for DieselAsync<Box<AsyncPgConnection>> {
+impl DbConnection for DieselAsync<Box<AsyncPgConnection>> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
 }
 
 impl<C: DerefMut<Target = AsyncPgConnection> + Send> Sql for DieselAsync<C> {
-    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, ()> {
         Box::pin(async move { self.0.batch_execute(sql).await.map_err(fault) })
     }
 
-    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+    fn text<'a>(
+        &'a mut self,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
         let query = TextQuery::new(sql, params);
         Box::pin(async move {
             let rows: Vec<Option<String>> = query.load(&mut *self.0).await.map_err(fault)?;
@@ -232,7 +242,7 @@ impl<C: DerefMut<Target = AsyncPgConnection> + Send> Sql for DieselAsync<C> {
         Ok(())
     }
 
-    fn forget_statements(&mut self) -> Step<'_, ()> {
+    fn forget_statements(&mut self) -> StepFuture<'_, ()> {
         self.0.set_prepared_statement_cache_size(CacheSize::Disabled);
         Box::pin(async { Ok(()) })
     }

@@ -4,7 +4,9 @@ use std::error::Error as StdError;
 
 use futures_util::future::BoxFuture;
 use pgretry_cluster::error::{Fault, FaultKind};
-use pgretry_cluster::sql::{Begin, GUARD, Prelude, Session, Source, Sql, Step, Usage};
+use pgretry_cluster::sql::{
+    Begin, ConnectionSource, DbConnection, GUARD, Prelude, Sql, StepFuture, Usage,
+};
 use pgretry_core::sqlstate;
 use sea_orm::{
     ConnAcquireErr, ConnectionTrait, DatabaseConnection, DatabaseConnectionType,
@@ -37,16 +39,14 @@ impl Driver for DatabaseConnection {
 
     const LENDS_CONNECTIONS: bool = false;
 
-    fn source(&self) -> Box<dyn Source> {
+    fn source(&self) -> Box<dyn ConnectionSource> {
         Box::new(SeaOrmSource(pool(self).cloned().map(SqlxSource)))
     }
 
-    fn checkout(&self, for_transaction: bool) -> Step<'_, Box<Checkout>> {
+    fn checkout(&self, for_transaction: bool) -> StepFuture<'_, Box<Checkout>> {
         Box::pin(async move {
-            let begun = match for_transaction {
-                true => Some(self.begin().await.map_err(begin_fault)?),
-                false => None,
-            };
+            let begun =
+                if for_transaction { Some(self.begin().await.map_err(begin_fault)?) } else { None };
             Ok(Box::new(Checkout { db: self.clone(), begun }))
         })
     }
@@ -55,7 +55,7 @@ impl Driver for DatabaseConnection {
         &mut pooled.db
     }
 
-    fn begin<'c>(pooled: &'c mut Checkout, begin: Begin) -> Step<'c, Open> {
+    fn begin<'c>(pooled: &'c mut Checkout, begin: Begin) -> StepFuture<'c, Open> {
         Box::pin(async move {
             let mut tx =
                 pooled.begun.take().map(Open).ok_or_else(|| Fault::new(FaultKind::Lost))?;
@@ -83,7 +83,7 @@ impl Driver for DatabaseConnection {
     }
 
     // SeaORM's own `commit` only releases a savepoint, if the closure has kept one open.
-    fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
+    fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<Prelude>) -> StepFuture<'c, ()> {
         Box::pin(async move {
             Prelude::commit(prelude, &mut open).await?;
             // For sqlx's ROLLBACK on drop, about which the server would warn. It goes alone, since
@@ -94,7 +94,7 @@ impl Driver for DatabaseConnection {
     }
 
     // SeaORM hides sqlx's count of open transactions, so the server is asked.
-    fn rollback<'c>(mut open: Self::Open<'c>) -> Step<'c, ()> {
+    fn rollback<'c>(mut open: Self::Open<'c>) -> StepFuture<'c, ()> {
         Box::pin(async move {
             match open.batch(GUARD).await {
                 // YugabyteDB may refuse a savepoint after DDL.
@@ -125,12 +125,12 @@ impl Driver for DatabaseConnection {
 /// The sqlx pool underneath, or why there is none.
 struct SeaOrmSource(Result<SqlxSource, Fault>);
 
-impl Source for SeaOrmSource {
-    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+impl ConnectionSource for SeaOrmSource {
+    fn pooled(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async move { self.0.as_ref().map_err(Fault::clone)?.pooled().await })
     }
 
-    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+    fn direct(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async move { self.0.as_ref().map_err(Fault::clone)?.direct().await })
     }
 
@@ -139,15 +139,15 @@ impl Source for SeaOrmSource {
     }
 
     fn usage(&self) -> Usage {
-        self.0.as_ref().map(Source::usage).unwrap_or_default()
+        self.0.as_ref().map(ConnectionSource::usage).unwrap_or_default()
     }
 
     fn evict(&self) -> BoxFuture<'_, ()> {
-        self.0.as_ref().map_or_else(|_| Box::pin(async {}) as _, Source::evict)
+        self.0.as_ref().map_or_else(|_| Box::pin(async {}) as _, ConnectionSource::evict)
     }
 }
 
-impl Session for Checkout {
+impl DbConnection for Checkout {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
@@ -158,17 +158,21 @@ impl Session for Checkout {
     }
 
     // The connection is back in sqlx's hands, which pings it on release.
-    fn ping(&mut self) -> Step<'_, ()> {
+    fn ping(&mut self) -> StepFuture<'_, ()> {
         Box::pin(async { Ok(()) })
     }
 }
 
 impl Sql for Checkout {
-    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, ()> {
         Box::pin(async move { sqlx_pool::checkout(pool(&self.db)?).await?.batch(sql).await })
     }
 
-    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+    fn text<'a>(
+        &'a mut self,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
         Box::pin(async move { sqlx_pool::checkout(pool(&self.db)?).await?.text(sql, params).await })
     }
 
@@ -178,11 +182,15 @@ impl Sql for Checkout {
 }
 
 impl Sql for Open {
-    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, ()> {
         Box::pin(async move { self.0.execute_unprepared(sql).await.map(drop).map_err(fault) })
     }
 
-    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+    fn text<'a>(
+        &'a mut self,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
         Box::pin(async move {
             let values = params.iter().map(|param| (*param).into());
             let statement = Statement::from_sql_and_values(DbBackend::Postgres, sql, values);

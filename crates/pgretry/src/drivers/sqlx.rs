@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 
 use pgretry_cluster::error::Fault;
-use pgretry_cluster::sql::{Begin, Prelude, Source, Sql, Step};
+use pgretry_cluster::sql::{Begin, ConnectionSource, Prelude, Sql, StepFuture};
 use sqlx::error::DatabaseError;
 use sqlx::pool::PoolConnection;
 use sqlx::{AssertSqlSafe, Connection, Error, PgConnection, PgPool, Postgres, Transaction};
@@ -23,11 +23,11 @@ impl Driver for PgPool {
     const CANCELS: bool = false;
     const CONNECTION_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut *open.0);
 
-    fn source(&self) -> Box<dyn Source> {
+    fn source(&self) -> Box<dyn ConnectionSource> {
         Box::new(SqlxSource(self.clone()))
     }
 
-    fn checkout(&self, _: bool) -> Step<'_, Box<Self::Pooled>> {
+    fn checkout(&self, _: bool) -> StepFuture<'_, Box<Self::Pooled>> {
         Box::pin(sqlx_pool::checkout(self))
     }
 
@@ -36,7 +36,7 @@ impl Driver for PgPool {
     }
 
     // Through sqlx, so that the closure's own `begin()` makes a savepoint.
-    fn begin<'c>(pooled: &'c mut Self::Pooled, begin: Begin) -> Step<'c, Self::Open<'c>> {
+    fn begin<'c>(pooled: &'c mut Self::Pooled, begin: Begin) -> StepFuture<'c, Self::Open<'c>> {
         Box::pin(async move {
             pooled.0.begin_with(AssertSqlSafe(begin.sql())).await.map(Sqlx).map_err(fault)
         })
@@ -54,7 +54,7 @@ impl Driver for PgPool {
         open
     }
 
-    fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
+    fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<Prelude>) -> StepFuture<'c, ()> {
         Box::pin(async move {
             match prelude {
                 Some(_) => Prelude::commit(prelude, &mut open).await,
@@ -63,7 +63,7 @@ impl Driver for PgPool {
         })
     }
 
-    fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
+    fn rollback<'c>(open: Self::Open<'c>) -> StepFuture<'c, ()> {
         Box::pin(async move { open.0.rollback().await.map_err(fault) })
     }
 

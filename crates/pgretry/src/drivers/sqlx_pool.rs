@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use pgretry_cluster::error::{FailureKind, Fault, FaultKind};
 use pgretry_cluster::plumbing::spawn;
-use pgretry_cluster::sql::{Session, Source, Sql, Step, Usage, host_and_port};
+use pgretry_cluster::sql::{ConnectionSource, DbConnection, Sql, StepFuture, Usage, host_and_port};
 use pgretry_core::ServerError;
 use sqlx::error::DatabaseError;
 use sqlx::pool::PoolConnection;
@@ -30,12 +30,12 @@ pub(super) async fn checkout(pool: &PgPool) -> Result<Box<Sqlx<PoolConnection<Po
 
 pub(super) struct SqlxSource(pub(super) PgPool);
 
-impl Source for SqlxSource {
-    fn pooled(&self) -> Step<'_, Box<dyn Session>> {
+impl ConnectionSource for SqlxSource {
+    fn pooled(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async move { Ok(checkout(&self.0).await? as _) })
     }
 
-    fn direct(&self) -> Step<'_, Box<dyn Session>> {
+    fn direct(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async move {
             match self.0.connect_options().connect().await {
                 Ok(connection) => Ok(Box::new(Sqlx(Box::new(connection))) as _),
@@ -58,12 +58,14 @@ impl Source for SqlxSource {
     fn evict(&self) -> BoxFuture<'_, ()> {
         Box::pin(async move {
             let idle = std::iter::from_fn(|| self.0.try_acquire()).take(self.0.num_idle());
-            idle.for_each(|connection| drop(connection.detach()));
+            for connection in idle {
+                drop(connection.detach());
+            }
         })
     }
 }
 
-impl Session for Sqlx<PoolConnection<Postgres>> {
+impl DbConnection for Sqlx<PoolConnection<Postgres>> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
@@ -79,18 +81,22 @@ impl Session for Sqlx<PoolConnection<Postgres>> {
     }
 }
 
-impl Session for Sqlx<Box<PgConnection>> {
+impl DbConnection for Sqlx<Box<PgConnection>> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
 }
 
 impl<C: DerefMut<Target = PgConnection> + Send> Sql for Sqlx<C> {
-    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, ()> {
         Box::pin(async move { self.0.execute(AssertSqlSafe(sql)).await.map(drop).map_err(fault) })
     }
 
-    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+    fn text<'a>(
+        &'a mut self,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
         Box::pin(async move {
             // Neither form leaves a prepared statement behind, which an old PgBouncer would lose.
             let rows: Vec<PgRow> = if params.is_empty() {
@@ -107,7 +113,7 @@ impl<C: DerefMut<Target = PgConnection> + Send> Sql for Sqlx<C> {
     // sqlx does not see this COMMIT. It only counts a transaction as ended when it sends COMMIT or
     // ROLLBACK itself, which it does along with its ping on release. The empty transaction keeps
     // the server from warning about that.
-    fn commit_after(&mut self, prelude: String) -> Step<'_, ()> {
+    fn commit_after(&mut self, prelude: String) -> StepFuture<'_, ()> {
         Box::pin(async move { commit_then(&mut self.0, &prelude, "BEGIN").await })
     }
 
@@ -123,7 +129,7 @@ impl<C: DerefMut<Target = PgConnection> + Send> Sql for Sqlx<C> {
         if self.0.is_in_transaction() { Err(Fault::new(FaultKind::Lost)) } else { Ok(()) }
     }
 
-    fn forget_statements(&mut self) -> Step<'_, ()> {
+    fn forget_statements(&mut self) -> StepFuture<'_, ()> {
         Box::pin(async move { self.0.clear_cached_statements().await.map_err(fault) })
     }
 }

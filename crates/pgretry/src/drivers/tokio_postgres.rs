@@ -9,7 +9,9 @@ use futures_util::future::BoxFuture;
 use pgretry_cluster::error::Fault;
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::settings::Isolation;
-use pgretry_cluster::sql::{Begin, Prelude, Session, Source, Sql, Step, host_and_port};
+use pgretry_cluster::sql::{
+    Begin, ConnectionSource, DbConnection, Prelude, Sql, StepFuture, host_and_port,
+};
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Error, IsolationLevel, SimpleQueryMessage};
 
@@ -32,11 +34,11 @@ impl Driver for Pool {
 
     const LOOKS_UP_TYPES_LATE: bool = true;
 
-    fn source(&self) -> Box<dyn Source> {
+    fn source(&self) -> Box<dyn ConnectionSource> {
         Box::new(DeadpoolSource(self.clone()))
     }
 
-    fn checkout(&self, _: bool) -> Step<'_, Box<Self::Pooled>> {
+    fn checkout(&self, _: bool) -> StepFuture<'_, Box<Self::Pooled>> {
         Box::pin(async move { Ok(Box::new(TokioPostgres(deadpool::checkout(self).await?))) })
     }
 
@@ -44,7 +46,7 @@ impl Driver for Pool {
         &mut pooled.0
     }
 
-    fn begin<'c>(pooled: &'c mut Self::Pooled, begin: Begin) -> Step<'c, Self::Open<'c>> {
+    fn begin<'c>(pooled: &'c mut Self::Pooled, begin: Begin) -> StepFuture<'c, Self::Open<'c>> {
         Box::pin(async move {
             let mut builder = pooled.0.build_transaction();
             if let Some(isolation) = begin.isolation {
@@ -81,7 +83,7 @@ impl Driver for Pool {
         open
     }
 
-    fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<Prelude>) -> Step<'c, ()> {
+    fn commit<'c>(mut open: Self::Open<'c>, prelude: Option<Prelude>) -> StepFuture<'c, ()> {
         Box::pin(async move {
             if prelude.is_none() {
                 return open.0.commit().await.map_err(fault);
@@ -92,7 +94,7 @@ impl Driver for Pool {
         })
     }
 
-    fn rollback<'c>(open: Self::Open<'c>) -> Step<'c, ()> {
+    fn rollback<'c>(open: Self::Open<'c>) -> StepFuture<'c, ()> {
         Box::pin(async move { open.0.rollback().await.map_err(fault) })
     }
 
@@ -136,16 +138,16 @@ impl Managed for Manager {
         postgres_errors::connect_fault(error)
     }
 
-    fn pooled(connection: Object) -> Box<dyn Session> {
+    fn pooled(connection: Object) -> Box<dyn DbConnection> {
         Box::new(TokioPostgres(connection))
     }
 
-    fn direct(connection: ClientWrapper) -> Box<dyn Session> {
+    fn direct(connection: ClientWrapper) -> Box<dyn DbConnection> {
         Box::new(TokioPostgres(connection))
     }
 }
 
-impl Session for TokioPostgres<Object> {
+impl DbConnection for TokioPostgres<Object> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
@@ -155,7 +157,7 @@ impl Session for TokioPostgres<Object> {
     }
 }
 
-impl Session for TokioPostgres<ClientWrapper> {
+impl DbConnection for TokioPostgres<ClientWrapper> {
     fn sql(&mut self) -> &mut dyn Sql {
         self
     }
@@ -193,12 +195,16 @@ impl HasClient for Transaction<'_> {
 }
 
 impl<C: HasClient> Sql for TokioPostgres<C> {
-    fn batch<'a>(&'a mut self, sql: &'a str) -> Step<'a, ()> {
+    fn batch<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, ()> {
         let client = self.0.as_client();
         Box::pin(async move { client.batch_execute(sql).await.map_err(fault) })
     }
 
-    fn text<'a>(&'a mut self, sql: &'a str, params: &'a [&'a str]) -> Step<'a, Option<String>> {
+    fn text<'a>(
+        &'a mut self,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
         let client = self.0.as_client();
         Box::pin(async move {
             if params.is_empty() {
@@ -215,7 +221,7 @@ impl<C: HasClient> Sql for TokioPostgres<C> {
         deadpool::cancel(self.0.as_client().cancel_token())
     }
 
-    fn forget_statements(&mut self) -> Step<'_, ()> {
+    fn forget_statements(&mut self) -> StepFuture<'_, ()> {
         self.0.clear_cache();
         Box::pin(async { Ok(()) })
     }

@@ -32,24 +32,26 @@ impl Default for Turns {
 }
 
 impl Turns {
-    /// Waits for a turn, but no longer than `patience`.
+    /// Waits for a turn, but no longer than `max_wait`.
     pub async fn take(
         &self,
         name: &'static str,
         call_started: Instant,
         conflicts: u32,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Turn {
-        let (gate, origin) = (lock(&self.gates).entry(name).or_default().clone(), self.origin);
+        let gate = lock(&self.gates).entry(name).or_default().clone();
+        let origin = self.origin;
         let (signal, mut woken) = oneshot::channel();
         let place = lock(&gate).join(call_started - origin, conflicts, signal, origin.elapsed());
         let turn = Turn { gate, origin, place, conflicted: None };
         let joined = Instant::now();
-        let left = || patience.saturating_sub(joined.elapsed());
+        let left = || max_wait.saturating_sub(joined.elapsed());
         while timeout(STALL.min(left()), &mut woken).await.is_err() {
-            match left().is_zero() {
-                true => lock(&turn.gate).start(place, origin.elapsed()),
-                false => lock(&turn.gate).end_stall(origin.elapsed()),
+            if left().is_zero() {
+                lock(&turn.gate).start(place, origin.elapsed())
+            } else {
+                lock(&turn.gate).end_stall(origin.elapsed())
             }
         }
         turn

@@ -51,7 +51,9 @@ async fn the_oldest_call_goes_first() {
 async fn successes_widen_the_gate_again() {
     let (turns, holder) = narrow();
     holder.end(false);
-    (0..250).for_each(|_| take_now(&turns, 0).unwrap().end(false));
+    for _ in 0..250 {
+        take_now(&turns, 0).unwrap().end(false);
+    }
     let running: Vec<_> = (0..100).map_while(|_| take_now(&turns, 0)).collect();
     assert_eq!(running.len(), 100);
 }
@@ -91,7 +93,7 @@ async fn a_holder_that_never_leaves_blocks_nobody_for_good() {
 }
 
 #[tokio::test]
-async fn a_call_that_is_out_of_patience_passes_older_ones() {
+async fn a_call_that_has_waited_its_longest_passes_older_ones() {
     let (turns, _holder) = narrow();
     let mut older = queue(&turns, Instant::now(), 0);
     let _turn = turns.take("hot", Instant::now(), 0, Duration::from_millis(1)).await;

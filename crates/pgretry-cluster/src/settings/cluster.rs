@@ -1,4 +1,4 @@
-//! What the builder was told about the cluster.
+//! What the library's builder or the proxy's flags say of the cluster.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -7,9 +7,9 @@ use pgretry_core::Engine;
 
 use super::locals::Locals;
 
-/// `Builder` describes each.
+/// The library's `Builder` describes each field.
 #[derive(Clone, Debug, Default)]
-pub struct Choices {
+pub struct ClusterConfig {
     pub witness: Witness,
     pub engine: Option<Engine>,
     pub commit_scope: Option<String>,
