@@ -34,7 +34,7 @@ pub mod sqlstate;
 pub mod witness;
 
 pub use breaker::{Breaker, BreakerState};
-pub use call::{Attempt, Call, Effect, Ending, Phase, Plan, Setback, Step, Stop};
+pub use call::{Attempt, AttemptFailure, Call, Effect, Ending, Phase, Plan, Step, Stop};
 pub use engine::Engine;
 pub use finding::WhyUnknown;
 pub use outcome::{Answer, Outcome};

@@ -25,17 +25,12 @@ const CAMO_LAG: Duration = Duration::from_secs(30);
 /// been pruned, so a fence in its place proves nothing.
 ///
 /// ```
-/// use pgretry_core::{Answer, Outcome, witness};
+/// use pgretry_core::{Finding, WhyUnknown, witness};
 ///
-/// assert_eq!(witness::ledger(false, true), Answer::Final(Outcome::NotCommitted));
-/// assert_eq!(witness::ledger(false, false), Answer::Final(Outcome::Unknown));
+/// assert_eq!(witness::ledger(false, true), Finding::NotCommitted);
+/// assert_eq!(witness::ledger(false, false), Finding::Unknown(WhyUnknown::Expired));
 /// ```
-pub fn ledger(committed: bool, fresh: bool) -> Answer {
-    ledger_finding(committed, fresh).answer()
-}
-
-/// [`ledger`], with its reason.
-pub fn ledger_finding(committed: bool, fresh: bool) -> Finding {
+pub fn ledger(committed: bool, fresh: bool) -> Finding {
     match (committed, fresh) {
         (true, _) => Finding::Committed,
         (false, true) => Finding::NotCommitted,
@@ -59,17 +54,12 @@ pub enum Lineage {
 ///
 /// ```
 /// use pgretry_core::witness::{self, Lineage};
-/// use pgretry_core::{Answer, Outcome};
+/// use pgretry_core::{Finding, WhyUnknown};
 ///
 /// let after_a_crash = witness::xid(Some("committed"), Lineage::Interrupted);
-/// assert_eq!(after_a_crash, Answer::Final(Outcome::Unknown));
+/// assert_eq!(after_a_crash, Finding::Unknown(WhyUnknown::ServerChanged));
 /// ```
-pub fn xid(status: Option<&str>, lineage: Lineage) -> Answer {
-    xid_finding(status, lineage).answer()
-}
-
-/// [`xid`], with its reason.
-pub fn xid_finding(status: Option<&str>, lineage: Lineage) -> Finding {
+pub fn xid(status: Option<&str>, lineage: Lineage) -> Finding {
     match (lineage, status) {
         (Lineage::Foreign, _) => Finding::Unknown(WhyUnknown::OtherDatabase),
         (Lineage::Unbroken, Some("committed")) => Finding::Committed,
@@ -92,14 +82,10 @@ pub fn xid_finding(status: Option<&str>, lineage: Lineage) -> Finding {
 /// use std::time::Duration;
 /// use pgretry_core::{Answer, witness};
 ///
-/// assert_eq!(witness::camo("in progress", false, Duration::from_secs(1)), Answer::Pending);
+/// let finding = witness::camo("in progress", false, Duration::from_secs(1));
+/// assert_eq!(finding.answer(), Answer::Pending);
 /// ```
-pub fn camo(status: &str, may_degrade: bool, age: Duration) -> Answer {
-    camo_finding(status, may_degrade, age).answer()
-}
-
-/// [`camo`], with its reason.
-pub fn camo_finding(status: &str, may_degrade: bool, age: Duration) -> Finding {
+pub fn camo(status: &str, may_degrade: bool, age: Duration) -> Finding {
     match status {
         _ if age >= CAMO_MEMORY => Finding::Unknown(WhyUnknown::Expired),
         "committed" => Finding::Committed,
@@ -157,8 +143,8 @@ pub fn key(row: KeyRow, reading: KeyReading) -> Answer {
 }
 
 /// Whether a key's row can be absent although the attempt is still to commit, for
-/// [`Setback::witness_may_miss`](crate::Setback::witness_may_miss). CockroachDB may keep the row's
-/// lock only in memory, and lose it. Another attempt is safe all the same, since the key is unique.
+/// [`crate::AttemptFailure::witness_may_miss`]. CockroachDB may keep the row's lock only in memory,
+/// and lose it. Another attempt is safe all the same, since the key is unique.
 pub fn key_may_miss(engine: Engine) -> bool {
     engine == Engine::Cockroach
 }

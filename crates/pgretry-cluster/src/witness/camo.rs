@@ -139,7 +139,7 @@ async fn ask(config: &ClusterConfig, route: &Arc<Route>, id: &CamoId) -> Result<
     let parsed = reply.rsplit_once(',').and_then(|(s, now)| Some((s, now.parse::<u64>().ok()?)));
     let (status, now) = parsed.ok_or_else(|| Fault::odd_reply("a transaction's status"))?;
     let age = Duration::from_secs(now.saturating_sub(id.sent));
-    Ok(witness::camo_finding(status, id.may_degrade, age))
+    Ok(witness::camo(status, id.may_degrade, age))
 }
 
 fn own_sql(fault: Fault) -> Fault {

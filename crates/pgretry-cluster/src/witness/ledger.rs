@@ -135,7 +135,7 @@ pub(super) async fn fence(
             return Err(Fault::odd_reply("a ledger row"));
         };
         if !on_pgd || committed || quorum_checked {
-            return conn.commit().await.map(|()| witness::ledger_finding(committed, fresh));
+            return conn.commit().await.map(|()| witness::ledger(committed, fresh));
         }
         // A ticket can be brought to a `Db` whose fence the other nodes would not honour. Reading
         // the scopes may meet errors, so it is done between two transactions.

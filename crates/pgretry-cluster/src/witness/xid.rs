@@ -84,7 +84,7 @@ pub(super) async fn status(
     } else {
         Lineage::Interrupted
     };
-    Ok(witness::xid_finding(Some(status).filter(|status| !status.is_empty()), lineage))
+    Ok(witness::xid(Some(status).filter(|status| !status.is_empty()), lineage))
 }
 
 fn parse_epoch(text: &str) -> Option<ServerEpoch> {

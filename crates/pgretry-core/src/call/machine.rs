@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::messages::{Attempt, Effect, Ending, Phase, Plan, Setback, Step, Stop};
+use super::messages::{Attempt, AttemptFailure, Effect, Ending, Phase, Plan, Step, Stop};
 use crate::breaker::{Breaker, BreakerState, HealthSignal, Pass};
 use crate::outcome::{Answer, Outcome};
 use crate::policy::Policy;
@@ -33,7 +33,7 @@ const MAX_LOCK_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 /// // The link breaks during COMMIT, so the witness is asked before anything is re-run.
 /// assert!(matches!(call.next(now, &mut breaker), Step::Attempt(_)));
 /// let lost = policy.judge(Cause::ConnectionLost, Engine::Postgres);
-/// call.failed(Setback::new(&lost, Phase::Commit).witnessed(true), now, &mut breaker);
+/// call.failed(AttemptFailure::new(&lost, Phase::Commit).witnessed(true), now, &mut breaker);
 /// assert!(matches!(call.next(now, &mut breaker), Step::Resolve { .. }));
 ///
 /// call.answered(Answer::Final(Outcome::Committed), now);
@@ -162,19 +162,19 @@ impl<'p> Call<'p> {
     }
 
     /// Reports that the attempt failed.
-    pub fn failed(&mut self, setback: Setback, now: Duration, breaker: &mut Breaker) {
-        let broke_in_work = setback.must_discard && setback.phase != Phase::Connect;
+    pub fn failed(&mut self, failure: AttemptFailure, now: Duration, breaker: &mut Breaker) {
+        let broke_in_work = failure.must_discard && failure.phase != Phase::Connect;
         // Work that breaks each connection that it gets says more of itself than of the cluster.
         let is_probe =
             matches!(self.state, CallState::Attempting { pass: Some(Pass { probe: Some(_), .. }) });
-        let setback = setback.spares_breaker(broke_in_work && self.left_orphan && !is_probe);
-        if !self.end_attempt(setback.health(), now, breaker) {
+        let failure = failure.spares_breaker(broke_in_work && self.left_orphan && !is_probe);
+        if !self.end_attempt(failure.health(), now, breaker) {
             return;
         }
-        self.held_key = setback.held_key;
+        self.held_key = failure.held_key;
         self.left_orphan |= broke_in_work;
         let writes = self.plan.effect != Effect::ReadOnly;
-        match (setback.phase, setback.at_commit) {
+        match (failure.phase, failure.at_commit) {
             (Phase::Commit, AtCommit::Committed) if writes => {
                 let stop = Stop::NotRetryable;
                 let outcome = Outcome::Committed;
@@ -188,21 +188,21 @@ impl<'p> Call<'p> {
             (Phase::Commit, AtCommit::InDoubt) if writes => {
                 self.unsettled = true;
                 if self.plan.effect == Effect::Idempotent {
-                    self.retry(setback.class, now);
-                } else if setback.witnessed {
-                    self.may_be_missed |= setback.witness_may_miss;
-                    self.start_resolving(Some(setback.class), now);
+                    self.retry(failure.class, now);
+                } else if failure.witnessed {
+                    self.may_be_missed |= failure.witness_may_miss;
+                    self.start_resolving(Some(failure.class), now);
                 } else {
                     self.finish(Stop::Unresolved);
                 }
             }
             // Preparing it anew has not helped, and will not.
-            _ if setback.stale_statement && self.stale_statement && setback.class.is_retried() => {
+            _ if failure.stale_statement && self.stale_statement && failure.class.is_retried() => {
                 self.finish(Stop::AttemptsExhausted);
             }
-            _ => self.retry(setback.class, now),
+            _ => self.retry(failure.class, now),
         }
-        self.stale_statement |= setback.stale_statement;
+        self.stale_statement |= failure.stale_statement;
     }
 
     /// Reports what came of a [`Step::Resolve`].

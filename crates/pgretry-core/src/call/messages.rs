@@ -82,7 +82,7 @@ impl Phase {
 
 /// The report of a failed attempt.
 #[derive(Clone, Copy, Debug)]
-pub struct Setback {
+pub struct AttemptFailure {
     pub(super) class: Class,
     pub(super) at_commit: AtCommit,
     pub(super) must_discard: bool,
@@ -94,7 +94,7 @@ pub struct Setback {
     pub(super) shows_health: bool,
 }
 
-impl Setback {
+impl AttemptFailure {
     /// An attempt that met the judged error in `phase`.
     ///
     /// On PostgreSQL any function can raise XXA00, and the work then rolls back. So that code counts

@@ -6,4 +6,4 @@ mod messages;
 
 pub use crashes::Crashes;
 pub use machine::Call;
-pub use messages::{Attempt, Effect, Ending, Phase, Plan, Setback, Step, Stop};
+pub use messages::{Attempt, AttemptFailure, Effect, Ending, Phase, Plan, Step, Stop};

@@ -6,11 +6,11 @@ use pgretry_core::*;
 
 use crate::support::*;
 
-fn sleeps(builder: PolicyBuilder, setback: Setback, seed: u64) -> Vec<Duration> {
+fn sleeps(builder: PolicyBuilder, failed_attempt: AttemptFailure, seed: u64) -> Vec<Duration> {
     let policy = builder.build().unwrap();
     let mut bench = Bench::new(&policy);
     bench.seed = seed;
-    let (sleeps, last) = bench.fail_always(Plan::new(Effect::AtMostOnce), setback);
+    let (sleeps, last) = bench.fail_always(Plan::new(Effect::AtMostOnce), failed_attempt);
     assert_eq!(last, failure(Stop::AttemptsExhausted, Outcome::NotCommitted));
     sleeps
 }
@@ -36,9 +36,10 @@ fn twenty_transient_errors_outlast_a_failover_of_30_seconds() {
 
 #[test]
 fn jitter_adds_up_to_a_quarter_also_at_the_longest_delay() {
-    for setback in [conflict(), lost(Phase::Connect)] {
-        let exact = sleeps(no_jitter(), setback, 0);
-        let runs: Vec<_> = (0..100).map(|seed| sleeps(Policy::builder(), setback, seed)).collect();
+    for failed_attempt in [conflict(), lost(Phase::Connect)] {
+        let exact = sleeps(no_jitter(), failed_attempt, 0);
+        let runs: Vec<_> =
+            (0..100).map(|seed| sleeps(Policy::builder(), failed_attempt, seed)).collect();
         for index in [0, exact.len() - 1] {
             let shares = || runs.iter().map(|run| run[index].div_duration_f64(exact[index]));
             assert!(shares().all(|share| (1.0..=1.25).contains(&share)));

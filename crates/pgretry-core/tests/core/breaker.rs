@@ -19,10 +19,10 @@ fn succeed(bench: &mut Bench<'_>, calls: u32) {
     }
 }
 
-fn meet(bench: &mut Bench<'_>, calls: u32, setback: Setback) {
+fn meet(bench: &mut Bench<'_>, calls: u32, failed_attempt: AttemptFailure) {
     for _ in 0..calls {
         let (mut call, _) = start(bench);
-        bench.report(&mut call, setback);
+        bench.report(&mut call, failed_attempt);
     }
 }
 
@@ -123,7 +123,7 @@ fn a_busy_pool_counts_neither_way() {
     let policy = Policy::default();
     for cause in [Cause::Queued, Cause::Refused, Cause::TokenExpired] {
         let mut bench = Bench::new(&policy);
-        meet(&mut bench, 50, setback(cause, Phase::Connect));
+        meet(&mut bench, 50, failed_attempt(cause, Phase::Connect));
         outage(&mut bench, 9);
         assert_eq!(bench.state(), Closed);
         outage(&mut bench, 1);
@@ -238,14 +238,14 @@ fn a_probe_that_is_dropped_or_never_leaves_the_pool_frees_its_slot_at_once() {
     let (mut bench, mut probe) = probing(&policy);
     probe.abandon(bench.now, &mut bench.breaker);
     let mut second = next_probe(&mut bench);
-    bench.report(&mut second, setback(Cause::Queued, Phase::Connect));
+    bench.report(&mut second, failed_attempt(Cause::Queued, Phase::Connect));
     next_probe(&mut bench);
 }
 
 #[test]
 fn a_probe_that_hangs_loses_its_slot_and_cannot_disturb_the_next() {
     let policy = Policy::default();
-    for late_news in [lost(Phase::Work), setback(Cause::Queued, Phase::Connect)] {
+    for late_news in [lost(Phase::Work), failed_attempt(Cause::Queued, Phase::Connect)] {
         let (mut bench, mut hung) = probing(&policy);
         bench.now += secs(5);
         let _second = next_probe(&mut bench);

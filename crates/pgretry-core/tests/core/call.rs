@@ -29,8 +29,8 @@ fn each_class_has_its_own_attempts_and_delays() {
     let mut bench = Bench::new(&policy);
     let mut call = bench.plan(write());
     let down = lost(Phase::Connect);
-    for (setback, pause) in [(conflict(), 2), (down, 50), (conflict(), 4), (down, 100)] {
-        assert_eq!(bench.fail(&mut call, setback), Step::Sleep(ms(pause)));
+    for (failed_attempt, pause) in [(conflict(), 2), (down, 50), (conflict(), 4), (down, 100)] {
+        assert_eq!(bench.fail(&mut call, failed_attempt), Step::Sleep(ms(pause)));
     }
     let last = bench.attempt(&mut call);
     assert_eq!((last.number, last.conflicts, call.attempts()), (5, 2, 5));
@@ -99,12 +99,12 @@ fn an_attempt_is_limited_by_its_timeout_or_the_deadline_whichever_is_nearer() {
     }
 }
 
-fn lock_timeout(window: Duration, setbacks: &[Setback]) -> Option<Duration> {
+fn lock_timeout(window: Duration, failed_attempts: &[AttemptFailure]) -> Option<Duration> {
     let policy = no_jitter().retry_window(window).build().unwrap();
     let mut bench = Bench::new(&policy);
     let mut call = bench.plan(write());
-    for setback in setbacks {
-        bench.fail(&mut call, *setback);
+    for failed_attempt in failed_attempts {
+        bench.fail(&mut call, *failed_attempt);
     }
     bench.attempt(&mut call).lock_timeout
 }
@@ -127,8 +127,8 @@ fn a_lock_timeout_is_one_that_the_server_takes_and_never_zero_which_means_none()
 fn a_nested_call_gets_one_attempt() {
     let policy = Policy::default();
     let nested = Plan::new(Effect::Idempotent).nested(true);
-    for (setback, outcome) in [(conflict(), NotCommitted), (lost(Phase::Commit), Unknown)] {
-        let ending = Bench::new(&policy).fail_always(nested, setback);
+    for (failed_attempt, outcome) in [(conflict(), NotCommitted), (lost(Phase::Commit), Unknown)] {
+        let ending = Bench::new(&policy).fail_always(nested, failed_attempt);
         assert_eq!(ending, (vec![], failure(Stop::AttemptsExhausted, outcome)));
     }
 }
@@ -199,7 +199,8 @@ fn reports_out_of_turn_do_not_change_an_ending() {
 fn an_attempt_that_ended_in_doubt_cannot_be_reported_again_as_rolled_back() {
     let policy = Policy::default();
     let committed_early = ServerError::new("XXA00", "transaction committed but");
-    for doubt in [lost(Phase::Commit), setback(Cause::Server(&committed_early), Phase::Work)] {
+    for doubt in [lost(Phase::Commit), failed_attempt(Cause::Server(&committed_early), Phase::Work)]
+    {
         let mut bench = Bench::new(&policy);
         let mut call = bench.plan(write());
         bench.attempt(&mut call);
@@ -216,6 +217,6 @@ fn a_last_attempt_that_the_deadline_cuts_short_blames_the_deadline() {
     let mut call = bench.plan(write());
     bench.attempt(&mut call);
     bench.now += secs(2);
-    bench.report(&mut call, setback(Cause::TimedOut, Phase::Work));
+    bench.report(&mut call, failed_attempt(Cause::TimedOut, Phase::Work));
     assert_eq!(bench.next(&mut call), failure(Stop::DeadlineExceeded, NotCommitted));
 }

@@ -42,10 +42,10 @@ pub(crate) fn assert_handled(verdict: &Verdict<'_>, (class, at_commit): Handling
         Class::Transient => Step::Sleep(ms(50)),
         Class::Permanent | Class::Unfamiliar => failure(Stop::NotRetryable, outcome),
     };
-    let meet = |effect, setback, answer: Option<Outcome>| {
+    let meet = |effect, failed_attempt, answer: Option<Outcome>| {
         let mut bench = Bench::new(&policy);
         let mut call = bench.call(effect);
-        let mut step = bench.fail(&mut call, setback);
+        let mut step = bench.fail(&mut call, failed_attempt);
         if let Some(outcome) = answer {
             assert!(matches!(step, Step::Resolve { .. }), "the witness is not asked: {step:?}");
             call.answered(Answer::Final(outcome), bench.now);
@@ -58,10 +58,10 @@ pub(crate) fn assert_handled(verdict: &Verdict<'_>, (class, at_commit): Handling
     };
     let (rolled_back, unknown) = (rerun_or(NotCommitted), failure(Stop::Unresolved, Unknown));
 
-    let early = Setback::new(verdict, Phase::Work).witnessed(true);
+    let early = AttemptFailure::new(verdict, Phase::Work).witnessed(true);
     assert_eq!(meet(Effect::AtMostOnce, early, None), rolled_back, "before COMMIT");
 
-    let commit = Setback::new(verdict, Phase::Commit).witnessed(true);
+    let commit = AttemptFailure::new(verdict, Phase::Commit).witnessed(true);
     if in_doubt {
         let resolved = |outcome| meet(Effect::AtMostOnce, commit, Some(outcome));
         assert_eq!(resolved(Committed), Step::Finish(Ending::Committed), "at COMMIT");
@@ -71,7 +71,7 @@ pub(crate) fn assert_handled(verdict: &Verdict<'_>, (class, at_commit): Handling
         assert_eq!(meet(Effect::AtMostOnce, commit, None), rolled_back, "at COMMIT");
     }
 
-    let autocommit = Setback::new(verdict, Phase::Commit);
+    let autocommit = AttemptFailure::new(verdict, Phase::Commit);
     let (write, idempotent) =
         if in_doubt { (unknown, rerun_or(Unknown)) } else { (rolled_back, rolled_back) };
     assert_eq!(meet(Effect::AtMostOnce, autocommit, None), write, "autocommit write");

@@ -6,7 +6,7 @@ use pgretry_core::Finding::{Committed, Unknown};
 use pgretry_core::WhyUnknown::*;
 use pgretry_core::notices::{Outage, shows_a_conflict};
 use pgretry_core::settling::{Pace, PollSchedule};
-use pgretry_core::witness::{Lineage, camo_finding, ledger_finding, xid_finding};
+use pgretry_core::witness::{Lineage, camo, ledger, xid};
 use pgretry_core::*;
 
 use crate::support::*;
@@ -57,13 +57,13 @@ fn questions_are_spaced_out_and_more_so_in_an_outage() {
 #[test]
 fn each_unknown_answer_has_its_reason() {
     for (finding, why) in [
-        (ledger_finding(false, false), Expired),
-        (xid_finding(None, Lineage::Unbroken), Expired),
-        (xid_finding(Some("in progress"), Lineage::Unbroken), StillRunning),
-        (xid_finding(Some("committed"), Lineage::Interrupted), ServerChanged),
-        (xid_finding(Some("aborted"), Lineage::Foreign), OtherDatabase),
-        (camo_finding("committed", false, secs(15 * 60)), Expired),
-        (camo_finding("aborted", true, secs(1)), Unproven),
+        (ledger(false, false), Expired),
+        (xid(None, Lineage::Unbroken), Expired),
+        (xid(Some("in progress"), Lineage::Unbroken), StillRunning),
+        (xid(Some("committed"), Lineage::Interrupted), ServerChanged),
+        (xid(Some("aborted"), Lineage::Foreign), OtherDatabase),
+        (camo("committed", false, secs(15 * 60)), Expired),
+        (camo("aborted", true, secs(1)), Unproven),
     ] {
         assert_eq!(finding, Unknown(why));
     }
@@ -99,8 +99,8 @@ fn only_a_full_server_spares_a_breaker_that_several_roles_share() {
         let (mut bench, error) = (Bench::new(&policy), ServerError::new(code, "any text"));
         for _ in 0..10 {
             let mut call = bench.call(Effect::ReadOnly);
-            let step =
-                bench.fail(&mut call, Setback::of_shared_login(&policy, Cause::Server(&error)));
+            let step = bench
+                .fail(&mut call, AttemptFailure::of_shared_login(&policy, Cause::Server(&error)));
             assert!(matches!(step, Step::Sleep(_)), "{step:?}");
         }
         assert_eq!(bench.breaker.state(bench.now) != BreakerState::Closed, opens, "{code}");

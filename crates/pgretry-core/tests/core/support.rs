@@ -25,20 +25,20 @@ pub(crate) fn judge<'p>(policy: &'p Policy, error: &ServerError) -> Verdict<'p> 
     policy.judge(Cause::Server(error), Engine::Postgres)
 }
 
-pub(crate) fn setback(cause: Cause<'_>, phase: Phase) -> Setback {
-    Setback::new(&Policy::default().judge(cause, Engine::Postgres), phase)
+pub(crate) fn failed_attempt(cause: Cause<'_>, phase: Phase) -> AttemptFailure {
+    AttemptFailure::new(&Policy::default().judge(cause, Engine::Postgres), phase)
 }
 
-pub(crate) fn server_error(sqlstate: &str, phase: Phase) -> Setback {
-    setback(Cause::Server(&ServerError::new(sqlstate, "any text")), phase)
+pub(crate) fn server_error(sqlstate: &str, phase: Phase) -> AttemptFailure {
+    failed_attempt(Cause::Server(&ServerError::new(sqlstate, "any text")), phase)
 }
 
-pub(crate) fn conflict() -> Setback {
+pub(crate) fn conflict() -> AttemptFailure {
     server_error("40001", Phase::Work)
 }
 
-pub(crate) fn lost(phase: Phase) -> Setback {
-    setback(Cause::ConnectionLost, phase)
+pub(crate) fn lost(phase: Phase) -> AttemptFailure {
+    failed_attempt(Cause::ConnectionLost, phase)
 }
 
 pub(crate) struct Bench<'p> {
@@ -86,24 +86,28 @@ impl<'p> Bench<'p> {
         }
     }
 
-    pub(crate) fn report(&mut self, call: &mut Call<'_>, setback: Setback) {
-        call.failed(setback, self.now, &mut self.breaker);
+    pub(crate) fn report(&mut self, call: &mut Call<'_>, failed_attempt: AttemptFailure) {
+        call.failed(failed_attempt, self.now, &mut self.breaker);
     }
 
     /// Makes the next attempt fail, and returns the step after it.
     #[track_caller]
-    pub(crate) fn fail(&mut self, call: &mut Call<'_>, setback: Setback) -> Step {
+    pub(crate) fn fail(&mut self, call: &mut Call<'_>, failed_attempt: AttemptFailure) -> Step {
         self.attempt(call);
-        self.report(call, setback);
+        self.report(call, failed_attempt);
         self.next(call)
     }
 
     /// Fails every attempt. Returns the sleeps and the last step.
-    pub(crate) fn fail_always(&mut self, plan: Plan, setback: Setback) -> (Vec<Duration>, Step) {
+    pub(crate) fn fail_always(
+        &mut self,
+        plan: Plan,
+        failed_attempt: AttemptFailure,
+    ) -> (Vec<Duration>, Step) {
         let mut call = self.plan(plan);
         let mut sleeps = Vec::new();
         while sleeps.len() < 10_000 {
-            match self.fail(&mut call, setback) {
+            match self.fail(&mut call, failed_attempt) {
                 Step::Sleep(pause) => sleeps.push(pause),
                 last => return (sleeps, last),
             }

@@ -294,7 +294,7 @@ fn after_xxa00(policy: &Policy, effect: Effect, phase: Phase) -> Step {
     let verdict = policy.judge(Cause::Server(&error), Engine::Cockroach);
     let mut bench = Bench::new(policy);
     let mut call = bench.call(effect);
-    bench.fail(&mut call, Setback::new(&verdict, phase).witnessed(true))
+    bench.fail(&mut call, AttemptFailure::new(&verdict, phase).witnessed(true))
 }
 
 fn with_and_without_a_rule_for_xxa00() -> [Policy; 2] {
@@ -324,8 +324,8 @@ fn xxa00_proves_a_commit_only_from_cockroachdb_or_in_its_words() {
         let verdict = policy.judge(Cause::Server(&ServerError::new("XXA00", message)), engine);
         let mut bench = Bench::new(&policy);
         let mut call = bench.call(Effect::AtMostOnce);
-        let setback = Setback::new(&verdict, Phase::Commit).witnessed(true);
-        assert_eq!(bench.fail(&mut call, setback), step, "{engine}: {message}");
+        let failed_attempt = AttemptFailure::new(&verdict, Phase::Commit).witnessed(true);
+        assert_eq!(bench.fail(&mut call, failed_attempt), step, "{engine}: {message}");
     }
 }
 

@@ -12,14 +12,17 @@ const UNKNOWN: Answer = Final(Outcome::Unknown);
 
 #[test]
 fn an_expired_token_can_prove_a_commit_but_not_its_absence() {
-    assert_eq!([true, false].map(|committed| witness::ledger(committed, true)), [YES, NO]);
-    assert_eq!([true, false].map(|committed| witness::ledger(committed, false)), [YES, UNKNOWN]);
+    assert_eq!([true, false].map(|committed| witness::ledger(committed, true).answer()), [YES, NO]);
+    assert_eq!(
+        [true, false].map(|committed| witness::ledger(committed, false).answer()),
+        [YES, UNKNOWN]
+    );
 }
 
 #[test]
 fn a_transaction_id_is_believed_as_far_as_the_server_is_the_same() {
     let statuses = [Some("committed"), Some("aborted"), Some("in progress"), Some("other"), None];
-    let answers = |lineage| statuses.map(|status| witness::xid(status, lineage));
+    let answers = |lineage| statuses.map(|status| witness::xid(status, lineage).answer());
     assert_eq!(answers(Lineage::Unbroken), [YES, NO, Pending, UNKNOWN, UNKNOWN]);
     assert_eq!(answers(Lineage::Interrupted), [UNKNOWN, NO, NO, UNKNOWN, UNKNOWN]);
     assert_eq!(answers(Lineage::Foreign), [UNKNOWN; 5]);
@@ -28,7 +31,8 @@ fn a_transaction_id_is_believed_as_far_as_the_server_is_the_same() {
 #[test]
 fn camo_allows_a_rerun_only_on_a_recent_abort_under_a_scope_that_cannot_degrade() {
     let statuses = ["committed", "aborted", "in progress", "unknown", ""];
-    let answers = |degrades, age| statuses.map(|status| witness::camo(status, degrades, secs(age)));
+    let answers =
+        |degrades, age| statuses.map(|status| witness::camo(status, degrades, secs(age)).answer());
     assert_eq!(answers(false, 14 * 60 - 1), [YES, NO, Pending, UNKNOWN, UNKNOWN]);
     assert_eq!(answers(true, 30), [YES, UNKNOWN, Pending, UNKNOWN, UNKNOWN]);
     assert_eq!(answers(false, 14 * 60), [UNKNOWN; 5]);
@@ -37,7 +41,7 @@ fn camo_allows_a_rerun_only_on_a_recent_abort_under_a_scope_that_cannot_degrade(
 #[test]
 fn camo_is_asked_again_while_the_transaction_may_not_have_reached_the_node() {
     for degrades in [false, true] {
-        let answers = [0, 29, 30].map(|age| witness::camo("unknown", degrades, secs(age)));
+        let answers = [0, 29, 30].map(|age| witness::camo("unknown", degrades, secs(age)).answer());
         assert_eq!(answers, [Pending, Pending, UNKNOWN]);
     }
 }

@@ -8,7 +8,7 @@ use pgretry_cluster::error::{Fault, FaultKind, within};
 use pgretry_cluster::nodes::{AdminConn, Certainty, accepts_writes, activity};
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::sql::Sql;
-use pgretry_core::{BreakerState, Call, Effect, Engine, Plan, Setback, Step};
+use pgretry_core::{AttemptFailure, BreakerState, Call, Effect, Engine, Plan, Step};
 use pgretry_session::{Server, Startup};
 use tokio::time::sleep;
 
@@ -57,8 +57,8 @@ impl<'a> Connector<'a> {
             _ => Err(self.naming_nodes(Fault::new(FaultKind::Queued))),
         };
         while let Err(fault) = &result {
-            let setback = Setback::of_shared_login(&cluster.policy, fault.cause());
-            cluster.with_breaker(|now, breaker| call.failed(setback, now, breaker));
+            let failure = AttemptFailure::of_shared_login(&cluster.policy, fault.cause());
+            cluster.with_breaker(|now, breaker| call.failed(failure, now, breaker));
             let attempt = loop {
                 match cluster.with_breaker(|now, breaker| call.next(now, breaker)) {
                     Step::Attempt(attempt) => break attempt,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pgretry_core::sqlstate::ADMIN_SHUTDOWN;
-use pgretry_core::{Answer, Attempt, Cause, Ending, Outcome, Phase, Setback, Step};
+use pgretry_core::{Answer, Attempt, AttemptFailure, Cause, Ending, Outcome, Phase, Step};
 
 use super::host::{Event, Need, Server};
 use super::link::{Link, Standing};
@@ -186,11 +186,11 @@ impl Session<'_> {
         let Some(recovery) = &mut self.recovery else { return };
         recovery.is_unsettled = phase == Phase::Commit && is_in_doubt;
         recovery.no_node = None;
-        let setback = Setback::new(&verdict, phase).witnessed(is_witnessed);
+        let setback = AttemptFailure::new(&verdict, phase).witnessed(is_witnessed);
         self.set_back(setback.spares_breaker(was_idle), trouble.cause(), phase);
     }
 
-    fn set_back(&mut self, setback: Setback, cause: Cause<'_>, phase: Phase) {
+    fn set_back(&mut self, setback: AttemptFailure, cause: Cause<'_>, phase: Phase) {
         let Some(Recovery { call, doing, .. }) = &mut self.recovery else { return };
         self.host.note(Event::Failed { cause, phase, attempt: call.attempts() });
         with_breaker(self.host, |now, breaker| call.failed(setback, now, breaker));
@@ -351,6 +351,6 @@ impl Session<'_> {
             return;
         };
         recovery.no_node = Some(why);
-        self.set_back(Setback::of_shared_login(self.policy, cause), cause, Phase::Connect);
+        self.set_back(AttemptFailure::of_shared_login(self.policy, cause), cause, Phase::Connect);
     }
 }

@@ -11,8 +11,8 @@ use pgretry_cluster::telemetry::{Observed, Telemetry};
 use pgretry_cluster::ticket::Ticket;
 use pgretry_cluster::witness::{Doubt, leave_unknown};
 use pgretry_core::{
-    Answer, AtCommit, Call, Class, Crashes, Effect, Ending, Engine, Finding, Outcome, Phase,
-    Setback, Step, Stop, WhyUnknown, sqlstate,
+    Answer, AtCommit, AttemptFailure, Call, Class, Crashes, Effect, Ending, Engine, Finding,
+    Outcome, Phase, Step, Stop, WhyUnknown, sqlstate,
 };
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
@@ -240,12 +240,12 @@ impl<'a> Running<'a> {
             Some(node) => node.is_suspect(),
             None => routes.all().iter().all(|node| node.is_suspect()),
         };
-        let setback = Setback::new(&verdict, progress.phase)
+        let failure = AttemptFailure::new(&verdict, progress.phase)
             .spares_breaker(timed_out && !in_outage)
             .witnessed(progress.doubt.is_some())
             .witness_may_miss(progress.doubt.as_ref().is_some_and(Doubt::may_be_missed))
             .held_key(progress.held_key);
-        cluster.with_breaker(|now, breaker| self.call.failed(setback, now, breaker));
+        cluster.with_breaker(|now, breaker| self.call.failed(failure, now, breaker));
         if let Some(index) = progress.node {
             self.database.note_fault(index, &fault).await;
         }

@@ -184,19 +184,19 @@ impl<'s> Caller<'s> {
         let keyed = self.verb == Verb::Keyed;
         let may_miss = witness::key_may_miss(world.scenario.engine)
             && world.scenario.bug != Some(Bug::IgnoredLostLock);
-        let setback = Setback::new(&verdict, phase)
+        let failed_attempt = AttemptFailure::new(&verdict, phase)
             .witnessed(keyed || self.gives_tickets(world))
             .witness_may_miss(keyed && may_miss)
             // The only refusal is a mismatch, which shows that this request has not committed.
             .held_key(keyed && (self.ticket.is_some() || cause == Cause::Refused));
-        self.call.failed(setback, world.now, &mut world.breaker);
+        self.call.failed(failed_attempt, world.now, &mut world.breaker);
     }
 
     fn interpret(&self, reading: Reading, world: &World<'s>) -> Answer {
         let (ticket, has) = (self.ticket(), |bug| world.scenario.bug == Some(bug));
         let answer = match reading {
             Reading::Ledger { committed, fresh } => {
-                witness::ledger(committed, fresh || has(Bug::NoExpiry))
+                witness::ledger(committed, fresh || has(Bug::NoExpiry)).answer()
             }
             Reading::Xid { status, epoch, system } => {
                 let lineage = if system != ticket.system && !has(Bug::NoSystemId) {
@@ -206,12 +206,12 @@ impl<'s> Caller<'s> {
                 } else {
                     Lineage::Unbroken
                 };
-                witness::xid(status, lineage)
+                witness::xid(status, lineage).answer()
             }
             Reading::Camo(status) => {
                 let may_degrade = world.scenario.witness == Witness::Camo { may_degrade: true };
                 let age = world.now - ticket.commit_sent;
-                witness::camo(status, may_degrade && !has(Bug::IgnoredDegradation), age)
+                witness::camo(status, may_degrade && !has(Bug::IgnoredDegradation), age).answer()
             }
             Reading::Key { stored_by, node } => {
                 let row = match stored_by {

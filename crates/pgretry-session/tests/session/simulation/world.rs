@@ -181,6 +181,6 @@ impl<'r> World<'r> {
             Some(Bug::NoFence) => ledger.contains_key(&self.token),
             _ => *ledger.entry(self.token).or_insert(false),
         };
-        pgretry_core::witness::ledger(committed, true)
+        pgretry_core::witness::ledger(committed, true).answer()
     }
 }

@@ -305,7 +305,7 @@ async fn the_answers_are_the_cores_for_every_ledger_row_and_unknown_for_other_ti
             };
             let outcome = db.resolve(&text.parse::<Ticket>().unwrap()).await.unwrap();
             assert_eq!(
-                (witness::ledger(reading.0, reading.1), &*in_sql),
+                (witness::ledger(reading.0, reading.1).answer(), &*in_sql),
                 (Answer::Final(outcome), outcome.as_str())
             );
             readings.insert(reading);
