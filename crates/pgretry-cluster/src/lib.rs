@@ -12,5 +12,6 @@ pub mod plumbing;
 pub mod settings;
 pub mod sql;
 pub mod telemetry;
+#[warn(missing_docs, missing_debug_implementations)]
 pub mod ticket;
 pub mod witness;

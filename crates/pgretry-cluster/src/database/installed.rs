@@ -63,7 +63,7 @@ pub struct Installed {
     /// All three tables exist, whoever may use them.
     pub complete: bool,
     /// The connection that read this was in another role than `role`.
-    pub must_switch: bool,
+    pub(crate) must_switch: bool,
 }
 
 impl Tables {

@@ -9,7 +9,7 @@ use crate::sql::{NE, literal};
 const SAVED: &str = "pg_catalog.current_setting('pgretry.role', true)";
 const PRESENT: &str = "pg_catalog.current_setting('role')";
 
-pub fn assume_role_sql(role: &str) -> String {
+pub(crate) fn assume_role_sql(role: &str) -> String {
     format!(
         "SELECT pg_catalog.set_config('role', \
          CASE WHEN pg_catalog.set_config('pgretry.role', {PRESENT}, true) {NE} '' THEN {} END, true)",

@@ -2,6 +2,7 @@
 
 mod details;
 mod fault;
+#[warn(missing_docs, missing_debug_implementations)]
 mod kind;
 
 pub use details::{Details, Viewed};

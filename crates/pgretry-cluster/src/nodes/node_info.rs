@@ -23,8 +23,8 @@ pub struct NodeInfo {
     pub engine: Engine,
     pub writable: bool,
     /// Why the xid witness cannot work here.
-    pub xid_problem: Option<&'static str>,
-    pub scopes: Scopes,
+    pub(crate) xid_problem: Option<&'static str>,
+    pub(crate) scopes: Scopes,
     pub timeouts: Timeouts,
     /// CockroachDB commits the open transaction before DDL, unless it is told not to.
     pub commits_before_ddl: bool,

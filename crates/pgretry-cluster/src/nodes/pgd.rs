@@ -13,11 +13,11 @@ const SESSION_SCOPE: &str = "SELECT current_setting('bdr.commit_scope', true)";
 const RULE_COLUMNS: [&str; 2] = ["sync_scope_rule", "commit_scope_rule"];
 
 #[derive(Default)]
-pub struct Scopes {
+pub(crate) struct Scopes {
     /// What a pooled connection has set.
-    pub session: Option<String>,
+    pub(crate) session: Option<String>,
     /// The default of the node's group, or of the nearest group above it that has one.
-    pub group: Option<String>,
+    pub(crate) group: Option<String>,
     /// The rules that can apply on this node; `None` if the catalog cannot be read.
     rules: Option<HashMap<String, Vec<String>>>,
 }
@@ -55,7 +55,7 @@ impl Scopes {
     }
 
     /// `None` if the catalog cannot tell.
-    pub fn rule(&self, scope: Option<&str>) -> Option<ScopeRule> {
+    pub(crate) fn rule(&self, scope: Option<&str>) -> Option<ScopeRule> {
         let all = self.rules.as_ref()?;
         Some(ScopeRule::of(scope.and_then(|scope| all.get(scope)).map_or(&[], Vec::as_slice)))
     }

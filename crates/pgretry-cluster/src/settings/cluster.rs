@@ -24,6 +24,7 @@ pub struct ClusterConfig {
 }
 
 /// Who is asked when the reply to COMMIT leaves doubt.
+#[warn(missing_docs)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Witness {

@@ -1,6 +1,7 @@
 //! What the application asked for, of a cluster and of one call.
 
 mod cluster;
+#[warn(missing_docs, missing_debug_implementations)]
 mod isolation;
 mod locals;
 mod names;

@@ -77,7 +77,7 @@ pub trait Sql: Send {
         false
     }
 
-    /// [`text`](Self::text) under [`SECURE_PATH`], outside a transaction, for a query that changes
+    /// [`text`](Self::text) under a secure `search_path`, outside a transaction, for a query that changes
     /// nothing.
     fn secure_text<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, Option<String>> {
         Box::pin(async move {

@@ -8,7 +8,7 @@ pub const GUARD: &str = "SAVEPOINT pgretry_guard";
 /// The guard, for when more statements follow.
 pub(crate) const RELEASED_GUARD: &str = "SAVEPOINT pgretry_guard; RELEASE pgretry_guard";
 
-/// What [`Guard::Setting`] fails with. Casting it to a number is the cheapest way to raise an error.
+/// What `Guard::Setting` fails with. Casting it to a number is the cheapest way to raise an error.
 pub const TRANSACTION_ENDED: &str = "pgretry_transaction_ended";
 
 /// How to find out, in COMMIT's message, that the transaction is aborted or over.

@@ -5,7 +5,7 @@ use super::text::literal;
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::settings::{LocalValue, Locals};
 
-/// Both have passed [`Locals::check`]. `set_config` would take the transaction's snapshot, which
+/// Both have passed `Locals::check`. `set_config` would take the transaction's snapshot, which
 /// `SET` does not. Call it before [`Begin::limit`].
 pub fn add_locals(begin: &mut Begin, of_db: &Locals, of_call: &Locals) {
     let inherited = of_db.settings().flatten().filter(|(name, _)| !of_call.has(name));

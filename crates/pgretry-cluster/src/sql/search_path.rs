@@ -9,7 +9,7 @@
 pub(crate) const SECURE_PATH: &str = "SET LOCAL search_path = pg_catalog, pg_temp";
 
 // In this form all operators have the same precedence, so a compound operand needs parentheses.
-pub const EQ: &str = "OPERATOR(pg_catalog.=)";
+pub(crate) const EQ: &str = "OPERATOR(pg_catalog.=)";
 pub(crate) const NE: &str = "OPERATOR(pg_catalog.<>)";
 pub(crate) const LT: &str = "OPERATOR(pg_catalog.<)";
 

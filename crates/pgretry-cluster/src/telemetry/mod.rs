@@ -1,5 +1,6 @@
 //! Logs, metrics and the callback. Every label is a name, a constant or a rule's id.
 
+#[warn(missing_docs, missing_debug_implementations)]
 mod event;
 mod fingerprint;
 mod hidden_conflict;

@@ -4,6 +4,7 @@ mod attempt;
 pub mod camo;
 mod doubt;
 mod key;
+#[warn(missing_docs, missing_debug_implementations)]
 mod key_record;
 mod key_text;
 mod later;

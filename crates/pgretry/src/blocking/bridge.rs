@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::link::{Link, Origin};
 use super::manager::Manager;
 use super::threads::{DroppedOnHelper, on_helper};
-use crate::call::{Driver, Reach, commit_by_text, roll_back_after_error};
+use crate::call::{Driver, Reach, Sealed, commit_by_text, roll_back_after_error};
 
 /// A pool, and a manager that connects beside it.
 pub struct Bridge<M: Manager> {
@@ -113,7 +113,7 @@ impl<M: Manager> Driver for Bridge<M> {
     }
 }
 
-impl<M: Manager> crate::call::Sealed for Bridge<M> {}
+impl<M: Manager> Sealed for Bridge<M> {}
 
 impl<M: Manager> ConnectionSource for Bridge<M> {
     fn pooled(&self) -> StepFuture<'_, Box<dyn DbConnection>> {

@@ -9,7 +9,7 @@ use pgretry_cluster::error::{Details, Fault, FaultKind};
 use pgretry_cluster::telemetry::warn_of_hidden_conflict;
 
 use super::{ConnFn, Driver, Tx, TxFn};
-use crate::error::{Error, Failure, Held, View};
+use crate::error::{Error, Failure, View, ViewedError};
 
 /// A chain of sources can be a cycle.
 const MAX_CHAIN_LEN: usize = 64;
@@ -61,7 +61,7 @@ impl<F, T, E: Send + Sync + 'static> Job<F, T, E> {
             if details.is_the_works_own() {
                 return Err(Error::Work { error, view: self.view });
             }
-            details.work_error = Some(Arc::new(Held(error, self.view)));
+            details.work_error = Some(Arc::new(ViewedError(error, self.view)));
         }
         Err(Failure::new(details).into())
     }

@@ -110,9 +110,9 @@ impl<E> StdError for Error<E> {
 pub struct Failure(Arc<Details>);
 
 /// The closure's error, with the means to look into it.
-pub(crate) struct Held<E>(pub(crate) E, pub(crate) View<E>);
+pub(crate) struct ViewedError<E>(pub(crate) E, pub(crate) View<E>);
 
-impl<E: Send + Sync> Viewed for Held<E> {
+impl<E: Send + Sync> Viewed for ViewedError<E> {
     fn error(&self) -> &(dyn StdError + 'static) {
         self.1.of(&self.0)
     }
