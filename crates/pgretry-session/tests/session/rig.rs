@@ -16,6 +16,7 @@ pub(crate) struct Rig {
     breaker: Mutex<Breaker>,
     pub(crate) room: AtomicUsize,
     pub(crate) hidden: AtomicUsize,
+    pub(crate) kept_ids: AtomicUsize,
 }
 
 pub(crate) const ROOM: usize = 16 << 20;
@@ -24,7 +25,14 @@ impl Rig {
     pub(crate) fn new() -> Self {
         let policy = Policy::default();
         let breaker = Mutex::new(Breaker::new(&policy));
-        Self { policy, now: Mutex::default(), breaker, room: ROOM.into(), hidden: 0.into() }
+        Self {
+            policy,
+            now: Mutex::default(),
+            breaker,
+            room: ROOM.into(),
+            hidden: 0.into(),
+            kept_ids: 0.into(),
+        }
     }
 
     /// A session whose greeting the client has read.
@@ -68,6 +76,7 @@ impl Host for Rig {
 
     fn note(&self, event: Event<'_>) {
         self.hidden.fetch_add(matches!(event, Event::Hidden).into(), Relaxed);
+        self.kept_ids.fetch_add(matches!(event, Event::KeyKept).into(), Relaxed);
     }
 }
 

@@ -1,4 +1,5 @@
-//! A session between a client and the model server, on a link that breaks.
+//! A session between a client and the model server, on a link that breaks, with a driver whose
+//! answers come late, out of date or never.
 
 use std::collections::VecDeque;
 
@@ -8,6 +9,10 @@ use pgretry_session::{CommitPlan, Frame, Need, Options, Sender, Server, Session}
 
 use super::server::{Backend, Database};
 use crate::rig::{Messages, Rig, show_reply};
+
+/// After this many steps in which nothing has happened the link breaks, and after twice as many the
+/// client hangs up. Only an answer that never comes may cause that.
+const MAX_STALL: u32 = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Bug {
@@ -35,10 +40,20 @@ impl Connection {
         let Some(request) = self.requests.pop_front() else { return };
         let reply = self.backend.answer(&request, database);
         self.buffered.extend(&reply);
-        if b"QSH".contains(&request.tag()) || reply.starts_with(b"E") {
+        if b"QSHdcf".contains(&request.tag()) || reply.starts_with(b"E") {
             self.replies.extend(std::mem::take(&mut self.buffered));
         }
+        // A cancel that finds the backend idle does nothing.
+        self.backend.is_cancelled &= !self.requests.is_empty();
     }
+}
+
+/// What the driver has been asked, and has not answered.
+struct Task {
+    need: Need,
+    /// The chance that it is answered at each opportunity. It is 0 for one that hangs.
+    pace: f64,
+    is_replaced: bool,
 }
 
 pub(super) struct World<'r> {
@@ -50,14 +65,17 @@ pub(super) struct World<'r> {
     /// Lost connections whose requests are still on their way.
     orphans: Vec<Connection>,
     reader: Messages,
+    tasks: Vec<Task>,
+    /// The latest token that a plan was made with.
     token: u32,
+    stalled_for: u32,
     /// The chance of a fault at each step.
-    trouble: f64,
+    fault_rate: f64,
     bug: Option<Bug>,
 }
 
 impl<'r> World<'r> {
-    pub(super) fn new(rig: &'r Rig, seed: u64, trouble: f64, bug: Option<Bug>) -> Self {
+    pub(super) fn new(rig: &'r Rig, seed: u64, fault_rate: f64, bug: Option<Bug>) -> Self {
         let mut random = Rng::with_seed(seed);
         let (replay, protect_autocommit) = (random.u8(..10) > 0, random.u8(..10) > 0);
         Self {
@@ -68,8 +86,10 @@ impl<'r> World<'r> {
             connection: Connection::new(),
             orphans: Vec::new(),
             reader: Messages::from(Sender::Server),
+            tasks: Vec::new(),
             token: 0,
-            trouble,
+            stalled_for: 0,
+            fault_rate,
             bug,
         }
     }
@@ -82,13 +102,13 @@ impl<'r> World<'r> {
     ) -> Vec<String> {
         let mut got = Vec::new();
         for _ in 0..100_000 {
-            let piece;
-            (piece, bytes) = bytes.split_at(self.length(bytes.len()));
+            let (piece, rest) = bytes.split_at(self.length(bytes.len()));
+            bytes = rest;
             self.session.client_sent(piece);
             self.step();
             got.extend(self.reader.read(self.session.for_client()).iter().map(show_reply));
             self.session.wrote_to_client(usize::MAX);
-            if self.session.is_over() || (bytes.is_empty() && is_whole(&got)) {
+            if self.is_over() || (bytes.is_empty() && is_whole(&got)) {
                 return got;
             }
         }
@@ -96,7 +116,7 @@ impl<'r> World<'r> {
     }
 
     pub(super) fn is_over(&self) -> bool {
-        self.session.is_over()
+        self.session.is_over() || self.stalled_for > 2 * MAX_STALL
     }
 
     pub(super) fn deliver_late_requests(&mut self) {
@@ -110,77 +130,144 @@ impl<'r> World<'r> {
     }
 
     fn meets(&mut self, weight: f64) -> bool {
-        self.random.f64() < self.trouble * weight
+        self.random.f64() < self.fault_rate * weight
     }
 
     fn step(&mut self) {
         while let Some(need) = self.session.advance() {
-            self.meet(need);
+            self.start(need);
+            self.finish_tasks(false);
         }
-        let sent = self.connection.reader.read(self.session.for_server());
-        self.session.wrote_to_server(usize::MAX);
-        self.connection.requests.extend(sent);
+        self.write_to_server();
         let count = self.length(self.connection.requests.len());
         (0..count).for_each(|_| self.connection.serve(&mut self.database));
         let length = self.length(self.connection.replies.len());
-        self.session.server_sent(&self.connection.replies.drain(..length).collect::<Vec<_>>());
+        let replies: Vec<_> = self.connection.replies.drain(..length).collect();
+        self.session.server_sent(&replies);
+        self.inject_faults();
+        // The worst time for an old answer: these replies may have led to a new question.
+        let is_worst_time = replies.ends_with(b"Z\0\0\0\x05T")
+            && [&b"DONE"[..], b"INSERT", b"COPY"].iter().any(|tag| contains(&replies, tag));
+        let has_answered = self.finish_tasks(is_worst_time);
+        let is_quiet = self.connection.requests.is_empty()
+            && self.connection.replies.is_empty()
+            && count + length == 0
+            && self.session.for_server().is_empty();
+        match self.session.deadline() {
+            Some(deadline) if is_quiet => self.rig.pass_time_until(deadline),
+            None if is_quiet && !has_answered && self.is_hung() => self.stalled_for += 1,
+            _ => self.stalled_for = 0,
+        }
+    }
+
+    fn is_hung(&self) -> bool {
+        self.tasks.last().is_some_and(|task| task.pace == 0.0 && !task.is_replaced)
+    }
+
+    fn write_to_server(&mut self) {
+        let sent = self.connection.reader.read(self.session.for_server());
+        self.session.wrote_to_server(usize::MAX);
+        self.connection.requests.extend(sent);
+    }
+
+    fn inject_faults(&mut self) {
         self.database.counter += u32::from(self.meets(1.0));
         self.database.conflicts |= self.meets(0.5);
+        self.connection.backend.is_read_only |= self.meets(0.1);
         if self.meets(2.0) {
             self.deliver_late_requests();
         }
-        if self.meets(1.0) {
+        let is_committing = contains(self.connection.replies.make_contiguous(), b"COMMIT");
+        if self.meets(if is_committing { 8.0 } else { 1.0 }) || self.stalled_for == MAX_STALL {
             self.session.server_closed();
+        }
+        if (self.meets(0.2) && self.session.cancel()) | self.session.take_interrupt() {
+            self.write_to_server();
+            self.connection.backend.is_cancelled = !self.connection.requests.is_empty();
         }
         if !self.session.has_server() {
             let mut lost = std::mem::replace(&mut self.connection, Connection::new());
             lost.requests.truncate(self.length(lost.requests.len()));
             self.orphans.push(lost);
         }
-        if self.meets(0.05) {
-            self.session.cancel();
-        }
-        let is_quiet = self.connection.requests.is_empty() && self.connection.replies.is_empty();
-        let is_quiet = is_quiet && count + length == 0 && self.session.for_server().is_empty();
-        if let Some(deadline) = self.session.deadline().filter(|_| is_quiet) {
-            self.rig.pass_time_until(deadline);
-        }
     }
 
-    fn meet(&mut self, need: Need) {
+    fn start(&mut self, need: Need) {
+        // An error at the Parse of a COMMIT ends the wait for its plan, and the connection stays.
+        let is_outdated = matches!(need, Need::Witness(_))
+            && !self.session.for_server().is_empty()
+            && self.meets(15.0);
+        self.connection.backend.is_cancelled |= is_outdated;
+        let pace = if is_outdated || self.meets(0.1) {
+            0.0
+        } else if self.meets(8.0) {
+            0.03 + self.random.f64() / 5.0
+        } else {
+            1.0
+        };
+        for task in &mut self.tasks {
+            task.is_replaced = true;
+        }
+        self.tasks.push(Task { need, pace, is_replaced: false });
+    }
+
+    /// Answers some of the tasks, also those that the session has long since given up.
+    fn finish_tasks(&mut self, also_hung: bool) -> bool {
+        let is_due = |task: &mut Task| also_hung || self.random.f64() < task.pace;
+        let due: Vec<_> = self.tasks.extract_if(.., is_due).collect();
+        let has_answered = !due.is_empty();
+        for task in due {
+            self.finish(task);
+        }
+        has_answered
+    }
+
+    fn finish(&mut self, Task { need, is_replaced, .. }: Task) {
+        let dice = self.random.f64();
+        let fails = |weight: f64| dice < self.fault_rate * weight;
+        if is_replaced {
+            return;
+        }
         match need {
             Need::Routines(_) => self.session.routines_known(),
             Need::CheckPostmaster => self.session.postmaster_started(None),
             Need::Turn { .. } => self.session.turn_taken(),
-            Need::CheckNode => self.session.node_checked(true),
-            Need::Witness(_) if self.meets(1.0) => self.session.witness(CommitPlan::None),
+            Need::CheckNode => self.session.node_checked(!self.connection.backend.is_read_only),
             Need::Witness(_) => {
                 self.token += 1;
-                self.session.witness(CommitPlan::Marker(vec![format!("MARK {}", self.token)]));
+                self.session.witness(if fails(1.0) {
+                    CommitPlan::None
+                } else if dice > 0.8 {
+                    CommitPlan::Probe(format!("PROBE {}", self.token))
+                } else {
+                    CommitPlan::Marker(vec![format!("MARK {}", self.token)])
+                });
             }
-            Need::Settle { .. } => {
-                let answer = self.settle();
+            Need::Settle { .. } if fails(1.0) => {
+                self.session.settled(Answer::Final(Outcome::Unknown), None);
+            }
+            Need::Settle { .. } if fails(5.0) => self.session.settled(Answer::Pending, None),
+            Need::Settle { probed, .. } => {
+                let answer = self.ask_ledger(probed.map_or(self.token, |id| id.parse().unwrap()));
                 self.session.settled(answer, None);
             }
-            Need::Connect { .. } if self.meets(5.0) => {
+            Need::Connect { .. } if fails(5.0) => {
                 self.session.not_connected(Cause::ConnectionLost, "refused".into());
             }
-            Need::Connect { .. } => {
-                self.orphans.push(std::mem::replace(&mut self.connection, Connection::new()));
-                self.session.connected(Server::default());
-            }
+            Need::Connect { .. } => self.session.connected(Server::default()),
         }
     }
 
-    fn settle(&mut self) -> Answer {
-        if self.meets(5.0) {
-            return if self.meets(5.0) { Answer::Final(Outcome::Unknown) } else { Answer::Pending };
-        }
+    fn ask_ledger(&mut self, token: u32) -> Answer {
         let ledger = &mut self.database.ledger;
         let committed = match self.bug {
-            Some(Bug::NoFence) => ledger.contains_key(&self.token),
-            _ => *ledger.entry(self.token).or_insert(false),
+            Some(Bug::NoFence) => ledger.contains_key(&token),
+            _ => *ledger.entry(token).or_insert(false),
         };
-        pgretry_core::witness::ledger(committed, true).answer()
+        Answer::Final(if committed { Outcome::Committed } else { Outcome::NotCommitted })
     }
+}
+
+fn contains(replies: &[u8], tag: &[u8]) -> bool {
+    replies.len() < 1000 && replies.windows(tag.len()).any(|window| window == tag)
 }
