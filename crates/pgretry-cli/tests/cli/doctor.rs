@@ -41,8 +41,10 @@ async fn it_names_the_witness_and_changes_nothing() {
     assert_eq!(facts, json!(["ledger", "postgres", 2, 10_000]));
     assert_eq!(levels(&report, "ledger"), json!(["warning"]));
     let sent = relay.statements();
-    let reads =
-        |sql: &String| ["SELECT", "BEGIN", "ROLLBACK"].iter().any(|word| sql.starts_with(word));
+    let reads = |sql: &String| {
+        let sql = sql.trim_start_matches("SET LOCAL search_path = pg_catalog, pg_temp; ");
+        ["SELECT", "BEGIN", "ROLLBACK"].iter().any(|word| sql.starts_with(word))
+    };
     assert!(!sent.is_empty() && sent.iter().all(reads), "{sent:#?}");
 }
 
@@ -134,6 +136,7 @@ async fn it_names_the_routines_that_cost_the_proxy_some_protection() {
     let report = examine(&database, "").await;
     assert_eq!(report["nodes"][0]["pinning_routines"], json!(["elect", "lead_lock"]));
     assert_eq!(report["nodes"][0]["unreplayable_routines"], json!(["queue"]));
-    assert_eq!(levels(&report, "proxy"), json!(["ok", "ok", "warning", "warning"]));
-    run(&mut database.pgretry(&["doctor"])).await.exits(0).says("calls elect, lead_lock");
+    assert_eq!(levels(&report, "proxy"), json!(["ok", "ok", "warning", "warning", "warning"]));
+    let ran = run(&mut database.pgretry(&["doctor"])).await.exits(0);
+    ran.says("calls elect, lead_lock").says("would refuse clients of other system users");
 }
