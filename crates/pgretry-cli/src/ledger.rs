@@ -146,10 +146,15 @@ async fn install(db: &Db<Pool>, schema: &str, roles: &[String]) -> Result<Said, 
     for problem in routines_problem.iter().chain(&protection_problem) {
         output::note(format_args!("warning: {problem}"));
     }
+    if !roles.is_empty() {
+        output::note(
+            "note: `pgretry doctor`, run as a login, says whether it trusts the tables' owner",
+        );
+    }
     output::note(format_args!("note: {}", dumps::advice(schema)));
     let text = match roles {
         [] => "The tables are installed.".to_owned(),
-        _ => format!("The tables are installed, and usable by {}.", roles.join(", ")),
+        _ => format!("The tables are installed, and granted to {}.", roles.join(", ")),
     };
     let json = json!({ "installed": true, "granted": roles, "routines_problem": routines_problem, "protection_problem": protection_problem });
     Ok(Said(Exit::Success, text, json))

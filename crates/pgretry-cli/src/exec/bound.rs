@@ -22,7 +22,17 @@ pub(super) enum Started {
 }
 
 pub(super) async fn start(tx: &Transaction<'_>, bound: &Bound<'_>) -> Result<Started, Error> {
-    let statement = prepare(tx, &bound.sql).await?;
+    const MISMATCHES: [SqlState; 2] =
+        [SqlState::GROUPING_ERROR, SqlState::INVALID_COLUMN_REFERENCE];
+    tx.batch_execute("SAVEPOINT pgretry_prepare").await?;
+    let (bound, statement) = match (prepare(tx, &bound.sql).await, &bound.with_shared_numbers) {
+        (Err(error), Some(shared)) if error.code().is_some_and(|c| MISMATCHES.contains(c)) => {
+            tx.batch_execute("ROLLBACK TO pgretry_prepare").await?;
+            (&**shared, prepare(tx, &shared.sql).await?)
+        }
+        (prepared, _) => (bound, prepared?),
+    };
+    tx.batch_execute("RELEASE pgretry_prepare").await?;
     let values = bound.values.iter().map(|value| value.map(AsText));
     if statement.columns().is_empty() || !bound.shows_rows {
         return tx.execute_raw(&statement, values).await.map(Started::Done);
@@ -35,12 +45,9 @@ pub(super) async fn start(tx: &Transaction<'_>, bound: &Bound<'_>) -> Result<Sta
 /// A parameter whose place does not tell its type, as in `$1 IS NULL`, becomes text.
 async fn prepare(tx: &Transaction<'_>, sql: &str) -> Result<Statement, Error> {
     let mut types = Vec::new();
-    tx.batch_execute("SAVEPOINT pgretry_prepare").await?;
     loop {
         let error = match tx.prepare_typed(sql, &types).await {
-            Ok(statement) => {
-                return tx.batch_execute("RELEASE pgretry_prepare").await.map(|()| statement);
-            }
+            Ok(statement) => return Ok(statement),
             Err(error) => error,
         };
         let Some(index) = untyped_parameter(&error).filter(|i| types.get(*i) != Some(&Type::TEXT))

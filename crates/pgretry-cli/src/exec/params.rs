@@ -1,6 +1,7 @@
 //! Values for `$1`, `$2` and so on.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use anyhow::{bail, ensure};
@@ -28,6 +29,9 @@ pub(super) struct Bound<'a> {
     pub(super) values: Vec<Option<&'a str>>,
     /// False for a SET, which is sent as a query.
     pub(super) shows_rows: bool,
+    /// The same with one number for each value, if one is repeated. The server needs that to match
+    /// an expression with the one in GROUP BY or DISTINCT.
+    pub(super) with_shared_numbers: Option<Box<Self>>,
 }
 
 /// In the order of their flags.
@@ -77,7 +81,20 @@ impl Params {
     }
 
     pub(super) fn bind<'a>(&'a self, statement: &Statement<'a>) -> Bound<'a> {
-        let mut bound = Bound { sql: statement.sql.into(), values: Vec::new(), shows_rows: true };
+        let mut bound = self.bind_with(statement, false);
+        if bound.values.len() > 1 {
+            let shared = self.bind_with(statement, true);
+            bound.with_shared_numbers =
+                (shared.values.len() < bound.values.len()).then(|| Box::new(shared));
+        }
+        bound
+    }
+
+    fn bind_with<'a>(&'a self, statement: &Statement<'a>, shares_numbers: bool) -> Bound<'a> {
+        let sql = statement.sql.into();
+        let mut bound =
+            Bound { sql, values: Vec::new(), shows_rows: true, with_shared_numbers: None };
+        let mut numbers = HashMap::new();
         if self.values.is_empty() {
             return bound;
         }
@@ -91,8 +108,11 @@ impl Params {
             copied = start + token.text.len();
             if let Some(literals) = &self.literals {
                 sql.extend([open, &literals[index], close]);
+            } else if let Some(number) = numbers.get(&index).filter(|_| shares_numbers) {
+                sql += &format!("${number}");
             } else {
                 bound.values.push(self.values[index].as_deref());
+                numbers.insert(index, bound.values.len());
                 sql += &format!("${}", bound.values.len());
             }
         }
@@ -123,10 +143,14 @@ impl Params {
 fn takes_parameters(statement: &Statement<'_>) -> bool {
     let lexed = &statement.lexed;
     let creates_table_as = || {
-        let mut before_list = lexed.tokens().take_while(|token| !token.is("("));
+        let mut depth = 0;
+        let mut outside_lists = lexed.tokens().filter(|token| {
+            depth += i32::from(token.is("(")) - i32::from(token.is(")"));
+            depth == 0
+        });
         lexed.first.is("CREATE")
             && lexed.tokens().take(4).any(|token| token.is("TABLE"))
-            && before_list.any(|token| token.is("AS"))
+            && outside_lists.any(|token| token.is("AS"))
     };
     lexed.first.is_any(&BINDING_COMMANDS)
         || creates_table_as()
@@ -154,6 +178,10 @@ fn as_set_config(statement: &Statement<'_>) -> Option<String> {
         }
         _ => return None,
     };
+    // These must be set before the transaction's first query, and `set_config` is in one.
+    if name.to_ascii_lowercase().starts_with("transaction_") {
+        return None;
+    }
     // SET takes the value for one name, where `set_config` would read a list.
     let is_list =
         ["search_path", "temp_tablespaces"].iter().any(|list| name.eq_ignore_ascii_case(list));

@@ -43,7 +43,9 @@ async fn it_names_the_witness_and_changes_nothing() {
     let sent = relay.statements();
     let reads = |sql: &String| {
         let sql = sql.trim_start_matches("SET LOCAL search_path = pg_catalog, pg_temp; ");
-        ["SELECT", "BEGIN", "ROLLBACK"].iter().any(|word| sql.starts_with(word))
+        ["SELECT", "WITH t AS (SELECT", "BEGIN", "ROLLBACK"]
+            .iter()
+            .any(|word| sql.starts_with(word))
     };
     assert!(!sent.is_empty() && sent.iter().all(reads), "{sent:#?}");
 }

@@ -176,3 +176,19 @@ async fn bound_values_give_what_literals_give() {
     assert_eq!(bound[2]["rows"], json!([["8", "77"]]));
     assert_eq!(bound, results(&["--inline-params"]).await);
 }
+
+#[tokio::test]
+async fn a_repeated_placeholder_can_stand_in_expressions_that_must_match() {
+    let database = Database::new().await;
+    for sql in [
+        "SELECT s || $1 FROM (VALUES ('a'), ('a')) t (s) GROUP BY s || $1",
+        "SELECT DISTINCT s || $1 FROM (VALUES ('a'), ('a')) t (s) ORDER BY s || $1",
+        "CREATE TABLE made (s) WITH (fillfactor = 90) AS SELECT 'a' || $1; TABLE made",
+    ] {
+        let mut exec = database.pgretry(&["exec", "--json", "-c", sql, "--param", "b"]);
+        let report = run(&mut exec).await.exits(0).json();
+        assert_eq!(report["results"].as_array().unwrap().last().unwrap()["rows"], json!([["ab"]]));
+    }
+    let set = ["exec", "-c", "SET LOCAL transaction_isolation = $1", "--param", "serializable"];
+    run(&mut database.pgretry(&set)).await.exits(2).says("--inline-params");
+}

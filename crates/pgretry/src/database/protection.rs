@@ -4,7 +4,7 @@
 //! replays rewrite a row as it is, which any role may. To store a key's result, a call shows the
 //! secret whose hash is the row's token.
 
-use super::tables::{KEYS, LEDGER, Tables};
+use super::tables::{INSTALLATION, KEYS, LEDGER, Tables};
 use crate::sql::{EQ, LT};
 
 /// The setting that holds a claim's secret.
@@ -52,31 +52,32 @@ END $$"
     statements
 }
 
-/// The FROM and WHERE of a query for the [`CODE_PRIVILEGES`] of others than the owner.
-fn code_grants_sql(tables: &Tables) -> String {
+/// The FROM and WHERE of a query for what only the owner may have: the [`CODE_PRIVILEGES`], and the
+/// right to write the installation's row.
+fn stray_grants_sql(tables: &Tables) -> String {
     format!(
-        "FROM (SELECT c.oid, c.relowner, c.relacl {}) t, aclexplode(t.relacl) a
-        WHERE a.grantee <> t.relowner AND a.privilege_type IN ({CODE_PRIVILEGES})",
+        "FROM (SELECT c.oid, c.relname, c.relowner, c.relacl {}) t, aclexplode(t.relacl) a
+        WHERE a.grantee <> t.relowner AND (a.privilege_type IN ({CODE_PRIVILEGES})
+            OR t.relname = '{INSTALLATION}' AND a.privilege_type IN ('INSERT', 'UPDATE', 'DELETE', 'TRUNCATE'))",
         tables.relations_sql()
     )
 }
 
 /// A PL/pgSQL block. Default privileges and `GRANT ALL` hand these out unasked.
-pub(super) fn revoke_code_privileges_block(tables: &Tables) -> String {
+pub(super) fn revoke_stray_grants_block(tables: &Tables) -> String {
     format!(
         "DECLARE
     revocation pg_catalog.text;
 BEGIN
     FOR revocation IN
-        SELECT DISTINCT format('REVOKE {} ON %s FROM %s CASCADE', t.oid::regclass,
+        SELECT DISTINCT format('REVOKE %s ON %s FROM %s CASCADE', a.privilege_type, t.oid::regclass,
             CASE WHEN a.grantee = 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END)
         {}
     LOOP
         EXECUTE revocation;
     END LOOP;
 END",
-        CODE_PRIVILEGES.replace('\'', ""),
-        code_grants_sql(tables)
+        stray_grants_sql(tables)
     )
 }
 
@@ -89,6 +90,6 @@ pub(super) fn is_protected_sql(tables: &Tables) -> String {
         2 * TRIGGERS.len(),
         TRIGGERS.join("', '"),
         tables.relations_sql(),
-        code_grants_sql(tables)
+        stray_grants_sql(tables)
     )
 }

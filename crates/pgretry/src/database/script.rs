@@ -3,8 +3,8 @@
 use pgretry_core::Engine;
 use pgretry_core::sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE as REFUSED;
 
-use super::protection::{create_triggers_sql, revoke_code_privileges_block};
-use super::routines::{create_routines_sql, drop_retired_sql};
+use super::protection::{TRIGGER_FUNCTION, create_triggers_sql, revoke_stray_grants_block};
+use super::routines::{create_routines_sql, drop_retired_sql, signatures};
 use super::tables::{KEYS, LEDGER, Tables, VERSION};
 use super::trust::TrustCheck;
 use crate::error::ConfigError;
@@ -60,7 +60,7 @@ impl Script<'_> {
         let mut parts = Vec::new();
         parts.extend(self.publication_remedy.map(|remedy| self.check_publications(remedy)));
         if self.creates_schema {
-            parts.push(Part::Statement(format!("CREATE SCHEMA IF NOT EXISTS \"{schema}\"")));
+            parts.push(self.create_schema());
         }
         // Only once the schema exists, or another role could create it after the check.
         parts.push(self.check_schema());
@@ -83,7 +83,10 @@ ANALYZE {installation}"
             statements.extend(create_triggers_sql(self.tables));
         }
         parts.extend(statements.into_iter().map(Part::Statement));
-        parts.push(Part::Block(revoke_code_privileges_block(self.tables)));
+        if self.engine == Engine::Postgres {
+            parts.push(self.give_routines_to_owner());
+        }
+        parts.push(Part::Block(revoke_stray_grants_block(self.tables)));
         parts.push(Part::Statement(format!(
             "UPDATE {installation} SET version = {VERSION} WHERE version {LT} {VERSION}"
         )));
@@ -114,6 +117,50 @@ ANALYZE {installation}"
                 })
                 .collect(),
         }
+    }
+
+    fn create_schema(&self) -> Part {
+        let schema = &self.tables.schema;
+        if self.engine != Engine::Postgres {
+            return Part::Statement(format!("CREATE SCHEMA IF NOT EXISTS \"{schema}\""));
+        }
+        Part::Block(format!(
+            "-- Default privileges may give others CREATE on a new schema, and so control of it.
+DECLARE
+    holder pg_catalog.text;
+BEGIN
+    IF to_regnamespace('\"{schema}\"') IS NULL THEN
+        CREATE SCHEMA \"{schema}\";
+        FOR holder IN
+            SELECT CASE WHEN a.grantee = 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END
+            FROM pg_namespace n, aclexplode(n.nspacl) a
+            WHERE n.nspname = '{schema}' AND a.grantee <> n.nspowner AND a.privilege_type = 'CREATE'
+        LOOP
+            EXECUTE 'REVOKE CREATE ON SCHEMA \"{schema}\" FROM ' || holder;
+        END LOOP;
+    END IF;
+END"
+        ))
+    }
+
+    fn give_routines_to_owner(&self) -> Part {
+        let Tables { schema, ledger, .. } = self.tables;
+        Part::Block(format!(
+            "-- After a superuser has run this, the tables' owner must still be able to.
+DECLARE
+    transfer pg_catalog.text;
+BEGIN
+    FOR transfer IN
+        SELECT format('ALTER ROUTINE %s OWNER TO %s', p.oid::regprocedure, c.relowner::regrole)
+        FROM pg_proc p, pg_class c WHERE c.oid = '{ledger}'::regclass AND p.proowner <> c.relowner
+        AND p.pronamespace = '\"{schema}\"'::regnamespace AND current_setting('is_superuser')::boolean
+        AND format('%s(%s)', p.proname, oidvectortypes(p.proargtypes)) IN ('{TRIGGER_FUNCTION}()', '{}')
+    LOOP
+        EXECUTE transfer;
+    END LOOP;
+END",
+            Vec::from_iter(signatures()).join("', '").replace("pg_catalog.", "")
+        ))
     }
 
     fn create_tables(&self) -> Vec<String> {

@@ -8,12 +8,16 @@ use serde_json::Value;
 
 use super::protection::{CODE_PRIVILEGES, TRIGGER_FUNCTION, TRIGGERS};
 use super::routines::ROUTINES;
-use super::tables::Tables;
+use super::tables::{INSTALLATION, Tables};
 use crate::cluster::AdminConn;
 use crate::error::Fault;
 use crate::sql::{Sql, json, literal};
 
 const IS_BEFORE_16: &str = "current_setting('server_version_num')::int < 160000";
+
+/// The rank of a trigger's condition, which counts as PUBLIC's. The catalog does not record who wrote
+/// it, and it can do harm with built-in functions alone, such as `query_to_xml`.
+const UNKNOWN_AUTHOR: u8 = 8;
 
 /// What the login may do with the schema of pgretry's tables.
 #[derive(Debug, PartialEq, Eq)]
@@ -126,12 +130,17 @@ impl<'a> TrustCheck<'a> {
     }
 
     fn refusal_sql(&self, more_conditions: &str) -> String {
-        let Self { tables: Tables { schema, .. }, named, .. } = self;
+        let Self { tables: Tables { schema, installation, ledger, keys, .. }, named, .. } = self;
         format!(
-            "SELECT format('role %s %s schema {schema}, so it could run code as %I, which does not \
-             trust it; if you trust that role, name it with --trust-role or Builder::trust_role, \
-             or else take that right from it or use another schema',
-        CASE WHEN w.oid = 0 THEN w.name ELSE quote_ident(w.name) END, w.how, session_user)
+            "SELECT CASE WHEN w.rank = {UNKNOWN_AUTHOR} THEN format('trigger %I in schema {schema} has a \
+             condition that any role with the TRIGGER privilege could have written, and that would run \
+             as %I; drop the trigger, or move its condition into its function', w.how, session_user)
+        ELSE format('role %s %s schema {schema}, so it could run code as %I, which does not \
+             trust it; if you trust that role, name it with --trust-role or Builder::trust_role, or else %s',
+            CASE WHEN w.oid = 0 THEN w.name ELSE quote_ident(w.name) END, w.how, session_user,
+            CASE WHEN w.rank = 7 THEN 'have the owner run REVOKE TRIGGER, REFERENCES ON {installation}, \
+             {ledger}, {keys} FROM ' || CASE WHEN w.oid = 0 THEN w.name ELSE quote_ident(w.name) END
+            ELSE 'take that right from it and drop what it has attached, or use another schema' END) END
     FROM (
         SELECT oid, CASE WHEN oid = 0 THEN 'PUBLIC' ELSE pg_get_userbyid(oid)::text END AS name, how, rank
         FROM ({}) ways (oid, rank, how)) w
@@ -146,12 +155,16 @@ impl<'a> TrustCheck<'a> {
     fn ways_sql(&self) -> String {
         let (schema, relations) = (&self.tables.schema, self.tables.relations_sql());
         let triggers = format!("pg_trigger t WHERE t.tgrelid IN (SELECT c.oid {relations})");
+        let others_triggers = format!(
+            "{triggers} AND NOT (t.tgname IN ('{}') AND t.tgrelid IN (SELECT c.oid {relations} \
+             AND c.relname <> '{INSTALLATION}') AND t.tgfoid IN (SELECT p.oid FROM pg_proc p, \
+             pg_namespace n WHERE n.oid = p.pronamespace AND n.nspname = '{schema}' \
+             AND p.proname = '{TRIGGER_FUNCTION}'))",
+            TRIGGERS.join("', '")
+        );
         let mut if_used = String::new();
         if self.is_installing {
-            if_used = format!(
-                "\n            AND EXISTS (SELECT 1 FROM {triggers} AND t.tgname NOT IN ('{}'))",
-                TRIGGERS.join("', '")
-            );
+            if_used = format!("\n            AND EXISTS (SELECT 1 FROM {others_triggers})");
         }
         format!(
             "
@@ -162,6 +175,17 @@ impl<'a> TrustCheck<'a> {
             AND p.proname IN ('{}', '{TRIGGER_FUNCTION}')
             UNION SELECT p.proowner, 4, 'owns the function of a trigger in'
             FROM pg_proc p, {triggers} AND p.oid = t.tgfoid
+            UNION SELECT CASE d.refclassid
+                WHEN 'pg_proc'::regclass THEN (SELECT proowner FROM pg_proc WHERE oid = d.refobjid)
+                WHEN 'pg_type'::regclass THEN (SELECT typowner FROM pg_type WHERE oid = d.refobjid)
+                ELSE (SELECT oprowner FROM pg_operator WHERE oid = d.refobjid) END,
+                5, 'owns a function, operator or type that is attached to a table in'
+            FROM pg_depend d WHERE d.refclassid IN ('pg_proc'::regclass, 'pg_type'::regclass, 'pg_operator'::regclass)
+            AND (d.classid, d.objid) IN (
+                SELECT 'pg_class'::regclass::oid, c.oid {relations}
+                UNION SELECT classid, objid FROM pg_depend WHERE refclassid = 'pg_class'::regclass
+                AND deptype = 'a' AND refobjid IN (SELECT c.oid {relations}))
+            UNION SELECT 0::oid, {UNKNOWN_AUTHOR}, t.tgname::text FROM {others_triggers} AND t.tgqual IS NOT NULL
             UNION SELECT f.relowner, 5, 'has a foreign key to a table in'
             FROM pg_class f, {triggers} AND f.oid = t.tgconstrrelid
             UNION SELECT a.grantee, 6, 'has the CREATE privilege on'

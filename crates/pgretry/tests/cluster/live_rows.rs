@@ -59,6 +59,8 @@ async fn it_can_remove_only_expired_rows_and_change_none() {
             "UPDATE idempotency_keys SET key = key || 'x'",
             "UPDATE idempotency_keys SET fingerprint = 'x'",
             "TRUNCATE idempotency_keys",
+            "UPDATE installation SET id = gen_random_uuid()",
+            "DELETE FROM installation",
             "CREATE TRIGGER t BEFORE UPDATE ON commit_ledger EXECUTE FUNCTION suppress_redundant_updates_trigger()",
         ] {
             let refusal = granted.batch_execute(sql).await.expect_err(sql);
@@ -104,6 +106,7 @@ async fn a_protection_that_was_undone_is_reported_and_put_back() {
         "ALTER TABLE commit_ledger DISABLE TRIGGER protect_delete".to_owned(),
         "DROP TRIGGER protect_update ON idempotency_keys".to_owned(),
         format!("GRANT ALL ON commit_ledger TO {}", rig.schema),
+        format!("GRANT UPDATE ON installation TO {}", rig.schema),
     ] {
         assert!(is_sound().await);
         rig.sql(&change).await;

@@ -184,6 +184,10 @@ async fn it_gives_way_to_traffic_while_an_old_claim_holds_the_keys() {
                 (payments, false)
             );
         }
+        // No wait of the migration's is long enough to fail a writer with a usual limit.
+        let impatient = rig.connect().await;
+        rig.wait_for_sessions(1, "wait_event_type = 'Lock'").await;
+        run(&impatient, "SET lock_timeout = '2s'; DELETE FROM idempotency_keys WHERE false").await;
         run(&holder, "SELECT store_result('held', '7'); COMMIT").await;
     });
 

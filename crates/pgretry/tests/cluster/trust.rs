@@ -235,6 +235,8 @@ async fn a_login_trusts_the_owner_only_if_it_depends_on_that_role_anyway() {
 async fn others_than_the_owner_who_can_attach_code_count_too() {
     const FUNCTION: &str = "CREATE FUNCTION public.f() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN END'; \
                             ALTER FUNCTION public.f OWNER TO $other";
+    const CONDITION: &str = "CREATE FUNCTION public.c() RETURNS boolean IMMUTABLE LANGUAGE sql \
+                             AS 'SELECT true'; ALTER FUNCTION public.c OWNER TO $other";
     for (change, how, install_mends_it) in [
         ("ALTER TABLE pgretry.commit_ledger OWNER TO $other", "owns a table", false),
         ("ALTER FUNCTION pgretry.mark_token OWNER TO $other", "owns a routine", false),
@@ -252,6 +254,24 @@ async fn others_than_the_owner_who_can_attach_code_count_too() {
                 "{FUNCTION}; CREATE TRIGGER t AFTER INSERT ON pgretry.commit_ledger EXECUTE FUNCTION public.f()"
             ),
             "owns the function",
+            false,
+        ),
+        (
+            &format!("{CONDITION}; ALTER TABLE pgretry.commit_ledger ADD CHECK (public.c())"),
+            "owns a function, operator or type",
+            false,
+        ),
+        (
+            &format!(
+                "{CONDITION}; CREATE INDEX ON pgretry.idempotency_keys (key) WHERE public.c()"
+            ),
+            "owns a function, operator or type",
+            false,
+        ),
+        (
+            "CREATE DOMAIN public.d int; ALTER DOMAIN public.d OWNER TO $other; \
+             ALTER TABLE pgretry.installation ADD x public.d",
+            "owns a function, operator or type",
             false,
         ),
         (
@@ -273,6 +293,61 @@ async fn others_than_the_owner_who_can_attach_code_count_too() {
             "{change}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_triggers_condition_never_runs_even_after_its_author_has_lost_the_privilege() {
+    for (name, table, function) in [
+        ("protect_update", "installation", "pgretry.owner_only"),
+        ("protect_update", "installation", "suppress_redundant_updates_trigger"),
+        ("note", "commit_ledger", "suppress_redundant_updates_trigger"),
+    ] {
+        let site = Site::new().await;
+        installed(site.builder::<Sqlx>("postgres")).await;
+        site.sql("GRANT USAGE ON SCHEMA pgretry TO $other; GRANT ALL ON ALL TABLES IN SCHEMA pgretry TO $other")
+            .await;
+        site.as_other(&format!(
+            "CREATE TRIGGER {name} BEFORE INSERT OR UPDATE ON pgretry.{table} \
+             WHEN (query_to_xml('SELECT nextval(''public.calls'')', true, true, '') IS NULL) \
+             EXECUTE FUNCTION {function}()"
+        ))
+        .await;
+
+        for remedy in ["", "REVOKE ALL ON ALL TABLES IN SCHEMA pgretry FROM $other"] {
+            site.sql(remedy).await;
+            let db = site.builder::<Sqlx>("postgres").build().unwrap();
+            let refusal = db.install().await.unwrap_err();
+            mentions(
+                refusal,
+                if remedy.is_empty() { "REVOKE TRIGGER" } else { "drop the trigger" },
+            );
+            transact(db.with(), PAY).await.is(End::Ok, 1);
+        }
+        assert!(!site.code_ran().await, "{name} on {table}");
+    }
+}
+
+#[tokio::test]
+async fn default_privileges_on_schemas_do_not_stop_an_installation() {
+    let site = Site::new().await;
+    site.sql("ALTER DEFAULT PRIVILEGES GRANT ALL ON SCHEMAS TO $app").await;
+
+    let db = installed(site.builder::<Sqlx>("postgres")).await;
+
+    assert_eq!(db.inspect().await.remove(0).unwrap().trust_problem, None);
+}
+
+#[tokio::test]
+async fn what_a_superuser_has_mended_stays_the_owners() {
+    let site = Site::new().await;
+    site.install_as_other().await;
+    site.sql("DROP FUNCTION pgretry.owner_only, pgretry.mark_token CASCADE").await;
+    installed(site.builder::<Sqlx>("postgres").trust_role(site.expand("$other"))).await;
+
+    site.sql("DROP TRIGGER protect_delete ON pgretry.commit_ledger").await;
+    site.install_as_other().await;
+
+    assert_eq!(rows(&site.rig.judge, "pg_trigger WHERE tgname = 'protect_delete'").await, 2);
 }
 
 #[tokio::test]
