@@ -222,7 +222,7 @@ async fn nothing_is_created_that_would_stop_a_subscriber() {
             run(&mut pgretry(&["drill", "--url", &database.url]))
                 .await
                 .exits(2)
-                .says("publication feed");
+                .says("publication feed would stop its subscribers at the drill's tables");
         }
         assert_eq!(database.count("pg_tables WHERE schemaname LIKE 'pgretry%'").await, 0);
     }
