@@ -186,6 +186,10 @@ async fn it_gives_way_to_traffic_while_an_old_claim_holds_the_keys() {
                 (payments, false)
             );
         }
+        // No wait of the migration's is long enough to fail a writer with a usual limit.
+        let impatient = fixture.connect().await;
+        fixture.wait_for_sessions(1, "wait_event_type = 'Lock'").await;
+        impatient.run("SET lock_timeout = '2s'; DELETE FROM idempotency_keys WHERE false").await;
         holder.run("SELECT store_result('held', '7'); COMMIT").await;
     });
 
