@@ -115,6 +115,14 @@ impl Breaker {
         self.change.take()
     }
 
+    /// Counts work that has succeeded with no [`Call`](crate::Call), as most of a proxy's does. Only a
+    /// closed breaker hears of it.
+    pub fn record_success(&mut self, now: Duration) {
+        if let Circuit::Closed = self.state {
+            self.count(false, now);
+        }
+    }
+
     /// A pass, or how long it may take until there is one.
     pub(crate) fn admit(&mut self, now: Duration) -> Result<Pass, Duration> {
         let probe = match self.state {

@@ -8,7 +8,7 @@ use pgretry_cluster::database::DEFAULT_SCHEMA;
 use pgretry_cluster::settings::Witness;
 use pgretry_connect::{ChannelBinding, Host, SocketOptions};
 use pgretry_core::{Engine, Policy};
-use pgretry_session::{Keep, Options};
+use pgretry_session::{Keep, SessionOptions};
 
 use crate::auth::Access;
 use crate::upstream::Node;
@@ -68,7 +68,7 @@ impl Config {
 
     /// The default of [`transaction_memory`](Self::transaction_memory).
     pub fn default_transaction_memory() -> usize {
-        Options::default().log_limit
+        SessionOptions::default().log_limit
     }
 
     /// The defaults, for nodes without TLS.
@@ -77,7 +77,7 @@ impl Config {
             host: Host { name: at.ip().to_string(), address: None, port: at.port() },
             tls: None,
         };
-        let session = Options::default();
+        let session = SessionOptions::default();
         Self {
             nodes: nodes.into_iter().map(node).collect(),
             socket: None,

@@ -1,7 +1,7 @@
 //! The proxy's I/O, behind `pgretry proxy`. Internal to pgretry, with no stable API.
 //!
 //! `pgretry-session` follows the protocol and decides what to replay. This crate moves its bytes,
-//! and carries out its requests with the nodes, tables and witnesses of `pgretry-cluster`.
+//! and carries out its actions with the nodes, tables and witnesses of `pgretry-cluster`.
 
 // docs/architecture.md gives the order of these layers.
 mod auth;
@@ -10,7 +10,6 @@ mod config;
 mod database_login;
 mod listener;
 mod net;
-mod pump;
 mod session;
 mod state;
 mod stats;

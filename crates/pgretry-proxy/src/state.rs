@@ -12,7 +12,7 @@ use pgretry_cluster::nodes::Cluster;
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::settings::{ClusterConfig, Spec, check_scope_name};
 use pgretry_cluster::telemetry::{EventListener, Telemetry};
-use pgretry_session::{Options, Startup};
+use pgretry_session::{SessionOptions, Startup};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::auth::Access;
@@ -28,7 +28,7 @@ pub(crate) type Cancel = oneshot::Sender<()>;
 pub(crate) struct ProxyState {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) endpoints: Vec<Endpoint>,
-    pub(crate) options: Options,
+    pub(crate) options: SessionOptions,
     pub(crate) spec: Spec,
     pub(crate) replay_memory_left: AtomicUsize,
     pub(crate) counters: Counters,
@@ -77,7 +77,7 @@ impl ProxyState {
             tables: Tables::new(&config.schema)?.trusting(config.trusted_roles)?,
             cluster: Cluster::new(nodes.len(), config.policy, cluster_config, telemetry).into(),
             endpoints: nodes.into_iter().enumerate().map(endpoint).collect(),
-            options: Options { replay, protect_autocommit, keep, log_limit },
+            options: SessionOptions { replay, protect_autocommit, keep, log_limit },
             spec: Spec::own("proxy"),
             replay_memory_left: config.replay_memory.into(),
             counters: Counters::new(config.max_clients),

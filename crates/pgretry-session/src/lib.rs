@@ -1,16 +1,47 @@
-//! PostgreSQL's protocol without I/O: messages, and the proxy's [`Session`].
+//! One proxied session, with no I/O: bytes and time go in, bytes and [`Action`]s come out.
 //!
 //! This crate is internal to pgretry and has no stable API. Depend on `pgretry` instead.
+//!
+//! Start at [`Session`]. `docs/internals.md` has the states, and follows one lost COMMIT through
+//! them. Each module uses only those above it in this list:
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `protocol` | Framing, and the messages of both sides |
+//! | `reason`, `action`, `env`, `cause` | What the session and its driver say to each other |
+//! | `state` | What the client's session has: settings, statements, parameters, pins |
+//! | `replay` | The transaction's requests, and a digest of its replies |
+//! | `backend` | The connection to the server, and the replies that it owes |
+//! | `commit` | The request that ends a transaction, and its evidence |
+//! | `transaction` | What the open transaction has done |
+//! | `generated_ids` | Supplying in a replay the ids that the client was shown |
+//! | `forward` | Passing requests and replies, until something fails |
+//! | `recovery` | Attempts, doubt, and the error that the client gets in the end |
+//! | `session` | The face that a driver sees |
 
-mod generated;
+mod action;
+mod backend;
+mod cause;
+mod commit;
+mod env;
+mod forward;
+mod generated_ids;
 mod protocol;
+mod reason;
+mod recovery;
+mod replay;
 mod session;
+mod state;
+mod transaction;
 
-pub use generated::refusal::KeyRefusal;
+pub use action::{
+    Action, ActionId, ActionResult, CommitConstraints, CommitEvidence, ServerInfo, WitnessPlan,
+};
+pub use env::{Feedback, Keep, SessionEnv, SessionEvent, SessionOptions};
 pub use protocol::frame::{Frame, Framer, Malformed, Piece, Sender};
 pub use protocol::reply::{Severity, first_column, own_error, read_error, write_error};
 pub use protocol::request::text_request;
 pub use protocol::startup::{Opening, Startup};
-pub use session::host::{CommitPlan, Event, Host, Keep, Need, Options, Server, Terms};
-pub use session::reason::Reason;
-pub use session::state::Session;
+pub use protocol::tag::{ReplyTag, RequestTag};
+pub use reason::{KeyRefusal, Reason};
+pub use session::Session;

@@ -14,9 +14,9 @@ pub(crate) const TARGET: &str = "command";
 
 #[derive(clap::Args)]
 pub(crate) struct LogArgs {
-    /// Log each retry and each witness's answer too
-    #[arg(long, short)]
-    verbose: bool,
+    /// Log each retry and each witness's answer too; given twice, each step of each session
+    #[arg(long, short, action = clap::ArgAction::Count)]
+    verbose: u8,
 
     /// Write each line of the log as a JSON object
     #[arg(long)]
@@ -29,8 +29,12 @@ pub(crate) struct LogArgs {
 
 impl LogArgs {
     pub(crate) fn start(&self) {
-        let level = if self.verbose { LevelFilter::INFO } else { LevelFilter::WARN };
-        let filter = Targets::new().with_default(level).with_target(TARGET, LevelFilter::INFO);
+        let level = if self.verbose > 0 { LevelFilter::INFO } else { LevelFilter::WARN };
+        let steps = if self.verbose > 1 { LevelFilter::TRACE } else { level };
+        let filter = Targets::new()
+            .with_default(level)
+            .with_target(TARGET, LevelFilter::INFO)
+            .with_target("pgretry_session", steps);
         let log = tracing_subscriber::registry().with(filter);
         let lines = tracing_subscriber::fmt::layer();
         let lines = lines.with_target(false);

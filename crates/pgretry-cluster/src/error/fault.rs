@@ -98,6 +98,17 @@ impl Fault {
         self.server.as_deref().is_some_and(|error| error.message().contains(text))
     }
 
+    /// A session's failure, which is a lost connection unless it says otherwise.
+    pub fn of_cause(cause: Cause<'_>) -> Self {
+        match cause {
+            Cause::Server(error) => Self::server(error.clone()),
+            Cause::TimedOut => Self::new(FaultKind::TimedOut),
+            Cause::NodeReadOnly => Self::new(FaultKind::NodeReadOnly),
+            Cause::LedgerChanged => Self::new(FaultKind::LedgerChanged),
+            _ => Self::new(FaultKind::Lost),
+        }
+    }
+
     pub fn cause(&self) -> Cause<'_> {
         match self.kind {
             FaultKind::Server => {

@@ -197,7 +197,7 @@ impl<'a> Observed<'a> {
         }
     }
 
-    pub(crate) fn unknown(&self, ticket: Option<&Ticket>, dropped: bool) {
+    pub fn unknown(&self, ticket: Option<&Ticket>, dropped: bool) {
         let (db, name, request_id) = self.call();
         error!(
             target: TARGET,

@@ -24,9 +24,14 @@ pub fn leave_unknown(
     dropped: bool,
 ) {
     observed.unknown(ticket, dropped);
-    if let Some(ticket) = ticket
-        && database.cluster.settler.is_on()
-    {
+    if let Some(ticket) = ticket {
+        settle_later(database, observed, ticket);
+    }
+}
+
+/// Has the settler, if it is on, go on with a ticket that its call or session has given up.
+pub fn settle_later(database: &Arc<Database>, observed: &Observed<'_>, ticket: &Ticket) {
+    if database.cluster.settler.is_on() {
         hand_over(database, observed.spec(), ticket, HEAD_START, observed.settler_span());
     }
 }

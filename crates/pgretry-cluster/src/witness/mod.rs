@@ -15,4 +15,4 @@ pub use attempt::{AttemptWitness, Claimed};
 pub use doubt::{Doubt, WitnessReply};
 pub use key::Claim;
 pub use key_record::{KeyRecord, read_key_record};
-pub use later::{hand_over, leave_unknown};
+pub use later::{hand_over, leave_unknown, settle_later};

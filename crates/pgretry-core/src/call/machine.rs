@@ -232,7 +232,14 @@ impl<'p> Call<'p> {
 
     /// Reports that the caller has gone. This frees the breaker's probe slot if the call held it.
     pub fn abandon(&mut self, now: Duration, breaker: &mut Breaker) {
-        if self.end_attempt(HealthSignal::NotShown, now, breaker) {
+        self.stop(false, now, breaker);
+    }
+
+    /// Ends a call whose driver has its own answer. If an attempt is running, the breaker hears
+    /// whether the cluster `has_answered` it.
+    pub fn stop(&mut self, has_answered: bool, now: Duration, breaker: &mut Breaker) {
+        let health = if has_answered { HealthSignal::Answering } else { HealthSignal::NotShown };
+        if self.end_attempt(health, now, breaker) {
             self.unsettled |= self.plan.effect != Effect::ReadOnly;
         }
         if !matches!(self.state, CallState::Finished(_)) {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use pgretry_connect::Identity;
 use pgretry_core::sqlstate;
-use pgretry_session::{Frame, Opening, Severity, own_error};
+use pgretry_session::{Frame, Opening, ReplyTag, RequestTag, Severity, own_error};
 use postgres_protocol::authentication::sasl::{SCRAM_SHA_256, SCRAM_SHA_256_PLUS};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::TcpStream;
@@ -167,8 +167,12 @@ impl ClientHandshake {
         self.stream.write_all(auth_message(code, data).bytes()).await?;
         let io = self.stream.io();
         match (io.read_u8().await?, io.read_u32().await? as usize) {
-            (b'p', length @ 4..=MAX_PASSWORD_LEN) => Ok(read(io, length - 4).await?),
-            (b'X', _) => Err(FinalError::default()),
+            (auth_code::PASSWORD_TAG, length @ 4..=MAX_PASSWORD_LEN) => {
+                Ok(read(io, length - 4).await?)
+            }
+            (tag, _) if RequestTag::from(tag) == RequestTag::Terminate => {
+                Err(FinalError::default())
+            }
             _ => Err(FinalError::violation("something other than a password of at most 64 KiB")),
         }
     }
@@ -176,7 +180,7 @@ impl ClientHandshake {
 
 /// An Authentication message.
 pub(crate) fn auth_message(code: u32, data: &[u8]) -> Frame {
-    Frame::new(b'R', &[&code.to_be_bytes(), data])
+    Frame::new(ReplyTag::Authentication, &[&code.to_be_bytes(), data])
 }
 
 /// Reads no further, so that no plain text can pass for the start of what TLS protects.
@@ -200,7 +204,10 @@ mod tests {
     #[tokio::test]
     async fn no_password_is_asked_for_where_the_network_could_read_it() {
         let (ours, mut theirs) = tokio::io::duplex(64);
-        theirs.write_all(Frame::new(b'p', &[b"secret\0"]).bytes()).await.unwrap();
+        theirs
+            .write_all(Frame::new(auth_code::PASSWORD_TAG, &[b"secret\0"]).bytes())
+            .await
+            .unwrap();
         let mut handshake = ClientHandshake::new(Stream::new(ours), false, None);
         let FinalError(error) = handshake.ask_password().await.err().unwrap();
         assert!(String::from_utf8_lossy(&error).contains("sslmode=require"));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pgretry_cluster::plumbing::lock;
 use pgretry_core::sqlstate;
-use pgretry_session::{Frame, Opening, Session, Startup};
+use pgretry_session::{Frame, Opening, ReplyTag, Session, Startup};
 use tokio::io::{AsyncWriteExt, copy, copy_bidirectional, sink};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
@@ -14,8 +14,7 @@ use uuid::Uuid;
 use super::login::{Authenticated, authenticate, may_set_role};
 use crate::auth::{Access, ClientHandshake, FinalError, auth_message};
 use crate::net::{AcceptedSocket, Stream, auth_code};
-use crate::pump::Pump;
-use crate::session::{Connector, Evidence};
+use crate::session::{Connector, SessionDriver};
 use crate::state::ProxyState;
 use crate::upstream::Upstream;
 
@@ -114,7 +113,10 @@ async fn pass_through(
     client: &mut Stream,
     mut upstream: Upstream,
 ) -> Result<FinalError, FinalError> {
-    let ready = [Frame::new(b'K', &[&upstream.key.data]), Frame::new(b'Z', &[b"I"])];
+    let ready = [
+        Frame::new(ReplyTag::BackendKeyData, &[&upstream.key.data]),
+        Frame::new(ReplyTag::ReadyForQuery, &[b"I"]),
+    ];
     for frame in
         [auth_message(auth_code::OK, b"")].iter().chain(&upstream.startup_messages).chain(&ready)
     {
@@ -136,10 +138,12 @@ async fn run_session(
     }
     let state = &context.state;
     let connector = Connector::new(&context, startup, could_write);
-    lock(&context.notes).node = server.node;
+    context.set_node(server.node);
 
     let mut accepted = auth_message(auth_code::OK, b"").bytes().to_vec();
-    for notice in upstream.startup_messages.iter().filter(|frame| frame.tag() == b'N') {
+    for notice in
+        upstream.startup_messages.iter().filter(|frame| frame.is(ReplyTag::NoticeResponse))
+    {
         accepted.extend(notice.bytes());
     }
     client.write_all(&accepted).await?;
@@ -148,21 +152,15 @@ async fn run_session(
     let process = upstream.key.data.first_chunk().copied().unwrap_or([0; 4]);
     let key = [&process[..], &Uuid::new_v4().as_bytes()[..4]].concat();
     let (cancel, mut cancels) = mpsc::channel(4);
-    let host = (&context as _, &state.cluster.policy);
-    let mut session = Session::new(host, state.options, server, &key, Uuid::new_v4().as_u128());
-    session.server_sent(upstream.unread());
-    let context = &context;
-    let connector = &connector;
-    let upstream = Some(upstream);
-    let mut pump = Pump { context, connector, session, upstream, evidence: Evidence::None };
+    let secret = Uuid::new_v4().as_u128();
+    let session =
+        Session::new(&context, &state.cluster.policy, state.options, server, &key, secret);
+    let mut driver = SessionDriver::new(&context, &connector, session, upstream);
     lock(&state.sessions).insert(key.clone(), cancel);
-    let ended = pump.run(client, &mut cancels, &mut stopping).await;
+    let ended = driver.run(client, &mut cancels, &mut stopping).await;
     lock(&state.sessions).remove(&key);
 
-    let Pump { session, upstream, .. } = pump;
-    if let Some(upstream) = upstream {
-        drop(upstream.stream.try_write(session.for_server()));
-    }
+    let session = driver.into_session();
     let mut final_error = ended.map(|()| session.for_client().to_vec())?;
     if !session.is_over() {
         final_error.extend(shutting_down().0);

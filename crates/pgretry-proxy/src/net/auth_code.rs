@@ -9,3 +9,6 @@ pub(crate) const SSPI: u32 = 9;
 pub(crate) const SASL: u32 = 10;
 pub(crate) const SASL_CONTINUE: u32 = 11;
 pub(crate) const SASL_FINAL: u32 = 12;
+
+/// The type byte of a client's answer to any of them.
+pub(crate) const PASSWORD_TAG: u8 = b'p';

@@ -9,7 +9,7 @@ use pgretry_cluster::nodes::{AdminConn, Certainty, accepts_writes, activity};
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::sql::Sql;
 use pgretry_core::{AttemptFailure, BreakerState, Call, Effect, Engine, Plan, Step};
-use pgretry_session::{Server, Startup};
+use pgretry_session::{ReplyTag, ServerInfo, Startup};
 use tokio::time::sleep;
 
 use super::context::SessionContext;
@@ -25,7 +25,7 @@ pub(crate) struct Connector<'a> {
     could_write: AtomicBool,
 }
 
-pub(crate) type Connected = (Upstream, Server);
+pub(crate) type Connected = (Upstream, ServerInfo);
 
 impl<'a> Connector<'a> {
     pub(crate) fn new(
@@ -121,7 +121,11 @@ impl<'a> Connector<'a> {
     }
 
     /// Finds the server's engine, and then its latest crash, which only some engines can be asked for.
-    async fn identify(&self, upstream: &mut Upstream, server: &mut Server) -> Result<(), Fault> {
+    async fn identify(
+        &self,
+        upstream: &mut Upstream,
+        server: &mut ServerInfo,
+    ) -> Result<(), Fault> {
         if self.startup.is_replication() {
             return Ok(());
         }
@@ -156,7 +160,7 @@ impl<'a> Connector<'a> {
         let mut upstream =
             state.endpoints[node].log_in(&self.startup, &self.context.login.credential).await?;
         if self.startup.is_replication() {
-            return Ok((upstream, Server { node, ..Server::default() }));
+            return Ok((upstream, ServerInfo { node, ..ServerInfo::default() }));
         }
         let writes = self.unless_refused(accepts_writes(&mut upstream).await)?;
         if writes != Some(false) {
@@ -170,11 +174,17 @@ impl<'a> Connector<'a> {
             }
         }
         let started = self.unless_refused(upstream.secure_text(STARTED).await)?.flatten();
-        let parameters =
-            upstream.startup_messages.iter().filter(|frame| frame.tag() == b'S').cloned();
+        let parameters = upstream
+            .startup_messages
+            .iter()
+            .filter(|frame| frame.is(ReplyTag::ParameterStatus))
+            .cloned();
         let parameters = parameters.collect();
         let accepts_writes = writes == Some(true);
-        Ok((upstream, Server { node, accepts_writes, started, parameters, ..Server::default() }))
+        Ok((
+            upstream,
+            ServerInfo { node, accepts_writes, started, parameters, ..ServerInfo::default() },
+        ))
     }
 
     /// A question that the server will not answer must not cost the client its connection.
@@ -188,7 +198,7 @@ impl<'a> Connector<'a> {
 
     /// Of the session's node, if that takes a login.
     pub(crate) async fn postmaster_started(&self) -> Option<String> {
-        let route = self.context.login.database.routes.to(lock(&self.context.notes).node);
+        let route = self.context.login.database.routes.to(self.context.node());
         AdminConn::spare(route).await.ok()?.text(STARTED, &[]).await.ok()?
     }
 

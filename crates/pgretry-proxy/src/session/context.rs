@@ -1,52 +1,45 @@
-//! What one session sees of the process, and what it tells it.
+//! What one session sees of the process, and what the process learns from it.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pgretry_cluster::error::{Fault, FaultKind};
+use pgretry_cluster::error::Fault;
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::telemetry::Observed;
-use pgretry_cluster::ticket::Ticket;
-use pgretry_cluster::witness::{leave_unknown, ledger};
-use pgretry_core::{Breaker, Cause, Class, Phase, sqlstate};
-use pgretry_session::{Event, Host, Reason};
+use pgretry_cluster::witness::{ledger, settle_later};
+use pgretry_core::{Breaker, Class, Phase, ServerError, sqlstate};
+use pgretry_session::{Feedback, SessionEnv, SessionEvent};
 use pgretry_sql::Effects;
 use tokio::time::Instant;
 use tracing::Span;
 
+use super::observer::SessionObserver;
 use super::replay_turn::ReplayTurn;
+use super::witness::ticket_of;
 use crate::database_login::DatabaseLogin;
 use crate::state::ProxyState;
-use crate::stats::FailureCategory;
 
 pub(crate) struct SessionContext {
     pub(crate) state: Arc<ProxyState>,
     pub(crate) login: Arc<DatabaseLogin>,
-    pub(crate) notes: Mutex<Notes>,
-    /// Names the session in the log. It is entered only to write a line, so requests pay nothing.
-    pub(crate) span: Span,
+    /// Where the session's connection leads.
+    node: AtomicUsize,
+    /// The faults that the cluster has yet to hear of. Telling it can take I/O, so an action does.
+    unreported: Mutex<Vec<Fault>>,
+    retries: Mutex<Retries>,
+    observer: SessionObserver,
 }
 
+/// The open transaction's place among those that replay after a conflict.
 #[derive(Default)]
-pub(crate) struct Notes {
-    /// Where the session's connection leads.
-    pub(crate) node: usize,
-    /// Of a commit in doubt, until it is settled or the client has been told.
-    pub(crate) ticket: Option<Ticket>,
-    latest: Option<Fault>,
-    /// When the open transaction first failed.
+struct Retries {
     first_failed: Option<Instant>,
     turn: Option<ReplayTurn>,
-    /// The worst that the recovery under way has met.
-    category: Option<FailureCategory>,
-    /// The first reason for which the open transaction has less protection.
-    unprotected: Option<Reason>,
-    /// Those whose consequences for the node have not been drawn.
-    unreported: Vec<Fault>,
 }
 
-impl Notes {
+impl Retries {
     fn end_turn(&mut self, conflicted: bool) {
         if let Some(turn) = self.turn.take() {
             turn.end(conflicted);
@@ -56,19 +49,36 @@ impl Notes {
 
 impl SessionContext {
     pub(crate) fn new(state: Arc<ProxyState>, login: Arc<DatabaseLogin>, span: Span) -> Self {
-        Self { state, login, notes: Mutex::default(), span }
+        Self {
+            state,
+            login,
+            node: AtomicUsize::new(0),
+            unreported: Mutex::default(),
+            retries: Mutex::default(),
+            observer: SessionObserver::new(span),
+        }
+    }
+
+    pub(crate) fn node(&self) -> usize {
+        self.node.load(Relaxed)
+    }
+
+    pub(crate) fn set_node(&self, node: usize) {
+        self.node.store(node, Relaxed);
+    }
+
+    pub(crate) fn span(&self) -> &Span {
+        self.observer.span()
     }
 
     pub(crate) fn observed(&self) -> Observed<'_> {
-        Observed::of_session(&self.state.cluster.telemetry, &self.state.spec, self.span.clone())
+        self.observer.observed(&self.state)
     }
 
     /// Lets the cluster learn from the session's failures. Returns the session's node.
     pub(crate) async fn report_faults(&self) -> usize {
-        let (node, faults) = {
-            let mut notes = lock(&self.notes);
-            (notes.node, std::mem::take(&mut notes.unreported))
-        };
+        let node = self.node();
+        let faults = std::mem::take(&mut *lock(&self.unreported));
         for fault in &faults {
             self.login.database.note_fault(node, fault).await;
         }
@@ -76,31 +86,37 @@ impl SessionContext {
     }
 
     pub(crate) async fn take_turn(&self, conflicts: u32, max_wait: Duration) {
-        let first_failed = lock(&self.notes).first_failed.unwrap_or_else(Instant::now);
+        let first_failed = lock(&self.retries).first_failed.unwrap_or_else(Instant::now);
         let turn = ReplayTurn::take(&self.login.turns, first_failed, conflicts, max_wait).await;
-        lock(&self.notes).turn = Some(turn);
+        lock(&self.retries).turn = Some(turn);
     }
 
-    fn leave_unknown(&self, ticket: Option<Ticket>, dropped: bool) {
-        leave_unknown(&self.login.database, &self.observed(), ticket.as_ref(), dropped);
+    fn on_attempt_failed(&self, fault: Fault, phase: Phase) {
+        let class = self.state.cluster.class_of(&fault);
+        let mut retries = lock(&self.retries);
+        retries.first_failed.get_or_insert_with(Instant::now);
+        retries.end_turn(class == Class::Conflict);
+        let mut unreported = lock(&self.unreported);
+        let is_new = !unreported.iter().any(|other| other.kind == fault.kind);
+        if class == Class::Transient && phase != Phase::Connect && is_new {
+            unreported.push(fault);
+        }
     }
 
-    fn rule_of(&self, fault: &Fault) -> &str {
-        self.state.cluster.judge(fault).rule().id()
-    }
-}
-
-impl Drop for SessionContext {
-    /// A client that gives up during an outage leaves its commit in doubt behind.
-    fn drop(&mut self) {
-        let ticket = lock(&self.notes).ticket.take();
-        if ticket.is_some() {
-            self.leave_unknown(ticket, true);
+    fn on_witness_refused(&self, error: &ServerError) {
+        let database = &self.login.database;
+        if error.sqlstate() == sqlstate::INSUFFICIENT_PRIVILEGE {
+            database.note_other_role();
+        }
+        if let Some(info) = database.known_info(self.node()) {
+            let fault = Fault::server(error.clone());
+            let fault = ledger::read_commit_error(fault, &database.tables, &info.installed);
+            lock(&self.unreported).insert(0, fault);
         }
     }
 }
 
-impl Host for SessionContext {
+impl SessionEnv for SessionContext {
     fn now(&self) -> Duration {
         self.state.cluster.now()
     }
@@ -114,93 +130,30 @@ impl Host for SessionContext {
     }
 
     fn reserve(&self, bytes: usize) -> bool {
-        self.state
-            .replay_memory_left
-            .try_update(Relaxed, Relaxed, |room| room.checked_sub(bytes))
-            .is_ok()
+        let left = &self.state.replay_memory_left;
+        left.try_update(Relaxed, Relaxed, |room| room.checked_sub(bytes)).is_ok()
     }
 
     fn release(&self, bytes: usize) {
         self.state.replay_memory_left.fetch_add(bytes, Relaxed);
     }
 
-    fn note(&self, event: Event<'_>) {
-        let (cluster, mut notes) = (&self.state.cluster, lock(&self.notes));
-        let counters = &self.state.counters;
-        match event {
-            Event::Failed { cause, phase, attempt } => {
-                let fault = fault_of(cause);
-                let class = cluster.class_of(&fault);
-                notes.first_failed.get_or_insert_with(Instant::now);
-                notes.end_turn(class == Class::Conflict);
-                if class == Class::Unfamiliar {
-                    let (rule, node) = (self.rule_of(&fault), Some(notes.node));
-                    self.observed().unfamiliar(&fault, rule, phase, attempt, node);
-                }
-                let is_news = !notes.unreported.iter().any(|other| other.kind == fault.kind);
-                if class == Class::Transient && phase != Phase::Connect && is_news {
-                    notes.unreported.push(fault.clone());
-                }
-                notes.category = notes.category.max(Some(match class {
-                    Class::Conflict => FailureCategory::Conflict,
-                    _ if phase == Phase::Commit => FailureCategory::CommitInDoubt,
-                    _ => FailureCategory::LostConnection,
-                }));
-                (notes.latest, notes.ticket) = (Some(fault), None);
+    fn learn(&self, feedback: Feedback<'_>) {
+        match feedback {
+            Feedback::AttemptFailed { cause, phase } => {
+                self.on_attempt_failed(Fault::of_cause(cause), phase);
             }
-            Event::Retrying { attempt } => {
-                if let Some(fault) = &notes.latest {
-                    self.observed().retrying(attempt, self.rule_of(fault), fault);
-                }
-            }
-            Event::Hidden => {
-                counters.hidden(notes.category.take().unwrap_or(FailureCategory::LostConnection))
-            }
-            Event::Shown { sqlstate } => {
-                let is_unknown = sqlstate == sqlstate::TRANSACTION_RESOLUTION_UNKNOWN;
-                counters.shown(is_unknown);
-                if is_unknown {
-                    self.leave_unknown(notes.ticket.take(), false);
-                }
-            }
-            Event::Unprotected(reason) => {
-                notes.unprotected.get_or_insert(reason);
-                counters.less_protection(reason, &self.span);
-            }
-            Event::KeyKept => self.state.keys.kept(),
-            Event::KeyNotKept { refusal, table } => {
-                self.state.keys.not_kept(refusal, table, &self.span)
-            }
-            Event::Ended { ran_sql, is_pinned } => {
-                (notes.category, notes.first_failed) = (None, None);
-                notes.end_turn(false);
-                let reason = notes.unprotected.take();
-                if ran_sql {
-                    counters.transaction(reason.or(is_pinned.then_some(Reason::Pinned)));
-                }
-            }
-            Event::WitnessRefused(error) => {
-                let database = &self.login.database;
-                if error.sqlstate() == sqlstate::INSUFFICIENT_PRIVILEGE {
-                    database.note_other_role();
-                }
-                if let Some(info) = database.known_info(notes.node) {
-                    let fault = Fault::server(error.clone());
-                    let (tables, installed) = (&database.tables, &info.installed);
-                    let fault = ledger::read_commit_error(fault, tables, installed);
-                    notes.unreported.insert(0, fault);
+            Feedback::RetriesEnded => std::mem::take(&mut *lock(&self.retries)).end_turn(false),
+            Feedback::WitnessRefused(error) => self.on_witness_refused(error),
+            Feedback::LeftInDoubt(evidence) => {
+                if let Some(ticket) = ticket_of(evidence) {
+                    settle_later(&self.login.database, &self.observed(), &ticket);
                 }
             }
         }
     }
-}
 
-fn fault_of(cause: Cause<'_>) -> Fault {
-    match cause {
-        Cause::Server(error) => Fault::server(error.clone()),
-        Cause::TimedOut => Fault::new(FaultKind::TimedOut),
-        Cause::NodeReadOnly => Fault::new(FaultKind::NodeReadOnly),
-        Cause::LedgerChanged => Fault::new(FaultKind::LedgerChanged),
-        _ => Fault::new(FaultKind::Lost),
+    fn observe(&self, event: SessionEvent<'_>) {
+        self.observer.observe(event, &self.state, self.node());
     }
 }

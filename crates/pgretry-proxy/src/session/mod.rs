@@ -1,12 +1,14 @@
-//! What one session needs of the process: connections, witnesses, turns and time.
+//! Running one session: its driver, and what it needs of the process.
 
+mod actions;
 mod connector;
 mod context;
-pub(crate) mod evidence;
+mod driver;
+mod observer;
 mod replay_turn;
 mod timer;
+mod witness;
 
 pub(crate) use connector::{Connected, Connector};
 pub(crate) use context::SessionContext;
-pub(crate) use evidence::Evidence;
-pub(crate) use timer::Timer;
+pub(crate) use driver::SessionDriver;

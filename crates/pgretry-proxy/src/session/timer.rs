@@ -5,7 +5,7 @@ use std::task::Context;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use pgretry_session::Host;
+use pgretry_session::SessionEnv;
 use tokio::time::{Sleep, sleep};
 
 /// Each commit has a time limit, and setting a timer can take a system call. So one that expires early
@@ -19,10 +19,10 @@ impl Timer {
         &mut self,
         cx: &mut Context<'_>,
         at: Duration,
-        host: &dyn Host,
+        env: &dyn SessionEnv,
     ) -> bool {
         self.0.take_if(|(set_for, _)| at < *set_for);
-        let set = || (at, Box::pin(sleep(at.saturating_sub(host.now()))));
+        let set = || (at, Box::pin(sleep(at.saturating_sub(env.now()))));
         self.0.get_or_insert_with(set);
         self.0.take_if(|(_, timer)| timer.poll_unpin(cx).is_ready()).is_some()
     }

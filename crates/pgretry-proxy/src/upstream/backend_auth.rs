@@ -38,7 +38,7 @@ impl BackendAuth<'_> {
         let (code, data) = request.split_first_chunk().ok_or_else(odd)?;
         let must_bind = self.channel_binding == ChannelBinding::Require;
         let password = self.password.ok_or_else(|| Fault::from(MissingCredential::Password));
-        let reply = |parts: &[&[u8]]| Some(Frame::new(b'p', parts));
+        let reply = |parts: &[&[u8]]| Some(Frame::new(auth_code::PASSWORD_TAG, parts));
         let state = std::mem::replace(&mut self.state, AuthState::Answered);
         Ok(match (u32::from_be_bytes(*code), state) {
             (auth_code::OK | auth_code::CLEARTEXT | auth_code::MD5, AuthState::Unasked)

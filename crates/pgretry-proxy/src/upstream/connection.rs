@@ -10,7 +10,9 @@ use pgretry_cluster::error::{Fault, FaultKind, within};
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::sql::{ConnectionSource, DbConnection, Sql, StepFuture, Usage};
 use pgretry_connect::{ChannelBinding, Encryption, Refusal, SocketOptions, Tries};
-use pgretry_session::{Frame, Framer, Opening, Piece, Sender, Startup, first_column, read_error};
+use pgretry_session::{
+    Frame, Framer, Opening, Piece, ReplyTag, RequestTag, Sender, Startup, first_column, read_error,
+};
 
 use super::backend_auth::{AuthState, BackendAuth};
 use super::credential::{
@@ -113,17 +115,23 @@ impl Endpoint {
         let mut upstream = Upstream { stream, framer, startup_messages: Vec::new(), key };
         loop {
             let frame = upstream.next().await?;
-            match frame.tag() {
-                b'Z' if matches!(auth.state, AuthState::Accepted) => return Ok(upstream),
-                b'Z' => return Err(refusal("the server skipped the end of the login")),
-                b'E' => return Err(Fault::server(read_error(&frame).with_fatal(true))),
-                b'R' => {
+            match frame.tag().into() {
+                ReplyTag::ReadyForQuery if matches!(auth.state, AuthState::Accepted) => {
+                    return Ok(upstream);
+                }
+                ReplyTag::ReadyForQuery => {
+                    return Err(refusal("the server skipped the end of the login"));
+                }
+                ReplyTag::ErrorResponse => {
+                    return Err(Fault::server(read_error(&frame).with_fatal(true)));
+                }
+                ReplyTag::Authentication => {
                     if let Some(reply) = auth.reply_to(frame.body()).await? {
                         upstream.stream.write_all(reply.bytes()).await.map_err(lost)?;
                     }
                 }
-                b'K' => upstream.key.data = frame.body().to_vec(),
-                b'S' | b'N'
+                ReplyTag::BackendKeyData => upstream.key.data = frame.body().to_vec(),
+                ReplyTag::ParameterStatus | ReplyTag::NoticeResponse
                     if frame.is_whole()
                         && upstream.startup_messages.len() < MAX_STARTUP_MESSAGES =>
                 {
@@ -191,10 +199,10 @@ impl Upstream {
                 Ok(frame) => frame,
                 Err(fault) => return Err(result.and_then(Result::err).map_or(fault, Fault::fatal)),
             };
-            match frame.tag() {
-                b'Z' => return result.unwrap_or(Ok(None)),
-                b'E' => result = Some(Err(Fault::server(read_error(&frame)))),
-                b'D' if result.is_none() => result = Some(Ok(first_column(&frame))),
+            match frame.tag().into() {
+                ReplyTag::ReadyForQuery => return result.unwrap_or(Ok(None)),
+                ReplyTag::ErrorResponse => result = Some(Err(Fault::server(read_error(&frame)))),
+                ReplyTag::DataRow if result.is_none() => result = Some(Ok(first_column(&frame))),
                 _ => {}
             }
         }
@@ -226,7 +234,7 @@ impl DbConnection for Upstream {
 
     /// A goodbye keeps the server from logging a lost client.
     fn release(self: Box<Self>, _: Duration) {
-        drop(self.stream.try_write(Frame::new(b'X', &[]).bytes()));
+        drop(self.stream.try_write(Frame::new(RequestTag::Terminate, &[]).bytes()));
     }
 }
 

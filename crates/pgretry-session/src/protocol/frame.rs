@@ -4,6 +4,8 @@ use std::fmt;
 
 use bytes::{BufMut, Bytes, BytesMut};
 
+use super::tag::{ReplyTag, RequestTag};
+
 /// The type byte and the length.
 const HEADER: usize = 5;
 
@@ -14,8 +16,8 @@ pub(crate) const SMALL_BUFFER: usize = 64 << 10;
 const KEPT_WHILE_IDLE: usize = 2 << 10;
 
 /// PostgreSQL's own limits on a message's length.
-const LONGEST: usize = (1 << 30) - 1;
-const LONGEST_WITHOUT_DATA: usize = 10_000;
+const MAX_LEN: usize = (1 << 30) - 1;
+const MAX_LEN_WITHOUT_DATA: usize = 10_000;
 
 /// How much of a message is gathered before the rest of it streams.
 const GATHERED_SQL: usize = 8 << 20;
@@ -24,11 +26,19 @@ const GATHERED_REPLY: usize = 256 << 10;
 
 /// Bytes that are not the protocol. Nothing after them can be read.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Malformed(pub(crate) String);
+pub struct Malformed(pub(super) String);
 
 impl Malformed {
-    pub(crate) fn body(tag: u8) -> Self {
-        Self(format!("a malformed message of type '{}'", tag.escape_ascii()))
+    pub(crate) fn body(frame: &Frame) -> Self {
+        Self(format!("a malformed message of type '{}'", frame.tag().escape_ascii()))
+    }
+
+    pub(crate) fn unasked(frame: &Frame) -> Self {
+        Self(format!("a message '{}' that answers no request", frame.tag().escape_ascii()))
+    }
+
+    pub(crate) fn during_copy(frame: &Frame) -> Self {
+        Self(format!("a message '{}' during COPY", frame.tag().escape_ascii()))
     }
 }
 
@@ -52,20 +62,27 @@ pub enum Sender {
 impl Sender {
     /// How much of this type of message is gathered, and how long it may be.
     fn sizes(self, tag: u8) -> Option<(usize, usize)> {
-        Some(match (self, tag) {
-            (Self::Client, b'Q' | b'P') => (GATHERED_SQL, LONGEST),
-            (Self::Client, b'B' | b'F' | b'd') => (GATHERED_REQUEST, LONGEST),
-            (Self::Client, b'C' | b'D' | b'E' | b'H' | b'S' | b'X' | b'c' | b'f') => {
-                (GATHERED_REQUEST, LONGEST_WITHOUT_DATA)
-            }
-            (Self::Server, b'D' | b'E' | b'N' | b'S' | b'T' | b'V' | b'd') => {
-                (GATHERED_REPLY, i32::MAX as usize)
-            }
-            (Self::Server, _) if b"123ACGHIKRWZcnstv".contains(&tag) => {
-                (GATHERED_REQUEST, GATHERED_REQUEST - 1)
-            }
-            _ => return None,
-        })
+        match self {
+            Self::Client => match RequestTag::from(tag) {
+                RequestTag::Query | RequestTag::Parse => Some((GATHERED_SQL, MAX_LEN)),
+                RequestTag::Bind | RequestTag::FunctionCall | RequestTag::CopyData => {
+                    Some((GATHERED_REQUEST, MAX_LEN))
+                }
+                RequestTag::Unknown => None,
+                _ => Some((GATHERED_REQUEST, MAX_LEN_WITHOUT_DATA)),
+            },
+            Self::Server => match ReplyTag::from(tag) {
+                ReplyTag::DataRow
+                | ReplyTag::ErrorResponse
+                | ReplyTag::NoticeResponse
+                | ReplyTag::ParameterStatus
+                | ReplyTag::RowDescription
+                | ReplyTag::FunctionCallResponse
+                | ReplyTag::CopyData => Some((GATHERED_REPLY, i32::MAX as usize)),
+                ReplyTag::Unknown => None,
+                _ => Some((GATHERED_REQUEST, GATHERED_REQUEST - 1)),
+            },
+        }
     }
 }
 
@@ -78,12 +95,14 @@ pub struct Frame {
 
 impl Frame {
     /// A whole message whose body is these parts.
-    pub fn new(tag: u8, parts: &[&[u8]]) -> Self {
+    pub fn new(tag: impl Into<u8>, parts: &[&[u8]]) -> Self {
         let length = parts.iter().map(|part| part.len()).sum::<usize>() + 4;
         let mut bytes = BytesMut::with_capacity(length + 1);
-        bytes.put_u8(tag);
+        bytes.put_u8(tag.into());
         bytes.put_u32(u32::try_from(length).unwrap_or(u32::MAX));
-        parts.iter().for_each(|part| bytes.put_slice(part));
+        for part in parts {
+            bytes.put_slice(part);
+        }
         Self { bytes: bytes.freeze(), missing: 0 }
     }
 
@@ -95,6 +114,11 @@ impl Frame {
     /// The type byte.
     pub fn tag(&self) -> u8 {
         self.bytes[0]
+    }
+
+    /// Whether it has this type.
+    pub fn is(&self, tag: impl Into<u8>) -> bool {
+        self.tag() == tag.into()
     }
 
     /// What follows the length.
@@ -171,13 +195,13 @@ impl Framer {
             return Ok(None);
         };
         let name = || tag.escape_ascii();
-        let Some((gathered, longest)) = self.sender.sizes(tag) else {
+        let Some((gathered, max_len)) = self.sender.sizes(tag) else {
             return Err(Malformed(format!("a message of the unknown type '{}'", name())));
         };
         let length = u32::from_be_bytes([a, b, c, d]) as usize;
-        if !(4..=longest).contains(&length) {
+        if !(4..=max_len).contains(&length) {
             return Err(Malformed(format!(
-                "a message of type '{}' with a length of {length}, where 4 to {longest} is allowed",
+                "a message of type '{}' with a length of {length}, where 4 to {max_len} is allowed",
                 name()
             )));
         }

@@ -1,19 +1,26 @@
 //! What a server sends.
 
 use pgretry_core::ServerError;
+use pgretry_core::sqlstate::{CONNECTION_FAILURE, PROTOCOL_VIOLATION, QUERY_CANCELED};
 
-use super::frame::{Frame, split_text, split_value, split_values};
+use super::frame::{Frame, Malformed, split_text, split_value, split_values};
+use super::tag::ReplyTag;
+
+pub(crate) const PARSE_COMPLETE: &[u8] = b"1\0\0\0\x04";
+pub(crate) const BIND_COMPLETE: &[u8] = b"2\0\0\0\x04";
+pub(crate) const CLOSE_COMPLETE: &[u8] = b"3\0\0\0\x04";
+pub(crate) const NO_DATA: &[u8] = b"n\0\0\0\x04";
 
 /// The transaction status of ReadyForQuery.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Block {
+pub(crate) enum TxStatus {
     #[default]
     Idle,
     Open,
     Failed,
 }
 
-impl Block {
+impl TxStatus {
     pub(crate) fn read(frame: &Frame) -> Option<Self> {
         match frame.body() {
             b"I" => Some(Self::Idle),
@@ -52,6 +59,22 @@ pub fn own_error(severity: Severity, code: &str, message: &str, detail: Option<&
     write_error(&error.with_fatal(severity == Severity::Fatal))
 }
 
+/// What the client gets for a request that it has cancelled.
+pub(crate) fn cancelled() -> Frame {
+    own_error(Severity::Error, QUERY_CANCELED, "canceling statement due to user request", None)
+}
+
+/// What ends a session that cannot go on. `why` is a clause.
+pub(crate) fn connection_lost(why: &str) -> Frame {
+    let message = format!("the connection to the server was lost, and {why}");
+    own_error(Severity::Fatal, CONNECTION_FAILURE, &message, None)
+}
+
+/// What ends a session in which `sender` has broken the protocol.
+pub(crate) fn protocol_violation(sender: &str, what: &Malformed) -> Frame {
+    own_error(Severity::Fatal, PROTOCOL_VIOLATION, &format!("the {sender} sent {what}"), None)
+}
+
 /// An ErrorResponse.
 pub fn write_error(error: &ServerError) -> Frame {
     let severity = if error.is_fatal() { "FATAL" } else { "ERROR" };
@@ -69,7 +92,7 @@ pub fn write_error(error: &ServerError) -> Frame {
         body.extend(text.bytes().filter(|byte| *byte != 0));
         body.push(0);
     }
-    Frame::new(b'E', &[&body, b"\0"])
+    Frame::new(ReplyTag::ErrorResponse, &[&body, b"\0"])
 }
 
 /// Reads an ErrorResponse, or the start of a long one.
@@ -134,5 +157,10 @@ pub(crate) fn parameter(frame: &Frame) -> Option<(&[u8], &[u8])> {
 }
 
 pub(crate) fn command_complete(tag: &str) -> Frame {
-    Frame::new(b'C', &[tag.as_bytes(), b"\0"])
+    Frame::new(ReplyTag::CommandComplete, &[tag.as_bytes(), b"\0"])
+}
+
+/// The text of a CommandComplete.
+pub(crate) fn command_tag(complete: &Frame) -> &[u8] {
+    complete.body().strip_suffix(b"\0").unwrap_or_default()
 }

@@ -2,9 +2,10 @@
 
 use super::frame::{Frame, Malformed, Values, split_text, split_values};
 use super::reply::Column;
+use super::tag::RequestTag;
 
 /// The server keeps this many bytes of a statement's or portal's name.
-const NAME_LENGTH: usize = 63;
+const MAX_NAME_LEN: usize = 63;
 
 /// A message, with the fields that the proxy reads. SQL that is too long to gather is `None`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +41,7 @@ pub(crate) enum Target<'a> {
 
 impl<'a> Request<'a> {
     pub(crate) fn read(frame: &'a Frame) -> Result<Self, Malformed> {
-        Self::fields(frame).ok_or_else(|| Malformed::body(frame.tag()))
+        Self::fields(frame).ok_or_else(|| Malformed::body(frame))
     }
 
     fn fields(frame: &'a Frame) -> Option<Self> {
@@ -54,34 +55,36 @@ impl<'a> Request<'a> {
             (b'P', rest) => Some(Target::Portal(split_name(rest)?.0)),
             _ => None,
         };
-        Some(match frame.tag() {
+        Some(match frame.tag().into() {
             // The server refuses bytes after the text, which rewriting the message would drop.
-            b'Q' if split_text(body).is_some_and(|(_, rest)| !rest.is_empty()) => return None,
-            b'Q' => Self::Query(sql(body)?.filter(|_| frame.is_whole())),
-            b'P' => {
+            RequestTag::Query if split_text(body).is_some_and(|(_, rest)| !rest.is_empty()) => {
+                return None;
+            }
+            RequestTag::Query => Self::Query(sql(body)?.filter(|_| frame.is_whole())),
+            RequestTag::Parse => {
                 let (name, rest) = split_name(body)?;
                 Self::Parse { name, sql: sql(rest)? }
             }
-            b'B' => {
+            RequestTag::Bind => {
                 let (portal, rest) = split_name(body)?;
                 Self::Bind { portal, statement: split_name(rest)?.0 }
             }
-            b'D' => Self::Describe(target()?),
-            b'E' => Self::Execute { portal: split_name(body)?.0 },
-            b'C' => Self::Close(target()?),
-            b'S' if body.is_empty() => Self::Sync,
-            b'H' if body.is_empty() => Self::Flush,
-            b'F' => Self::FunctionCall,
-            b'd' => Self::CopyData,
-            b'c' | b'f' => Self::CopyEnd,
-            b'X' => Self::Terminate,
-            _ => return None,
+            RequestTag::Describe => Self::Describe(target()?),
+            RequestTag::Execute => Self::Execute { portal: split_name(body)?.0 },
+            RequestTag::Close => Self::Close(target()?),
+            RequestTag::Sync if body.is_empty() => Self::Sync,
+            RequestTag::Flush if body.is_empty() => Self::Flush,
+            RequestTag::FunctionCall => Self::FunctionCall,
+            RequestTag::CopyData => Self::CopyData,
+            RequestTag::CopyDone | RequestTag::CopyFail => Self::CopyEnd,
+            RequestTag::Terminate => Self::Terminate,
+            RequestTag::Sync | RequestTag::Flush | RequestTag::Unknown => return None,
         })
     }
 }
 
 pub(crate) fn cut_name(name: &[u8]) -> &[u8] {
-    &name[..name.len().min(NAME_LENGTH)]
+    &name[..name.len().min(MAX_NAME_LEN)]
 }
 
 fn split_name(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
@@ -120,7 +123,7 @@ pub(crate) fn apply_result_formats(bind: &Frame, columns: &mut [Column]) -> Opti
 pub(crate) fn bound_to(bind: &Frame, statement: &[u8]) -> Frame {
     let (portal, rest) = split_text(bind.body()).unwrap_or_default();
     let (_, rest) = split_text(rest).unwrap_or_default();
-    Frame::new(b'B', &[portal, b"\0", statement, b"\0", rest])
+    Frame::new(RequestTag::Bind, &[portal, b"\0", statement, b"\0", rest])
 }
 
 /// The messages that run `sql` with these parameters, all as text, and get a ReadyForQuery.
@@ -133,12 +136,12 @@ pub fn text_request(sql: &str, parameters: &[&str]) -> Vec<u8> {
         values.extend(u32::try_from(value.len()).unwrap_or(u32::MAX).to_be_bytes());
         values.extend(value.bytes());
     }
-    let bind = Frame::new(b'B', &[&[0; 4], &values, &[0; 2]]);
+    let bind = Frame::new(RequestTag::Bind, &[&[0; 4], &values, &[0; 2]]);
     [parse(b"", sql.as_bytes()), bind, execute(b""), sync()].each_ref().map(Frame::bytes).concat()
 }
 
 pub(crate) fn query(sql: &[u8]) -> Frame {
-    Frame::new(b'Q', &[sql, b"\0"])
+    Frame::new(RequestTag::Query, &[sql, b"\0"])
 }
 
 pub(crate) fn parse(name: &[u8], sql: &[u8]) -> Frame {
@@ -147,26 +150,26 @@ pub(crate) fn parse(name: &[u8], sql: &[u8]) -> Frame {
 
 /// `types` is a count and that many OIDs, as in a ParameterDescription.
 pub(crate) fn typed_parse(name: &[u8], sql: &[u8], types: &[u8]) -> Frame {
-    Frame::new(b'P', &[name, b"\0", sql, b"\0", types])
+    Frame::new(RequestTag::Parse, &[name, b"\0", sql, b"\0", types])
 }
 
 /// Binds a statement without parameters to a portal of the same name.
 pub(crate) fn bind(name: &[u8]) -> Frame {
-    Frame::new(b'B', &[name, b"\0", name, b"\0", &[0; 6]])
+    Frame::new(RequestTag::Bind, &[name, b"\0", name, b"\0", &[0; 6]])
 }
 
 pub(crate) fn describe_statement(name: &[u8]) -> Frame {
-    Frame::new(b'D', &[b"S", name, b"\0"])
+    Frame::new(RequestTag::Describe, &[b"S", name, b"\0"])
 }
 
 pub(crate) fn execute(portal: &[u8]) -> Frame {
-    Frame::new(b'E', &[portal, b"\0", &[0; 4]])
+    Frame::new(RequestTag::Execute, &[portal, b"\0", &[0; 4]])
 }
 
 pub(crate) fn close(target: Target<'_>) -> Frame {
     match target {
-        Target::Statement(name) => Frame::new(b'C', &[b"S", name, b"\0"]),
-        Target::Portal(name) => Frame::new(b'C', &[b"P", name, b"\0"]),
+        Target::Statement(name) => Frame::new(RequestTag::Close, &[b"S", name, b"\0"]),
+        Target::Portal(name) => Frame::new(RequestTag::Close, &[b"P", name, b"\0"]),
     }
 }
 
@@ -179,5 +182,5 @@ pub(crate) fn flush() -> Frame {
 }
 
 pub(crate) fn copy_fail() -> Frame {
-    Frame::new(b'f', &[b"pgretry gave up a replay\0"])
+    Frame::new(RequestTag::CopyFail, &[b"pgretry gave up a replay\0"])
 }

@@ -1,9 +1,10 @@
 //! The first message of a connection, which has no type byte.
 
 use super::frame::{Frame, Malformed, split_text};
+use super::tag::ReplyTag;
 
 /// PostgreSQL's own limit.
-const LONGEST: usize = 10_000;
+const MAX_LEN: usize = 10_000;
 
 const VERSION: u32 = 3 << 16;
 const CANCEL: u32 = 80_877_102;
@@ -40,9 +41,9 @@ impl Opening {
     /// A length that PostgreSQL would refuse.
     pub fn length(header: [u8; 4]) -> Result<usize, Malformed> {
         match u32::from_be_bytes(header) as usize {
-            length @ 8..=LONGEST => Ok(length - 4),
+            length @ 8..=MAX_LEN => Ok(length - 4),
             length => Err(Malformed(format!(
-                "a startup message with a length of {length}, where 8 to {LONGEST} is allowed"
+                "a startup message with a length of {length}, where 8 to {MAX_LEN} is allowed"
             ))),
         }
     }
@@ -134,8 +135,12 @@ impl Startup {
         let count = u32::try_from(self.extensions.len()).ok()?.to_be_bytes();
         let names: Vec<u8> =
             self.extensions.iter().flat_map(|name| [name, &[0][..]].concat()).collect();
-        (self.minor_version > 0 || !names.is_empty())
-            .then(|| Frame::new(b'v', &[&VERSION.to_be_bytes(), &count, &names]))
+        (self.minor_version > 0 || !names.is_empty()).then(|| {
+            Frame::new(
+                ReplyTag::NegotiateProtocolVersion,
+                &[&VERSION.to_be_bytes(), &count, &names],
+            )
+        })
     }
 
     /// The message that opens this session on a server.

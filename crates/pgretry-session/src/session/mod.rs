@@ -1,33 +1,376 @@
-//! One client's session, as a state machine: bytes and time go in, bytes and needs come out.
-//!
-//! The session works through one transaction at a time. It records the client's requests in a
-//! `log`, and what it has passed back in an `outbox`. A replay rewinds the log and runs the same
-//! code again, while the outbox compares instead of sending.
-//!
-//! `state` holds the data. `requests` and `commit` forward, `replies` reads the server, `recovery`
-//! acts on a failure, `keeping` keeps generated keys in a replay, `verdict` answers in the server's
-//! place, and `machine` is the face that a driver sees.
+//! What a driver sees of a session.
 
-mod by_name;
-mod commit;
-pub(crate) mod host;
-mod keeping;
-mod link;
-mod log;
-mod machine;
-mod outbox;
-mod parameters;
-mod prepared;
-pub(crate) mod reason;
-mod recovery;
-mod replies;
-mod requests;
-mod restorable;
-mod restore;
-mod settings;
-mod shown;
-mod stand;
-pub(crate) mod state;
-mod text;
-mod verdict;
-mod work;
+mod recover;
+
+use std::fmt;
+use std::time::Duration;
+
+use pgretry_core::Policy;
+use tracing::trace;
+
+use crate::action::{Action, ActionId, ActionResult, Actions, ServerInfo};
+use crate::cause::FailureCause;
+use crate::commit::CommitStage;
+use crate::env::{SessionEnv, SessionEvent, SessionOptions};
+use crate::forward::{Abort, Forwarder, Permit, Progress};
+use crate::protocol::frame::{Frame, SMALL_BUFFER};
+use crate::protocol::reply::TxStatus;
+use crate::recovery::{GiveUpReason, Recovery, RecoveryState, pinned_error};
+
+/// One client's session, from its login on. It does no I/O.
+///
+/// # Polling
+///
+/// A driver repeats these steps until [`is_over`](Self::is_over):
+///
+/// 1. Report what has happened, in any order: [`client_sent`](Self::client_sent),
+///    [`server_sent`](Self::server_sent), [`client_closed`](Self::client_closed),
+///    [`server_closed`](Self::server_closed), [`cancel`](Self::cancel) and
+///    [`complete`](Self::complete). Report all that has arrived from both sides, or the session may
+///    send a request into a connection that has closed.
+/// 2. Call [`poll_action`](Self::poll_action) until it gives `None`, and start each action. Only the
+///    newest is still wanted, so earlier ones may be dropped.
+/// 3. Send a cancel request if [`take_interrupt`](Self::take_interrupt) says so, and close the
+///    connection to the server unless [`has_server`](Self::has_server).
+/// 4. Write [`for_client`](Self::for_client) and [`for_server`](Self::for_server).
+/// 5. Wait for bytes that are wanted, for an action's result, or for the [`deadline`](Self::deadline).
+///
+/// A result may come at any time, or never. No order of these calls can give a client a wrong outcome.
+pub struct Session<'e> {
+    env: &'e dyn SessionEnv,
+    policy: &'e Policy,
+    forwarder: Forwarder<'e>,
+    /// From a failure until the client has its next answer.
+    recovery: Option<Box<Recovery<'e>>>,
+    actions: Actions,
+    /// For the next recovery's jitter.
+    seed: u64,
+    /// The server is running a replay that has been given up.
+    wants_interrupt: bool,
+    is_over: bool,
+}
+
+/// What has happened.
+impl<'e> Session<'e> {
+    /// Starts when `server` has let the client in. The client gets its parameters, `backend_key` as
+    /// the body of BackendKeyData, and ReadyForQuery. `secret` keys the digests and must be random.
+    pub fn new(
+        env: &'e dyn SessionEnv,
+        policy: &'e Policy,
+        options: SessionOptions,
+        server: ServerInfo,
+        backend_key: &[u8],
+        secret: u128,
+    ) -> Self {
+        Self {
+            env,
+            policy,
+            forwarder: Forwarder::new(env, policy, options, server, backend_key, secret),
+            recovery: None,
+            actions: Actions::default(),
+            seed: secret as u64,
+            wants_interrupt: false,
+            is_over: false,
+        }
+    }
+
+    /// Takes bytes from the client.
+    pub fn client_sent(&mut self, bytes: &[u8]) {
+        self.forwarder.requests_mut().feed(bytes);
+    }
+
+    /// Takes bytes from the server.
+    pub fn server_sent(&mut self, bytes: &[u8]) {
+        self.forwarder.backend_mut().feed(bytes);
+        while !self.is_over {
+            let received = self.forwarder.receive(&mut self.actions);
+            if !self.follow(received) {
+                break;
+            }
+        }
+        self.check_invariants();
+    }
+
+    /// The client sends no more. What it has sent still runs, but nothing is replayed for it.
+    pub fn client_closed(&mut self) {
+        self.forwarder.requests_mut().close();
+        if self.recovery.is_some() {
+            self.close(None);
+        }
+    }
+
+    /// The connection to the server has ended.
+    pub fn server_closed(&mut self) {
+        if self.has_server() && !self.is_over {
+            self.on_lost(FailureCause::Lost);
+        }
+    }
+
+    /// Takes a cancel request. Returns whether to pass it to the server, which must have
+    /// acknowledged it before anything more is written there.
+    pub fn cancel(&mut self) -> bool {
+        let backend = self.forwarder.backend();
+        let is_synced = backend.is_synced();
+        let is_running = is_synced && !backend.is_quiet();
+        self.forwarder.cancel_next(!is_synced && self.recovery.is_none());
+        if is_running || self.recovery.is_some() {
+            self.forwarder.txn_mut().cancel();
+        }
+        // Once a replay has caught up, the server runs the client's own request and can fail it.
+        if let Some(recovery) = &self.recovery
+            && !recovery.is_in_doubt()
+            && (!recovery.is_replaying() || self.forwarder.replies().is_comparing())
+        {
+            self.give_up(GiveUpReason::Cancelled);
+        }
+        is_running
+    }
+
+    /// Takes the result of an action. Returns `false`, and does nothing, if the session no longer
+    /// [`awaits`](Self::awaits) it. This is the only place that drops a stale result.
+    pub fn complete(&mut self, id: ActionId, result: ActionResult<'_>) -> bool {
+        if !self.awaits(id) {
+            trace!(?id, "stale result dropped");
+            return false;
+        }
+        match result {
+            ActionResult::RoutinesLookedUp => self.forwarder.on_routines_looked_up(),
+            ActionResult::CommitPlanned(plan) => self.forwarder.on_commit_planned(plan),
+            ActionResult::Settled { answer, ticket } => {
+                if let Some(recovery) = &mut self.recovery {
+                    recovery.on_settled(answer, ticket);
+                }
+            }
+            ActionResult::NodeChecked { accepts_writes } => self.on_node_checked(accepts_writes),
+            ActionResult::PostmasterChecked { started } => {
+                self.on_postmaster_checked(started.as_deref());
+            }
+            ActionResult::TurnTaken => self.on_turn_taken(),
+            ActionResult::Connected(server) => self.on_connected(server),
+            ActionResult::NotConnected { cause, message } => {
+                if let Some(recovery) = &mut self.recovery {
+                    recovery.on_not_connected(self.policy, cause, message);
+                }
+            }
+        }
+        self.check_invariants();
+        true
+    }
+
+    /// Reports that this much of [`for_client`](Self::for_client) has been written.
+    pub fn wrote_to_client(&mut self, length: usize) {
+        self.forwarder.wrote_to_client(length);
+    }
+
+    /// Reports that this much of [`for_server`](Self::for_server) has been written.
+    pub fn wrote_to_server(&mut self, length: usize) {
+        self.forwarder.backend_mut().wrote(length);
+    }
+}
+
+/// What to do next.
+impl Session<'_> {
+    /// Does all that can be done now, and gives the action that is needed to go on.
+    pub fn poll_action(&mut self) -> Option<(ActionId, Action)> {
+        let mut has_moved = true;
+        while !self.is_over {
+            if let Some((id, action)) = self.actions.poll()
+                && self.awaits(id)
+            {
+                return Some((id, action));
+            }
+            if !has_moved {
+                break;
+            }
+            has_moved = self.step();
+            self.check_invariants();
+        }
+        None
+    }
+
+    /// Whether this action's result is still wanted.
+    pub fn awaits(&self, id: ActionId) -> bool {
+        !self.is_over && self.awaited_actions().contains(&Some(id))
+    }
+
+    /// Whether to send the server a cancel request of the proxy's own, on the terms of
+    /// [`cancel`](Self::cancel). It says so once.
+    pub fn take_interrupt(&mut self) -> bool {
+        std::mem::take(&mut self.wants_interrupt)
+    }
+
+    /// When to call [`poll_action`](Self::poll_action) again, even if nothing has happened.
+    pub fn deadline(&self) -> Option<Duration> {
+        let Some(recovery) = &self.recovery else { return self.forwarder.backend().deadline() };
+        let deadlines = [recovery.backoff_ends(), self.server_deadline(), self.replay_deadline()];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// Whether to close both connections, once what is due to each has been written.
+    pub fn is_over(&self) -> bool {
+        self.is_over
+    }
+
+    /// Whether the connection to the server is in use. If not, close it.
+    pub fn has_server(&self) -> bool {
+        !self.forwarder.backend().is_absent()
+    }
+
+    /// Whether the session is between transactions, with nothing to do.
+    pub fn is_idle(&self) -> bool {
+        self.forwarder.requests().taken() == 0
+            && self.forwarder.txn().start_status() == TxStatus::Idle
+            && self.recovery.is_none()
+    }
+
+    /// Whether to read from the client.
+    pub fn wants_client_bytes(&self) -> bool {
+        self.forwarder.requests().wants_bytes()
+    }
+
+    /// Whether to read from the server. A slow client must not make the server seem late.
+    pub fn wants_server_bytes(&self) -> bool {
+        self.for_client().len() < 4 * SMALL_BUFFER || self.server_deadline().is_some()
+    }
+
+    /// What to write to the client.
+    pub fn for_client(&self) -> &[u8] {
+        self.forwarder.replies().output()
+    }
+
+    /// What to write to the server.
+    pub fn for_server(&self) -> &[u8] {
+        self.forwarder.backend().output()
+    }
+}
+
+impl<'e> Session<'e> {
+    /// Returns whether anything has changed.
+    fn step(&mut self) -> bool {
+        if self.recovery.is_some() || self.forwarder.backend().deadline().is_some() {
+            self.check_deadlines();
+        }
+        if self.recovery.is_some() || !self.forwarder.backend().is_synced() {
+            self.resync();
+            if self.step_recovery() {
+                return true;
+            }
+            if self.recovery.is_none() && self.forwarder.has_lost_state() {
+                self.close(Some(&pinned_error(self.forwarder.pins())));
+                return true;
+            }
+        }
+        let permit = self.recovery.as_ref().map_or(Permit::All, |recovery| recovery.permit());
+        let forwarded = self.forwarder.forward(permit, &mut self.actions);
+        self.follow(forwarded)
+    }
+
+    /// Acts on a step of the forwarder's. Returns whether anything has changed.
+    fn follow(&mut self, step: Result<Progress, Abort>) -> bool {
+        match step {
+            Ok(Progress::Blocked) => return false,
+            Ok(Progress::Moved) => {}
+            Ok(Progress::Answered) => self.on_recovered(),
+            Ok(Progress::Ended(status, outcome)) => {
+                if self.recovery.is_none() {
+                    self.env.with_breaker(&mut |now, breaker| breaker.record_success(now));
+                }
+                self.on_recovered();
+                self.forwarder.end_transaction(status, outcome);
+            }
+            Err(abort) => self.on_abort(abort),
+        }
+        true
+    }
+
+    fn check_deadlines(&mut self) {
+        let has_come = |time: Option<Duration>| time.is_some_and(|time| self.env.now() >= time);
+        if has_come(self.server_deadline()) {
+            self.on_lost(FailureCause::TimedOut);
+        } else if has_come(self.replay_deadline()) {
+            self.wants_interrupt = !self.forwarder.backend().is_quiet();
+            self.give_up(GiveUpReason::Stopped);
+        }
+    }
+
+    /// The recovery, while its replay has yet to repeat what the client has seen.
+    fn catching_up(&self) -> Option<&Recovery<'e>> {
+        let recovery = self.recovery.as_deref()?;
+        (recovery.is_replaying() && self.forwarder.replies().is_comparing()).then_some(recovery)
+    }
+
+    /// When the connection is given up.
+    fn server_deadline(&self) -> Option<Duration> {
+        self.forwarder.backend().deadline().or_else(|| self.catching_up()?.catch_up_by())
+    }
+
+    /// When a replay that has not caught up is given up. It may be waiting for a lock that its own
+    /// client holds on another connection until it has its answer.
+    fn replay_deadline(&self) -> Option<Duration> {
+        self.catching_up().map(Recovery::window_closes)
+    }
+
+    fn awaited_actions(&self) -> [Option<ActionId>; 3] {
+        [
+            self.forwarder.awaited_action(),
+            self.forwarder.backend().kill_check(),
+            self.recovery.as_ref().and_then(|recovery| recovery.awaited_action()),
+        ]
+    }
+
+    /// Ends the session, with this FATAL error if any.
+    fn close(&mut self, error: Option<&Frame>) {
+        if std::mem::replace(&mut self.is_over, true) {
+            return;
+        }
+        trace!(has_error = error.is_some(), "session ended");
+        if let Some(error) = error {
+            self.forwarder.give_fatal(error);
+        }
+        if let Some(evidence) = self.recovery.take().and_then(|r| r.end(false).evidence) {
+            self.env.observe(SessionEvent::Abandoned(&evidence));
+        }
+    }
+
+    /// Checks, in debug builds, what the parts assume of each other.
+    fn check_invariants(&self) {
+        if !cfg!(debug_assertions) || self.is_over {
+            return;
+        }
+        let backend = self.forwarder.backend();
+        let stage = self.forwarder.commit_stage();
+        assert!(self.awaited_actions().iter().flatten().count() <= 1, "two actions: {self:?}");
+        if self.forwarder.replies().is_comparing() {
+            assert!(self.recovery.is_some(), "a replay without a recovery: {self:?}");
+            assert_ne!(stage, Some(CommitStage::SentWitnessed), "a replay has not caught up");
+        }
+        let Some(recovery) = &self.recovery else { return };
+        assert_eq!(recovery.is_replaying(), backend.is_synced(), "{self:?}");
+        match recovery.state() {
+            RecoveryState::Deciding | RecoveryState::Backoff { .. } => {}
+            RecoveryState::Settling(_) => assert!(recovery.is_in_doubt(), "{self:?}"),
+            state => {
+                assert!(!recovery.is_in_doubt(), "an attempt while a commit is in doubt: {self:?}");
+                let is_connecting = matches!(state, RecoveryState::Connecting { .. });
+                assert!(!is_connecting || backend.is_absent(), "{self:?}");
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Session<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session")
+            .field("backend", &self.forwarder.backend().state_name())
+            .field("outstanding", &self.forwarder.backend().queue().len())
+            .field("commit", &self.forwarder.commit_stage())
+            .field("recovery", &self.recovery.as_ref().map(|recovery| recovery.state()))
+            .finish_non_exhaustive()
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.close(None);
+    }
+}

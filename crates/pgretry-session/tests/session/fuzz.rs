@@ -1,13 +1,14 @@
-//! Seeded noise for the framing, the lexer and the session. `PGRETRY_FUZZ_SECONDS` makes it last.
+//! Seeded noise for the framing and the session. `PGRETRY_FUZZ_SECONDS` makes it last.
 
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use pgretry_core::{Answer, Outcome};
-use pgretry_session::{CommitPlan, Framer, Need, Opening, Options, Piece, Sender, Server};
-use pgretry_sql::{Effects, Lexer, Statements, Strings, effects_of_source};
+use pgretry_session::{
+    Action, ActionResult, Framer, Opening, Piece, Sender, ServerInfo, SessionOptions,
+};
 
-use crate::rig::{Rig, replies, requests};
+use crate::support::{TestEnv, marker, probe, replies, requests, settled};
 
 fn for_each_seed(test: impl Fn(&mut Rng)) {
     let seconds = std::env::var("PGRETRY_FUZZ_SECONDS").map_or(0, |text| text.parse().unwrap());
@@ -88,48 +89,34 @@ fn framing_does_not_depend_on_how_bytes_arrive() {
 }
 
 #[test]
-fn tokens_add_up_to_any_text() {
-    for_each_seed(|random| {
-        let mut text = (sql(random) + &sql(random)).into_bytes();
-        damage(random, &mut text);
-        for strings in [Strings::Standard, Strings::Escaped] {
-            let tokens: Vec<_> = Lexer::new(&text, strings).map(|token| token.text).collect();
-            assert_eq!(tokens.concat(), text);
-            let spans: Vec<_> = Statements::new(&text, strings).map(|s| s.span()).collect();
-            assert!(spans.windows(2).all(|pair| pair[0].end < pair[1].start));
-        }
-        effects_of_source(&text, &mut |_| Effects::empty());
-    });
-}
-
-#[test]
 fn a_session_survives_anything_from_either_side() {
     for_each_seed(|random| {
-        let rig = Rig::new();
-        let mut session = rig.session(Options::default());
+        let env = TestEnv::new();
+        let mut session = env.session(SessionOptions::default());
         let mut framer = Framer::new(Sender::Server);
         for _ in 0..60 {
             match random.u8(..20) {
                 0 => session.server_closed(),
                 1 => drop(session.cancel()),
-                2..=4 => session.deadline().into_iter().for_each(|at| rig.pass_time_until(at)),
+                2..=4 => env.pass_time_until(session.deadline().unwrap_or_default()),
                 5..=8 if !session.for_server().is_empty() => session.server_sent(&reply(random)),
                 _ => session.client_sent(&request(random)),
             }
-            while let Some(need) = session.advance() {
+            while let Some((id, action)) = session.poll_action() {
                 let outcome = random.choice([Outcome::Committed, Outcome::NotCommitted]).unwrap();
-                match need {
-                    Need::Routines(_) => session.routines_known(),
-                    Need::Witness(_) if random.bool() => {
-                        session.witness(CommitPlan::Probe("P".into()))
+                let result = match action {
+                    Action::LookUpRoutines(_) => ActionResult::RoutinesLookedUp,
+                    Action::PlanCommit(_) if random.bool() => probe("P"),
+                    Action::PlanCommit(_) => marker("MARK", 0),
+                    Action::Settle { .. } => settled(Answer::Final(outcome)),
+                    Action::CheckPostmaster => ActionResult::PostmasterChecked { started: None },
+                    Action::TakeTurn { .. } => ActionResult::TurnTaken,
+                    Action::CheckNode => {
+                        ActionResult::NodeChecked { accepts_writes: random.bool() }
                     }
-                    Need::Witness(_) => session.witness(CommitPlan::Marker(vec!["MARK".into()])),
-                    Need::Settle { .. } => session.settled(Answer::Final(outcome), None),
-                    Need::CheckPostmaster => session.postmaster_started(None),
-                    Need::Turn { .. } => session.turn_taken(),
-                    Need::CheckNode => session.node_checked(random.bool()),
-                    Need::Connect { .. } => session.connected(Server::default()),
-                }
+                    Action::Connect { .. } => ActionResult::Connected(ServerInfo::default()),
+                };
+                assert!(session.complete(id, result));
             }
         }
         framer.feed(session.for_client());

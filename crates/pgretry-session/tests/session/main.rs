@@ -1,6 +1,6 @@
 //! The crate through its public functions.
 
 mod fuzz;
-mod rig;
 mod scripts;
 mod simulation;
+mod support;

@@ -2,110 +2,163 @@
 //!
 //! `>` is what the client sends and `<` all that it then gets. `>>` is all that the server gets, and
 //! `<<` what it sends. `OWN` stands for the replies to one statement of the proxy's own. The other
-//! lines are what the proxy needs, with the answer, and what else happens.
+//! lines are the session's actions, with their results, and what else happens.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use pgretry_core::{Answer, Cause, Engine, Outcome};
-use pgretry_session::{CommitPlan, Host, Need, Options, Sender, Server};
+use pgretry_core::{Answer, Engine, Outcome};
+use pgretry_session::{
+    Action, ActionId, ActionResult, Sender, ServerInfo, Session, SessionEnv, SessionOptions,
+    WitnessPlan, read_error,
+};
 
-use crate::rig::{Messages, Rig, replies, requests, show_reply, show_request};
+use crate::support::{
+    Messages, TestEnv, marker, probe, refused, replies, requests, show_reply, show_request,
+    token_of,
+};
 
 fn play(script: &str) {
-    play_with(Options::default(), script);
+    play_with(SessionOptions::default(), script);
 }
 
 /// `name` tells one run of a server from another.
-fn server(name: &str) -> Server {
+fn server(name: &str) -> ServerInfo {
     let engine = if name == "yugabyte" { Engine::Yugabyte } else { Engine::Postgres };
     let run = Some(name.to_owned()).filter(|name| !name.is_empty());
-    Server {
+    ServerInfo {
         engine,
         started: run.clone(),
         recovery: run,
         tells_of_crashes: true,
-        ..Server::default()
+        ..ServerInfo::default()
     }
 }
 
-fn play_with(options: Options, script: &str) {
-    let rig = Rig::new();
-    let mut session = rig.session(options);
-    let mut need = None;
+fn play_with(options: SessionOptions, script: &str) {
+    let env = TestEnv::new();
+    let mut player = Player { env: &env, session: env.session(options), action: None, token: 0 };
     for line in script.lines().map(str::trim).filter(|line| !line.is_empty()) {
+        player.play(line);
+    }
+    assert!(player.action.is_none(), "{:?}", player.action);
+    assert_eq!(player.session.for_client(), b"");
+}
+
+struct Player<'e> {
+    env: &'e TestEnv,
+    session: Session<'e>,
+    action: Option<(ActionId, Action)>,
+    /// Of the latest marker.
+    token: u32,
+}
+
+impl Player<'_> {
+    fn play(&mut self, line: &str) {
         let (verb, rest) = line.split_once(' ').unwrap_or((line, ""));
-        if ["connect", "refuse", "settle", "wait", "queue"].contains(&verb) && need.is_none() {
-            rig.pass_time_until(session.deadline().unwrap_or_else(|| panic!("no sleep: {line}")));
-            need = session.advance();
+        let session = &mut self.session;
+        if ["connect", "refuse", "settle", "wait", "queue"].contains(&verb) && self.action.is_none()
+        {
+            let deadline = session.deadline().unwrap_or_else(|| panic!("no sleep: {line}"));
+            self.env.pass_time_until(deadline);
+            self.action = session.poll_action();
         }
-        match (verb, need.take()) {
+        match (verb, self.action.as_ref().map(|(_, action)| action)) {
             (">", None) => session.client_sent(&requests(rest)),
-            ("<<", None | Some(Need::Turn { .. })) => {
-                let bytes = replies(&rest.replace("OWN", "3 | 1 | 2 | C OWN | 3 | 3"));
-                bytes.chunks(1).for_each(|byte| session.server_sent(byte));
+            ("<<", None | Some(Action::TakeTurn { .. })) => {
+                for byte in replies(&rest.replace("OWN", "3 | 1 | 2 | C OWN | 3 | 3")) {
+                    session.server_sent(&[byte]);
+                }
             }
-            ("<", waiting) => {
+            ("<", _) => {
                 let got = Messages::from(Sender::Server).read(session.for_client());
                 let got: Vec<_> = got.iter().map(show_reply).collect();
                 assert_eq!(got.join(" | "), rest, "{session:?}");
                 session.wrote_to_client(usize::MAX);
-                need = waiting;
             }
-            (">>", waiting) => {
+            (">>", _) => {
                 let got = Messages::from(Sender::Client).read(session.for_server());
                 let got: Vec<_> = got.iter().filter_map(show_request).collect();
                 assert_eq!(got.join(" | "), rest, "{session:?}");
                 session.wrote_to_server(usize::MAX);
-                need = waiting;
             }
-            ("cut", None | Some(Need::Turn { .. })) => session.server_closed(),
-            ("gone", waiting) => {
-                session.client_closed();
-                need = waiting;
-            }
-            ("cancel", waiting) => {
-                assert_eq!(session.cancel(), rest == "passed on");
-                need = waiting.filter(|need| matches!(need, Need::Settle { .. }));
-            }
-            ("wait", None) => {}
-            ("wait", Some(Need::Turn { .. })) => session.turn_taken(),
-            ("queue", waiting @ Some(Need::Turn { .. })) => need = waiting,
+            ("cut", None | Some(Action::TakeTurn { .. })) => session.server_closed(),
+            ("gone", _) => session.client_closed(),
+            ("cancel", _) => assert_eq!(session.cancel(), rest == "passed on"),
+            ("wait", None) | ("queue", Some(Action::TakeTurn { .. })) => {}
             ("over", None) => assert!(session.is_over()),
-            ("mark", Some(Need::Witness(_))) => {
-                session.witness(CommitPlan::Marker(vec!["MARK".into()]))
+            ("no-room", None) => self.env.room.store(0, Relaxed),
+            ("refuse", Some(Action::Connect { .. })) => self.refuse_all_logins(),
+            ("says", _) => {
+                let error = Messages::from(Sender::Server).read(session.for_client()).remove(0);
+                assert_eq!(
+                    read_error(&error).detail().unwrap_or("nothing").rsplit(' ').next(),
+                    Some(rest)
+                );
             }
-            ("probe", Some(Need::Witness(_))) => session.witness(CommitPlan::Probe("PROBE".into())),
-            ("unwitnessed", Some(Need::Witness(_))) => session.witness(CommitPlan::None),
-            ("look-up", Some(Need::Routines(names))) if names == [rest] => session.routines_known(),
-            ("node", Some(Need::CheckNode)) => session.node_checked(rest == "writable"),
-            ("postmaster", Some(Need::CheckPostmaster)) => session.postmaster_started(Some(rest)),
-            ("connect", Some(Need::Connect { .. })) => session.connected(server(rest)),
-            ("no-room", None) => rig.room.store(0, Relaxed),
-            ("refuse", Some(mut asked @ Need::Connect { .. })) => {
-                while matches!(asked, Need::Connect { .. }) {
-                    session.not_connected(Cause::ConnectionLost, "refused".into());
-                    asked = loop {
-                        match (session.advance(), session.deadline()) {
-                            (Some(need), _) => break need,
-                            (None, Some(time)) => rig.pass_time_until(time),
-                            (None, None) => break Need::CheckNode,
-                        }
-                    };
-                }
-                assert!(rig.now().as_secs() >= 30, "it gave up before a failover could end");
+            ("left", _) => {
+                let tokens = Vec::from_iter(rest.parse::<u32>());
+                assert_eq!(*self.env.left_in_doubt.lock().unwrap(), tokens);
             }
-            ("settle", Some(Need::Settle { probed, .. })) => {
+            _ => self.answer(verb, rest),
+        }
+        // After `gone`, an action stays so that a late answer can be tried.
+        let newer = self.session.poll_action();
+        let is_wanted = |(id, _): &(ActionId, Action)| self.session.awaits(*id) || verb == "gone";
+        self.action = newer.or(self.action.take().filter(is_wanted));
+    }
+
+    fn answer(&mut self, verb: &str, rest: &str) {
+        let (id, action) =
+            self.action.take().unwrap_or_else(|| panic!("{verb}: {:?}", self.session));
+        let result = match (verb, action) {
+            ("wait", Action::TakeTurn { .. }) => ActionResult::TurnTaken,
+            ("mark", Action::PlanCommit(_)) => {
+                self.token += 1;
+                marker("MARK", self.token)
+            }
+            ("probe", Action::PlanCommit(_)) => probe("PROBE"),
+            ("unwitnessed", Action::PlanCommit(_)) => {
+                ActionResult::CommitPlanned(WitnessPlan::None)
+            }
+            ("look-up", Action::LookUpRoutines(names)) if names == [rest] => {
+                ActionResult::RoutinesLookedUp
+            }
+            ("node", Action::CheckNode) => {
+                ActionResult::NodeChecked { accepts_writes: rest == "writable" }
+            }
+            ("postmaster", Action::CheckPostmaster) => {
+                ActionResult::PostmasterChecked { started: Some(rest.into()) }
+            }
+            ("connect", Action::Connect { .. }) => ActionResult::Connected(server(rest)),
+            ("settle", Action::Settle { evidence, .. }) => {
                 let (outcome, value) = rest.split_once(" by ").unzip();
-                assert_eq!(probed.as_deref(), value);
+                assert_eq!(evidence.probed(), value);
+                assert!(value.is_some() || token_of(&evidence) == self.token);
                 let outcomes = [Outcome::Committed, Outcome::NotCommitted, Outcome::Unknown];
                 let outcome = outcomes.into_iter().find(|o| o.as_str() == outcome.unwrap_or(rest));
-                session.settled(Answer::Final(outcome.unwrap()), None);
+                let ticket = Some(format!("ticket-{}", self.token));
+                ActionResult::Settled { answer: Answer::Final(outcome.unwrap()), ticket }
             }
-            (_, need) => panic!("{line}: the session needs {need:?}; {session:?}"),
-        }
-        need = need.or_else(|| session.advance());
+            (_, action) => {
+                panic!("{verb} {rest}: the session needs {action:?}; {:?}", self.session)
+            }
+        };
+        self.session.complete(id, result);
     }
-    assert_eq!((need, session.for_client()), (None, &[][..]));
+
+    fn refuse_all_logins(&mut self) {
+        loop {
+            match (self.action.take(), self.session.deadline()) {
+                (Some((id, Action::Connect { .. })), _) => {
+                    assert!(self.session.complete(id, refused()))
+                }
+                (None, Some(time)) => self.env.pass_time_until(time),
+                (action, _) => break assert!(action.is_none()),
+            }
+            self.action = self.session.poll_action();
+        }
+        assert!(self.env.now().as_secs() >= 30, "it gave up before a failover could end");
+    }
 }
 
 const OPEN: &str = "
@@ -174,19 +227,40 @@ fn a_witness_that_comes_after_the_client_has_gone_commits_no_replay() {
 }
 
 #[test]
-fn a_commit_takes_no_witness_that_was_chosen_before_it_asked() {
-    let rig = Rig::new();
-    let mut session = rig.session(Options::default());
-    session.client_sent(&requests("Q DELETE FROM t"));
-    assert_eq!(session.advance(), None);
+fn a_commit_takes_no_witness_that_was_chosen_for_an_earlier_one() {
+    let env = TestEnv::new();
+    let mut session = env.session(SessionOptions::default());
+    let mut exchange = |sent: &str, got: &str| {
+        session.client_sent(&requests(sent));
+        let action = session.poll_action();
+        session.server_sent(&replies(got));
+        action.or_else(|| session.poll_action()).map(|(id, _)| id)
+    };
+    exchange("Q BEGIN; DELETE FROM t", "C BEGIN | C DELETE 1 | Z T");
+    let earlier = exchange("P COMMIT | B | E", "E 57014").unwrap();
+    exchange("S", "Z E");
+    exchange("Q ROLLBACK", "C ROLLBACK | Z I");
+    let current = exchange("Q DELETE FROM t", "C BEGIN | Z T | C DELETE 1 | Z T").unwrap();
     session.wrote_to_server(usize::MAX);
-    session.server_sent(&replies("C BEGIN | Z T | C DELETE 1 | Z T"));
 
-    session.witness(CommitPlan::Marker(vec!["EARLIER".into()]));
-    assert!(matches!(session.advance(), Some(Need::Witness(_))));
-    session.witness(CommitPlan::Marker(vec!["MARK".into()]));
+    assert!(!session.complete(earlier, marker("EARLIER", 1)));
+    assert!(session.complete(current, marker("MARK", 2)));
+    assert!(!session.complete(current, marker("AGAIN", 3)));
 
     assert_eq!(session.for_server(), requests("Q MARK; COMMIT"));
+    session.server_closed();
+    let Some((_, Action::Settle { evidence, .. })) = session.poll_action() else { panic!() };
+    assert_eq!(token_of(&evidence), 2);
+}
+
+#[test]
+fn an_unknown_outcome_names_only_its_own_commits_ticket() {
+    let replayed = format!(
+        "{OPEN}\n> Q COMMIT\nmark\n>> Q MARK; COMMIT\ncut\nsettle not_committed
+        connect {REPLAY}\n<< D 1 | C UPDATE 1 | Z T"
+    );
+    play(&format!("{replayed}\nmark\ncut\nsettle unknown\nsays ticket-2\nleft 2\n< E 08007 | Z I"));
+    play(&format!("{replayed}\nunwitnessed\ncut\nsays nothing\nleft\n< E 08007 | Z I"));
 }
 
 #[test]
@@ -320,7 +394,7 @@ fn an_autocommit_execute_gets_its_marker_before_the_sync() {
 
 #[test]
 fn autocommit_work_passes_as_it_is_when_asked() {
-    let options = Options { protect_autocommit: false, ..Options::default() };
+    let options = SessionOptions { protect_autocommit: false, ..SessionOptions::default() };
     play_with(options, "> Q DELETE FROM t\n>> Q DELETE FROM t\ncut\n< E 08007 | Z I");
 }
 
@@ -542,8 +616,8 @@ fn some_transactions_are_not_replayed() {
         play(&format!("{OPEN}\n> Q {sql}\ncut\n< E 40001 | Z E"));
     }
     for options in [
-        Options { replay: false, ..Options::default() },
-        Options { log_limit: 100, ..Options::default() },
+        SessionOptions { replay: false, ..SessionOptions::default() },
+        SessionOptions { log_limit: 100, ..SessionOptions::default() },
     ] {
         play_with(
             options,
@@ -582,6 +656,7 @@ fn a_session_ends_when_no_node_answers_within_the_window() {
 
 #[test]
 fn a_message_out_of_place_ends_the_session_after_its_commit_is_answered() {
+    play("> Q CALL reads()\n<< Z ?\n< E 08007 | Z I | E 08P01 FATAL\nover");
     play("> ? what\n< E 08P01 FATAL\nover");
     play("> Q SHOW a\n<< 2\n< E 40001 | Z I | E 08P01 FATAL\nover");
     play(&format!(

@@ -4,7 +4,7 @@ use pgretry_core::Outcome;
 
 use super::server::Row;
 use super::world::World;
-use crate::rig::requests;
+use crate::support::requests;
 
 const COPY: &str = "COPY t FROM STDIN";
 

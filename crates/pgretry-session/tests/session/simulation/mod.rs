@@ -11,7 +11,7 @@ use client::{Client, Told};
 use pgretry_core::Outcome;
 use world::{Bug, World};
 
-use crate::rig::{ROOM, Rig};
+use crate::support::{ROOM, TestEnv};
 
 #[derive(Debug, Default)]
 struct Counts {
@@ -28,8 +28,8 @@ fn simulate(
     bug: Option<Bug>,
     counts: &mut Counts,
 ) -> Result<(), String> {
-    let rig = Rig::new();
-    let mut client = Client::new(World::new(&rig, seed, fault_rate, bug));
+    let env = TestEnv::new();
+    let mut client = Client::new(World::new(&env, seed, fault_rate, bug));
     let mut told = Vec::new();
     for id in 0..8 {
         if client.world.random.u8(..50) == 0 && !client.world.is_over() {
@@ -70,9 +70,9 @@ fn simulate(
         }
     }
     drop(client);
-    assert_eq!(rig.room.load(Relaxed), ROOM, "seed {seed}");
-    counts.hidden += rig.hidden.load(Relaxed);
-    counts.kept_ids += rig.kept_ids.load(Relaxed);
+    assert_eq!(env.room.load(Relaxed), ROOM, "seed {seed}");
+    counts.hidden += env.hidden.load(Relaxed);
+    counts.kept_ids += env.kept_ids.load(Relaxed);
     Ok(())
 }
 
@@ -101,8 +101,8 @@ fn without_faults_only_the_clients_own_errors_fail_its_work() {
 
 #[test]
 fn planted_bugs_are_caught() {
-    for bug in [Bug::NoFence, Bug::NoDigest, Bug::MissedCommit] {
+    for bug in [Bug::NoFence, Bug::NoDigest, Bug::MissedCommit, Bug::LatestToken] {
         let is_caught = |seed| simulate(seed, 0.03, Some(bug), &mut Counts::default()).is_err();
-        assert!((0..1000).any(is_caught), "{bug:?}");
+        assert!((0..3000).any(is_caught), "{bug:?}");
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use pgretry_session::Frame;
 
-use crate::rig::{replies, texts};
+use crate::support::{replies, texts};
 
 /// A write, with all that its transaction knew when it made it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

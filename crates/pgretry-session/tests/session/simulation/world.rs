@@ -4,11 +4,13 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
-use pgretry_core::{Answer, Cause, Outcome};
-use pgretry_session::{CommitPlan, Frame, Need, Options, Sender, Server, Session};
+use pgretry_core::{Answer, Outcome};
+use pgretry_session::{
+    Action, ActionId, ActionResult, Frame, Sender, ServerInfo, Session, SessionOptions, WitnessPlan,
+};
 
 use super::server::{Backend, Database};
-use crate::rig::{Messages, Rig, show_reply};
+use crate::support::{Messages, TestEnv, marker, probe, refused, settled, show_reply, token_of};
 
 /// After this many steps in which nothing has happened the link breaks, and after twice as many the
 /// client hangs up. Only an answer that never comes may cause that.
@@ -19,6 +21,8 @@ pub(super) enum Bug {
     NoFence,
     NoDigest,
     MissedCommit,
+    /// The driver settles by the last plan that it made, and not by the commit's own evidence.
+    LatestToken,
 }
 
 struct Connection {
@@ -50,14 +54,14 @@ impl Connection {
 
 /// What the driver has been asked, and has not answered.
 struct Task {
-    need: Need,
+    id: ActionId,
+    action: Action,
     /// The chance that it is answered at each opportunity. It is 0 for one that hangs.
     pace: f64,
-    is_replaced: bool,
 }
 
 pub(super) struct World<'r> {
-    rig: &'r Rig,
+    env: &'r TestEnv,
     session: Session<'r>,
     pub(super) random: Rng,
     pub(super) database: Database,
@@ -75,12 +79,16 @@ pub(super) struct World<'r> {
 }
 
 impl<'r> World<'r> {
-    pub(super) fn new(rig: &'r Rig, seed: u64, fault_rate: f64, bug: Option<Bug>) -> Self {
+    pub(super) fn new(env: &'r TestEnv, seed: u64, fault_rate: f64, bug: Option<Bug>) -> Self {
         let mut random = Rng::with_seed(seed);
         let (replay, protect_autocommit) = (random.u8(..10) > 0, random.u8(..10) > 0);
         Self {
-            rig,
-            session: rig.session(Options { replay, protect_autocommit, ..Options::default() }),
+            env,
+            session: env.session(SessionOptions {
+                replay,
+                protect_autocommit,
+                ..SessionOptions::default()
+            }),
             random,
             database: Database { hides_changes: bug == Some(Bug::NoDigest), ..Database::default() },
             connection: Connection::new(),
@@ -134,8 +142,8 @@ impl<'r> World<'r> {
     }
 
     fn step(&mut self) {
-        while let Some(need) = self.session.advance() {
-            self.start(need);
+        while let Some((id, action)) = self.session.poll_action() {
+            self.start(id, action);
             self.finish_tasks(false);
         }
         self.write_to_server();
@@ -154,14 +162,14 @@ impl<'r> World<'r> {
             && count + length == 0
             && self.session.for_server().is_empty();
         match self.session.deadline() {
-            Some(deadline) if is_quiet => self.rig.pass_time_until(deadline),
+            Some(deadline) if is_quiet => self.env.pass_time_until(deadline),
             None if is_quiet && !has_answered && self.is_hung() => self.stalled_for += 1,
             _ => self.stalled_for = 0,
         }
     }
 
     fn is_hung(&self) -> bool {
-        self.tasks.last().is_some_and(|task| task.pace == 0.0 && !task.is_replaced)
+        self.tasks.last().is_some_and(|task| task.pace == 0.0)
     }
 
     fn write_to_server(&mut self) {
@@ -192,9 +200,9 @@ impl<'r> World<'r> {
         }
     }
 
-    fn start(&mut self, need: Need) {
+    fn start(&mut self, id: ActionId, action: Action) {
         // An error at the Parse of a COMMIT ends the wait for its plan, and the connection stays.
-        let is_outdated = matches!(need, Need::Witness(_))
+        let is_outdated = matches!(action, Action::PlanCommit(_))
             && !self.session.for_server().is_empty()
             && self.meets(15.0);
         self.connection.backend.is_cancelled |= is_outdated;
@@ -205,10 +213,7 @@ impl<'r> World<'r> {
         } else {
             1.0
         };
-        for task in &mut self.tasks {
-            task.is_replaced = true;
-        }
-        self.tasks.push(Task { need, pace, is_replaced: false });
+        self.tasks.push(Task { id, action, pace });
     }
 
     /// Answers some of the tasks, also those that the session has long since given up.
@@ -222,40 +227,36 @@ impl<'r> World<'r> {
         has_answered
     }
 
-    fn finish(&mut self, Task { need, is_replaced, .. }: Task) {
+    fn finish(&mut self, Task { id, action, .. }: Task) {
         let dice = self.random.f64();
         let fails = |weight: f64| dice < self.fault_rate * weight;
-        if is_replaced {
-            return;
-        }
-        match need {
-            Need::Routines(_) => self.session.routines_known(),
-            Need::CheckPostmaster => self.session.postmaster_started(None),
-            Need::Turn { .. } => self.session.turn_taken(),
-            Need::CheckNode => self.session.node_checked(!self.connection.backend.is_read_only),
-            Need::Witness(_) => {
+        let result = match action {
+            Action::LookUpRoutines(_) => ActionResult::RoutinesLookedUp,
+            Action::CheckPostmaster => ActionResult::PostmasterChecked { started: None },
+            Action::TakeTurn { .. } => ActionResult::TurnTaken,
+            Action::CheckNode => {
+                ActionResult::NodeChecked { accepts_writes: !self.connection.backend.is_read_only }
+            }
+            Action::PlanCommit(_) => {
                 self.token += 1;
-                self.session.witness(if fails(1.0) {
-                    CommitPlan::None
+                if fails(1.0) {
+                    ActionResult::CommitPlanned(WitnessPlan::None)
                 } else if dice > 0.8 {
-                    CommitPlan::Probe(format!("PROBE {}", self.token))
+                    probe(&format!("PROBE {}", self.token))
                 } else {
-                    CommitPlan::Marker(vec![format!("MARK {}", self.token)])
-                });
+                    marker(&format!("MARK {}", self.token), self.token)
+                }
             }
-            Need::Settle { .. } if fails(1.0) => {
-                self.session.settled(Answer::Final(Outcome::Unknown), None);
+            Action::Settle { .. } if fails(1.0) => settled(Answer::Final(Outcome::Unknown)),
+            Action::Settle { .. } if fails(5.0) => settled(Answer::Pending),
+            Action::Settle { .. } if self.bug == Some(Bug::LatestToken) => {
+                settled(self.ask_ledger(self.token))
             }
-            Need::Settle { .. } if fails(5.0) => self.session.settled(Answer::Pending, None),
-            Need::Settle { probed, .. } => {
-                let answer = self.ask_ledger(probed.map_or(self.token, |id| id.parse().unwrap()));
-                self.session.settled(answer, None);
-            }
-            Need::Connect { .. } if fails(5.0) => {
-                self.session.not_connected(Cause::ConnectionLost, "refused".into());
-            }
-            Need::Connect { .. } => self.session.connected(Server::default()),
-        }
+            Action::Settle { evidence, .. } => settled(self.ask_ledger(token_of(&evidence))),
+            Action::Connect { .. } if fails(5.0) => refused(),
+            Action::Connect { .. } => ActionResult::Connected(ServerInfo::default()),
+        };
+        self.session.complete(id, result);
     }
 
     fn ask_ledger(&mut self, token: u32) -> Answer {

@@ -1,0 +1,236 @@
+//! Moving one session's bytes, and running its actions. [`Session`] documents the order.
+
+use std::future::poll_fn;
+use std::io;
+use std::task::{Context, Poll};
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use pgretry_session::{Action, ActionId, ActionResult, Session};
+use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
+use tracing::Level;
+use tracing::level_filters::LevelFilter;
+use tracing::span::Entered;
+
+use super::actions::{self, Finished};
+use super::connector::Connector;
+use super::context::SessionContext;
+use super::timer::Timer;
+use crate::net::Stream;
+use crate::state::Cancel;
+use crate::upstream::{Upstream, describe};
+
+/// Enough to find a close behind a reply, while a long result still lets the writes have their turn.
+const SERVER_READS_IN_A_ROW: usize = 4;
+
+pub(crate) struct SessionDriver<'a> {
+    context: &'a SessionContext,
+    connector: &'a Connector<'a>,
+    session: Session<'a>,
+    upstream: Option<Upstream>,
+    /// The newest action. The session wants no earlier one.
+    running: Option<RunningAction<'a>>,
+    timer: Timer,
+}
+
+struct RunningAction<'a> {
+    id: ActionId,
+    future: BoxFuture<'a, Finished>,
+    /// It holds a place in a queue, so it is dropped as soon as the session stops waiting for it.
+    is_queued: bool,
+}
+
+/// Why the bytes have stopped moving.
+enum Pause {
+    Over,
+    Cancelled(Cancel),
+    /// The session wants its own request cancelled.
+    Interrupt,
+}
+
+impl<'a> SessionDriver<'a> {
+    pub(crate) fn new(
+        context: &'a SessionContext,
+        connector: &'a Connector<'a>,
+        mut session: Session<'a>,
+        upstream: Upstream,
+    ) -> Self {
+        session.server_sent(upstream.unread());
+        let upstream = Some(upstream);
+        Self { context, connector, session, upstream, running: None, timer: Timer::default() }
+    }
+
+    /// Returns when the session is over, or is idle while the proxy stops.
+    pub(crate) async fn run(
+        &mut self,
+        client: &Stream,
+        cancels: &mut mpsc::Receiver<Cancel>,
+        stopping: &mut watch::Receiver<bool>,
+    ) -> io::Result<()> {
+        let mut is_stopping = false;
+        // The set polls it only once it has been woken, which spares a lock that all sessions share.
+        let mut stop = FuturesUnordered::from_iter([stopping.wait_for(|is| *is).map(drop)]);
+        loop {
+            let moving = poll_fn(|cx| {
+                if let Poll::Ready(Some(cancel)) = cancels.poll_recv(cx) {
+                    return Poll::Ready(Ok(Pause::Cancelled(cancel)));
+                }
+                is_stopping |= stop.poll_next_unpin(cx).is_ready();
+                let _span = self.enter_span();
+                self.poll_session(cx, client, is_stopping)
+            });
+            match moving.await? {
+                Pause::Over => return Ok(()),
+                Pause::Cancelled(cancel) => Box::pin(self.cancel(cancel)).await,
+                Pause::Interrupt => Box::pin(self.interrupt()).await,
+            }
+        }
+    }
+
+    /// Closes the connection to the server, after a last try to write what is due to it.
+    pub(crate) fn into_session(self) -> Session<'a> {
+        if let Some(upstream) = &self.upstream {
+            drop(upstream.stream.try_write(self.session.for_server()));
+        }
+        self.session
+    }
+
+    /// For the session's trace events. Entering costs time, so it is left out unless they are logged.
+    fn enter_span(&self) -> Option<Entered<'a>> {
+        (LevelFilter::current() >= Level::TRACE).then(|| self.context.span().enter())
+    }
+
+    fn poll_session(
+        &mut self,
+        cx: &mut Context<'_>,
+        client: &Stream,
+        is_stopping: bool,
+    ) -> Poll<io::Result<Pause>> {
+        self.read(cx, client)?;
+        loop {
+            while let Some((id, action)) = self.session.poll_action() {
+                let is_queued = matches!(action, Action::TakeTurn { .. });
+                let future = actions::start(action, self.context, self.connector);
+                self.running = Some(RunningAction { id, future, is_queued });
+                self.poll_running(cx);
+            }
+            self.running.take_if(|running| running.is_queued && !self.session.awaits(running.id));
+            if self.session.take_interrupt() {
+                return Poll::Ready(Ok(Pause::Interrupt));
+            }
+            let session = &self.session;
+            self.upstream.take_if(|_| !session.has_server());
+            if session.is_over() || (is_stopping && session.is_idle()) {
+                return Poll::Ready(Ok(Pause::Over));
+            }
+            let has_moved = self.poll_running(cx)
+                || self.write(cx, client)?
+                || self.read(cx, client)?
+                || self.poll_deadline(cx);
+            if !has_moved {
+                return Poll::Pending;
+            }
+        }
+    }
+
+    fn poll_deadline(&mut self, cx: &mut Context<'_>) -> bool {
+        self.session.deadline().is_some_and(|at| self.timer.poll_expired(cx, at, self.context))
+    }
+
+    /// Returns whether the action has finished.
+    fn poll_running(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(RunningAction { id, future, .. }) = &mut self.running else { return false };
+        let Poll::Ready(finished) = future.poll_unpin(cx) else { return false };
+        let id = *id;
+        self.running = None;
+        match finished {
+            Finished::Result(result) => drop(self.session.complete(id, result)),
+            Finished::Connect(result) => match *result {
+                Ok((upstream, server)) => {
+                    let node = server.node;
+                    if self.session.complete(id, ActionResult::Connected(server)) {
+                        self.context.set_node(node);
+                        self.session.server_sent(upstream.unread());
+                        self.upstream = Some(upstream);
+                    }
+                }
+                Err(fault) => {
+                    let message = describe(&fault);
+                    let result = ActionResult::NotConnected { cause: fault.cause(), message };
+                    self.session.complete(id, result);
+                }
+            },
+        }
+        true
+    }
+
+    /// Makes the first write that can be made, and returns whether there was one.
+    fn write(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
+        let session = &mut self.session;
+        let server = self.upstream.as_ref().map(|upstream| &upstream.stream);
+        if let Poll::Ready(written) = client.poll_write(cx, session.for_client())? {
+            session.wrote_to_client(written);
+            return Ok(true);
+        }
+        if let Some(Poll::Ready(written)) = server.map(|to| to.poll_write(cx, session.for_server()))
+        {
+            // What the server said before it closed is still to be read.
+            session.wrote_to_server(written.unwrap_or(usize::MAX));
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    /// The session hears both sides before it acts. Otherwise, after a busy spell, it could send a
+    /// request into a connection that has closed, or give up on a reply that has come.
+    fn read(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
+        let from_client = self.read_client(cx, client)?;
+        let from_server = (0..SERVER_READS_IN_A_ROW).take_while(|_| self.read_server(cx)).count();
+        Ok(from_client || from_server > 0)
+    }
+
+    fn read_client(&mut self, cx: &mut Context<'_>, client: &Stream) -> io::Result<bool> {
+        if !self.session.wants_client_bytes() {
+            return Ok(false);
+        }
+        let read = client.poll_lend(cx, |bytes| match bytes {
+            [] => self.session.client_closed(),
+            _ => self.session.client_sent(bytes),
+        });
+        Ok(read?.is_ready())
+    }
+
+    fn read_server(&mut self, cx: &mut Context<'_>) -> bool {
+        let session = &mut self.session;
+        let Some(upstream) = self.upstream.as_ref().filter(|_| session.wants_server_bytes()) else {
+            return false;
+        };
+        let read = upstream.stream.poll_lend(cx, |bytes| match bytes {
+            [] => session.server_closed(),
+            _ => session.server_sent(bytes),
+        });
+        if let Poll::Ready(Err(_)) = read {
+            session.server_closed();
+        }
+        read.is_ready()
+    }
+
+    async fn cancel(&mut self, _acknowledged_on_drop: Cancel) {
+        if self.context.span().in_scope(|| self.session.cancel()) {
+            self.interrupt().await;
+        }
+    }
+
+    /// Nothing else moves meanwhile, so that the cancel cannot hit a later request.
+    async fn interrupt(&mut self) {
+        let limit = self.context.state.cluster.limits.step_timeout;
+        if let Some(Upstream { key, stream, .. }) = &mut self.upstream {
+            // A request that the server has yet to get could not be cancelled.
+            let written = stream.try_write(self.session.for_server()).unwrap_or(0);
+            self.session.wrote_to_server(written);
+            drop(timeout(limit, key.cancel()).await);
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! What a session asks its driver to do, and the answers.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pgretry_core::{Answer, Cause, Engine};
+
+use crate::protocol::frame::Frame;
+
+/// Ties an [`ActionResult`] to its [`Action`]. No two actions of a session share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ActionId(u64);
+
+/// Work that takes I/O. Each is answered by the [`ActionResult`] that names it.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Read these routines from the catalog, so that [`routine`](crate::SessionEnv::routine) knows them.
+    LookUpRoutines(Vec<String>),
+    /// Choose a witness for the commit that comes next.
+    PlanCommit(CommitConstraints),
+    /// Ask a commit's witness, once.
+    Settle {
+        /// What that commit was sent with.
+        evidence: CommitEvidence,
+        /// The most time that the question may take.
+        limit: Duration,
+    },
+    /// Find out whether the connection's node still accepts writes.
+    CheckNode,
+    /// Find out when the postmaster on the lost connection's node started, if it takes a login. The
+    /// session goes on meanwhile.
+    CheckPostmaster,
+    /// Wait until few enough other sessions are replaying after a conflict.
+    TakeTurn {
+        /// How many conflicts this request has lost.
+        conflicts: u32,
+        /// The most time to wait.
+        max_wait: Duration,
+    },
+    /// Log in to the node that accepts writes.
+    Connect {
+        /// Whether this is the breaker's probe.
+        probe: bool,
+    },
+}
+
+/// The answer to an [`Action`].
+#[derive(Debug)]
+pub enum ActionResult<'a> {
+    /// For [`Action::LookUpRoutines`], whether or not they were found.
+    RoutinesLookedUp,
+    /// For [`Action::PlanCommit`].
+    CommitPlanned(WitnessPlan),
+    /// For [`Action::Settle`].
+    Settled {
+        /// What the witness said.
+        answer: Answer,
+        /// What the client is given if the outcome stays unknown. `None` if asking later cannot help.
+        ticket: Option<String>,
+    },
+    /// For [`Action::CheckNode`].
+    NodeChecked {
+        /// Whether it still does.
+        accepts_writes: bool,
+    },
+    /// For [`Action::CheckPostmaster`].
+    PostmasterChecked {
+        /// As in [`ServerInfo::started`].
+        started: Option<String>,
+    },
+    /// For [`Action::TakeTurn`].
+    TurnTaken,
+    /// For [`Action::Connect`].
+    Connected(ServerInfo),
+    /// For [`Action::Connect`].
+    NotConnected {
+        /// Why, for the policy.
+        cause: Cause<'a>,
+        /// Why, for the client, if no later attempt does better.
+        message: String,
+    },
+}
+
+/// What a commit's witness must cope with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CommitConstraints {
+    /// The transaction cannot write a row.
+    pub read_only: bool,
+    /// SET SESSION AUTHORIZATION keeps it from going back to the role that logged in.
+    pub is_another_user: bool,
+    /// It may be in another role than the one that logged in.
+    pub may_be_in_role: bool,
+    /// It is a transaction block, and ends with a COMMIT.
+    pub in_block: bool,
+    /// How often the server has refused this transaction's marker or probe.
+    pub refusals: u32,
+}
+
+/// How a commit is witnessed. The SQL and its evidence come as one value, so they cannot be mixed up
+/// with another commit's.
+#[derive(Clone, Debug)]
+pub enum WitnessPlan {
+    /// Not at all.
+    None,
+    /// By these statements, which travel with it.
+    Marker(Vec<String>, CommitEvidence),
+    /// By the value of this query, which is read before it is sent.
+    Probe(String, CommitEvidence),
+}
+
+/// What can show whether one commit happened. The session keeps it, and only its driver reads it.
+#[derive(Clone)]
+pub struct CommitEvidence {
+    witness: Arc<dyn Any + Send + Sync>,
+    probed: Option<String>,
+}
+
+impl CommitEvidence {
+    /// Wraps whatever the driver needs in order to ask the witness, such as a marker's token.
+    pub fn new(witness: impl Any + Send + Sync) -> Self {
+        Self { witness: Arc::new(witness), probed: None }
+    }
+
+    /// The value given to [`new`](Self::new), if it has this type.
+    pub fn witness<T: Any>(&self) -> Option<&T> {
+        self.witness.downcast_ref()
+    }
+
+    /// What the query of a [`WitnessPlan::Probe`] returned.
+    pub fn probed(&self) -> Option<&str> {
+        self.probed.as_deref()
+    }
+
+    pub(crate) fn set_probed(&mut self, value: Option<String>) {
+        self.probed = value;
+    }
+}
+
+/// A token lets its holder fence the commit, so it is not shown.
+impl fmt::Debug for CommitEvidence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CommitEvidence").finish_non_exhaustive()
+    }
+}
+
+/// The server behind a connection that has logged in.
+#[derive(Clone, Debug, Default)]
+pub struct ServerInfo {
+    /// What it is.
+    pub engine: Engine,
+    /// Which node it is.
+    pub node: usize,
+    /// It has said that it accepts writes.
+    pub accepts_writes: bool,
+    /// When its postmaster started, if it says.
+    pub started: Option<String>,
+    /// A text that changes whenever it recovers from a crash.
+    pub recovery: Option<String>,
+    /// It has answered the question for `recovery`, whose absence then means a clean start.
+    pub tells_of_crashes: bool,
+    /// The ParameterStatus messages of the login.
+    pub parameters: Vec<Frame>,
+}
+
+impl ServerInfo {
+    /// Whether this is surely the server of an earlier connection, with no crash or restart between.
+    pub(crate) fn has_run_since(&self, earlier: &Self) -> bool {
+        self.engine == Engine::Postgres
+            && self.tells_of_crashes
+            && earlier.tells_of_crashes
+            && self.recovery == earlier.recovery
+            && earlier.is_postmaster(self.node, self.started.as_deref())
+    }
+
+    pub(crate) fn is_postmaster(&self, node: usize, started: Option<&str>) -> bool {
+        started.is_some() && node == self.node && started == self.started.as_deref()
+    }
+}
+
+/// Gives out ids, and holds the newest action until the driver polls for it.
+///
+/// The state that waits for an action keeps its id. So leaving that state is all it takes to make
+/// the answer stale.
+#[derive(Default)]
+pub(crate) struct Actions {
+    last_id: u64,
+    unpolled: Option<(ActionId, Action)>,
+}
+
+impl Actions {
+    #[must_use]
+    pub(crate) fn start(&mut self, action: Action) -> ActionId {
+        self.last_id += 1;
+        let id = ActionId(self.last_id);
+        self.unpolled = Some((id, action));
+        id
+    }
+
+    pub(crate) fn poll(&mut self) -> Option<(ActionId, Action)> {
+        self.unpolled.take()
+    }
+}

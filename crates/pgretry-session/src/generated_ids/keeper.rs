@@ -1,0 +1,313 @@
+//! Recording the ids that a client is shown, and sending the statements that keep them in a replay.
+
+use std::collections::BTreeMap;
+
+use pgretry_core::sqlstate::{OBJECT_NOT_IN_PREREQUISITE_STATE, SERIALIZATION_FAILURE};
+use pgretry_core::{Engine, ServerError};
+use pgretry_sql::{Effects, Strings};
+
+use super::catalog::{Table, table_sql};
+use super::describe::{DescribeResult, describe};
+use super::plan::{Rewrite, RewriteFacts, Shape};
+use crate::backend::{Backend, OWN_NAME, Owner};
+use crate::env::{Keep, SessionEnv, SessionEvent};
+use crate::protocol::frame::Frame;
+use crate::protocol::reply::{self, Severity, TxStatus};
+use crate::protocol::request::{self, Request, Target};
+use crate::reason::KeyRefusal;
+use crate::replay::{ReplyBuffer, RequestLog};
+use crate::state::Prepared;
+use crate::transaction::Execution;
+
+/// It stands before and after a statement that skips a `nextval`. From then on, `currval` and
+/// `lastval` either give what they would have given, or fail.
+pub(crate) const DISCARD_SEQUENCES: &[u8] = b"DISCARD SEQUENCES";
+
+/// Keeps the generated ids of one transaction. The forwarder has it record a row, rewrite a request,
+/// and explain a difference.
+pub(crate) struct IdKeeper {
+    keep: Keep,
+    /// `None` until a row has been recorded, as in most transactions.
+    kept: Option<Box<Kept>>,
+}
+
+#[derive(Default)]
+struct Kept {
+    /// By the number, within the transaction, of the Query or Bind that made them.
+    results: BTreeMap<usize, ReturnedRows>,
+    /// The server has refused the proxy's questions, so replays go on without them.
+    is_catalog_closed: bool,
+    /// A replay has taken their values from `currval` and `lastval`.
+    has_discarded_sequences: bool,
+    /// What this replay has read of the catalog.
+    tables: BTreeMap<u32, Table>,
+    /// What to blame if the replies up to the next ReadyForQuery differ, and on which table.
+    suspect: Option<(KeyRefusal, Vec<u8>)>,
+    description: Option<DescribeResult>,
+}
+
+struct ReturnedRows {
+    /// `None` if there was no room for one of them.
+    rows: Option<Vec<Frame>>,
+    /// How many bytes of the transaction's replies came before the first.
+    offset: u64,
+    /// No connection since has led to a server that may have forgotten a `nextval`.
+    is_same_server: bool,
+    /// An earlier attempt got them, so this one only repeats them.
+    is_repeated: bool,
+}
+
+/// The request that is next, and the session around it.
+pub(crate) struct RewriteContext<'a> {
+    pub(crate) env: &'a dyn SessionEnv,
+    pub(crate) backend: &'a mut Backend,
+    pub(crate) execution: &'a Execution,
+    /// Its number within the transaction.
+    pub(crate) request: usize,
+    pub(crate) strings: Strings,
+}
+
+/// What to send for a request of the client's.
+pub(crate) enum Sending {
+    Unchanged,
+    /// Nothing, until the server has answered what it has been sent.
+    AfterReplies,
+    Rewritten {
+        frame: Frame,
+        skips_sequence: bool,
+    },
+}
+
+impl IdKeeper {
+    pub(crate) fn new(keep: Keep) -> Self {
+        Self { keep, kept: None }
+    }
+
+    /// Whether the rows of a statement with these effects are recorded.
+    pub(crate) fn records(&self, effects: Effects) -> bool {
+        effects.contains(Effects::SHOWS_KEYS) && self.keep != Keep::Nothing
+    }
+
+    /// Takes a row of `request` that is about to go to `replies`.
+    pub(crate) fn record(
+        &mut self,
+        request: usize,
+        row: &Frame,
+        replies: &ReplyBuffer,
+        log: &mut RequestLog<'_>,
+    ) {
+        if replies.is_comparing() || !replies.is_digesting() {
+            return;
+        }
+        let results = &mut self.kept.get_or_insert_default().results;
+        let returned = results.entry(request).or_insert_with(|| ReturnedRows {
+            rows: Some(Vec::new()),
+            offset: replies.length(),
+            is_same_server: true,
+            is_repeated: false,
+        });
+        match &mut returned.rows {
+            _ if returned.is_repeated => {}
+            Some(rows) if row.is_whole() && log.make_room_for_reply(row) => {
+                rows.push(row.detached());
+            }
+            rows => *rows = None,
+        }
+    }
+
+    /// Whether the client was shown ids in the replies to this request.
+    pub(crate) fn has_ids_for(&self, request: usize) -> bool {
+        self.kept.as_ref().is_some_and(|kept| kept.results.contains_key(&request))
+    }
+
+    pub(crate) fn rewrite_query(&mut self, cx: RewriteContext<'_>, sql: Option<&[u8]>) -> Sending {
+        // Outside a block, the proxy's questions would open a transaction that the query did not.
+        let sql = sql.filter(|_| cx.execution.status() == TxStatus::Open);
+        self.rewrite(cx, sql, None, |_, rewrite, _| {
+            let sql = &rewrite.sql[..];
+            if rewrite.skips_sequence {
+                request::query(&[DISCARD_SEQUENCES, b";", sql, b"\n;", DISCARD_SEQUENCES].concat())
+            } else {
+                request::query(sql)
+            }
+        })
+    }
+
+    /// The client's statement stays as it is, for its later runs. Only this portal gets another.
+    pub(crate) fn rewrite_bind(
+        &mut self,
+        cx: RewriteContext<'_>,
+        bind: &Frame,
+        prepared: &Prepared,
+    ) -> Sending {
+        let sql = match prepared.source().map(Request::read) {
+            Some(Ok(Request::Parse { sql, .. })) => sql,
+            _ => None,
+        };
+        self.rewrite(cx, sql, Some((bind, prepared.name())), |backend, rewrite, description| {
+            // The types must be those that the client's values were written for.
+            let parse = request::typed_parse(OWN_NAME, &rewrite.sql, &description.parameter_types);
+            backend.send_for(Owner::IdKeeper, &request::close(Target::Statement(OWN_NAME)));
+            backend.send_for(Owner::IdKeeper, &parse);
+            request::bound_to(bind, OWN_NAME)
+        })
+    }
+
+    fn rewrite(
+        &mut self,
+        mut cx: RewriteContext<'_>,
+        sql: Option<&[u8]>,
+        bind: Option<(&Frame, &[u8])>,
+        write: impl FnOnce(&mut Backend, &Rewrite, &DescribeResult) -> Frame,
+    ) -> Sending {
+        let Some(kept) = &mut self.kept else { return Sending::Unchanged };
+        let Some(decision) = kept.decide(&mut cx, sql, bind, self.keep).transpose() else {
+            return Sending::AfterReplies;
+        };
+        let description = kept.description.take().unwrap_or_default();
+        // Of several statements in a batch, one that was refused is the likelier cause.
+        if kept.suspect.as_ref().is_none_or(|(other, _)| *other == KeyRefusal::Rejected) {
+            let refusal = decision.as_ref().map_or_else(|refusal| *refusal, |made| made.suspect);
+            let table = kept.tables.get(&description.table_oid());
+            kept.suspect = Some((refusal, table.map_or(Vec::new(), |table| table.name.clone())));
+        }
+        let Ok(rewrite) = decision else { return Sending::Unchanged };
+        cx.env.observe(SessionEvent::KeyKept);
+        kept.has_discarded_sequences |= rewrite.skips_sequence;
+        let frame = write(cx.backend, &rewrite, &description);
+        Sending::Rewritten { frame, skips_sequence: rewrite.skips_sequence }
+    }
+
+    /// Takes a reply to one of its own questions.
+    pub(crate) fn on_reply(&mut self, reply: &Frame) {
+        if let Some(description) = self.kept.as_mut().and_then(|kept| kept.description.as_mut()) {
+            description.on_reply(reply);
+        }
+    }
+
+    /// The server has refused a question. The replay may well succeed without keeping anything.
+    pub(crate) fn on_refusal(&mut self) {
+        self.kept.get_or_insert_default().is_catalog_closed = true;
+    }
+
+    /// The request that was next has been sent or given up.
+    pub(crate) fn on_request_done(&mut self) {
+        if let Some(kept) = &mut self.kept {
+            kept.description = None;
+        }
+    }
+
+    pub(crate) fn on_ready(&mut self) {
+        if let Some(kept) = &mut self.kept {
+            kept.suspect = None;
+        }
+    }
+
+    /// A new connection has led to a server that may have forgotten a `nextval`.
+    pub(crate) fn on_other_server(&mut self) {
+        for returned in self.kept.iter_mut().flat_map(|kept| kept.results.values_mut()) {
+            returned.is_same_server = false;
+        }
+    }
+
+    /// Starts a replay for a client that has `given` bytes of replies. What it never saw may change.
+    pub(crate) fn rewind(&mut self, given: u64) {
+        let Some(kept) = &mut self.kept else { return };
+        kept.results.retain(|_, returned| returned.offset < given);
+        for returned in kept.results.values_mut() {
+            returned.is_repeated = true;
+        }
+        kept.tables.clear();
+        kept.suspect = None;
+        kept.description = None;
+    }
+
+    /// Starts a new transaction.
+    pub(crate) fn clear(&mut self) {
+        self.kept = None;
+    }
+
+    /// Reports why a replay has differed, if an id may be the cause. Returns that for the client.
+    pub(crate) fn explain_difference(&mut self, env: &dyn SessionEnv) -> Option<String> {
+        let (refusal, table) = self.kept.as_mut()?.suspect.take()?;
+        env.observe(SessionEvent::KeyNotKept { refusal, table: &String::from_utf8_lossy(&table) });
+        Some(format!(
+            "A generated key was not kept ({}): {}. Remedy: {}.",
+            refusal.as_str(),
+            refusal.cause(),
+            refusal.remedy()
+        ))
+    }
+
+    /// What the client gets for `error`, if that is the server's way to say that `currval` or
+    /// `lastval` has lost its value to a replay. Once that transaction may have committed, 40001
+    /// would have the application repeat it, so the server's error stands.
+    pub(crate) fn explain_error(
+        &self,
+        error: &ServerError,
+        execution: &Execution,
+    ) -> Option<Frame> {
+        let is_forgotten = self.kept.as_ref()?.has_discarded_sequences
+            && error.sqlstate() == OBJECT_NOT_IN_PREREQUISITE_STATE
+            && execution.effects().has_any(Effects::RECALLS_SEQUENCE)
+            && !execution.is_unprotected();
+        let message = "a replay kept a generated key, so currval and lastval have no value; the \
+                       transaction did not commit";
+        is_forgotten
+            .then(|| reply::own_error(Severity::Error, SERIALIZATION_FAILURE, message, None))
+    }
+}
+
+impl Kept {
+    /// `None` while the server has a question to answer, after which it is called again.
+    fn decide(
+        &mut self,
+        cx: &mut RewriteContext<'_>,
+        sql: Option<&[u8]>,
+        bind: Option<(&Frame, &[u8])>,
+        keep: Keep,
+    ) -> Result<Option<Rewrite>, KeyRefusal> {
+        if !cx.backend.is_quiet() || cx.backend.is_absent() {
+            return Ok(None);
+        }
+        // A unique index of PGD's holds on one node only, and CockroachDB's catalog is its own.
+        let is_supported =
+            matches!(cx.backend.server().engine, Engine::Postgres | Engine::Yugabyte);
+        if self.is_catalog_closed || !is_supported {
+            return Err(KeyRefusal::Catalog);
+        }
+        let sql = sql.ok_or(KeyRefusal::Shape)?;
+        // The transaction itself may have altered the table, or restarted its sequence.
+        let has_altered =
+            cx.execution.effects().has_any(Effects::CHANGES_SCHEMA | Effects::CALLS_DDL);
+        let Some(description) = &mut self.description else {
+            if has_altered {
+                self.tables.clear();
+            }
+            describe(cx.backend, sql, bind.map(|(_, statement)| statement), cx.strings)?;
+            self.description = Some(DescribeResult::default());
+            return Ok(None);
+        };
+        let oid = description.table_oid();
+        self.tables.extend(description.table.take().map(|table| (oid, table)));
+        let Some(table) = self.tables.get(&oid) else {
+            description.table = Some(Table::default());
+            let sql = table_sql(oid, self.tables.values().next());
+            cx.backend.run_own(&Owner::IdKeeper, sql.as_bytes());
+            return Ok(None);
+        };
+        if let Some((bind, _)) = bind {
+            request::apply_result_formats(bind, &mut description.columns)
+                .ok_or(KeyRefusal::Shape)?;
+        }
+        let returned = self.results.get(&cx.request).ok_or(KeyRefusal::Shape)?;
+        let facts = RewriteFacts {
+            rows: returned.rows.as_ref().ok_or(KeyRefusal::TooLarge)?,
+            columns: &description.columns,
+            table,
+            is_same_server: returned.is_same_server && !has_altered,
+            keeps_times: keep == Keep::KeysAndTimes,
+        };
+        Shape::read(sql, cx.strings).ok_or(KeyRefusal::Shape)?.rewrite(&facts).map(Some)
+    }
+}

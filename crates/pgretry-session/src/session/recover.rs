@@ -1,0 +1,321 @@
+//! Connecting the forwarder's failures with the recovery, and the recovery's steps with the forwarder.
+
+use pgretry_core::sqlstate::QUERY_CANCELED;
+use pgretry_core::{AttemptFailure, Verdict};
+use tracing::trace;
+
+use super::Session;
+use crate::action::{Action, ServerInfo};
+use crate::cause::FailureCause;
+use crate::commit::PendingCommit;
+use crate::env::SessionEvent;
+use crate::forward::Abort;
+use crate::protocol::reply;
+use crate::protocol::tag::RequestTag;
+use crate::recovery::{
+    FailureFacts, FailurePoint, GiveUpFacts, GiveUpReason, Recovery, RecoveryStep,
+    classify_failure, error_for,
+};
+
+/// Failures.
+impl<'e> Session<'e> {
+    pub(super) fn on_abort(&mut self, abort: Abort) {
+        match abort {
+            Abort::Lost(cause) => self.on_lost(cause),
+            Abort::Failed(cause) if self.ends_connection(&cause) => self.on_lost(cause),
+            Abort::Failed(cause) => {
+                self.suspend(&cause, None);
+                self.forwarder.abandon_after_error();
+                self.on_attempt_failed(&cause, false);
+            }
+            Abort::WriteRefused(cause) => {
+                self.suspend(&cause, None);
+                self.forwarder.abandon_after_error();
+                if let Some(recovery) = &mut self.recovery {
+                    recovery.check_node(&mut self.actions);
+                }
+            }
+            Abort::NeedsBackend(unsent) => {
+                let cause = self.forwarder.backend_mut().take_loss();
+                self.suspend(&cause, unsent);
+                self.forwarder.backend_mut().disconnect();
+                self.on_attempt_failed(&cause, true);
+            }
+            Abort::Differs => self.give_up(GiveUpReason::Differs),
+            Abort::ReadFailed => {
+                self.suspend(&FailureCause::Lost, None);
+                self.forwarder.abandon_after_error();
+                self.give_up(GiveUpReason::MayWrite);
+            }
+            Abort::ReadUnguarded => {
+                self.suspend(&FailureCause::Lost, Some(RequestTag::Query));
+                self.give_up(GiveUpReason::MayWrite);
+            }
+            Abort::CommitOfFailedBlock(cause) => {
+                self.suspend(&cause, None);
+                self.give_up(GiveUpReason::Stopped);
+            }
+            Abort::CatalogRefused => {
+                self.forwarder.abandon_after_error();
+                self.forwarder.rewind();
+                if let Some(recovery) = &mut self.recovery {
+                    recovery.await_restore();
+                }
+            }
+            Abort::ProtocolError(what) => {
+                self.forwarder.pins_mut().set_protocol_error(what);
+                self.on_lost(FailureCause::Lost);
+            }
+            Abort::Close(error) => self.close(error.as_ref()),
+        }
+    }
+
+    fn judge(&self, cause: &FailureCause) -> Verdict<'e> {
+        self.policy.judge(cause.as_cause(), self.forwarder.backend().server().engine)
+    }
+
+    /// Whether the next attempt after this error needs a new connection, and can use one.
+    fn ends_connection(&self, cause: &FailureCause) -> bool {
+        let verdict = self.judge(cause);
+        verdict.spends_connection()
+            && verdict.class().is_retried()
+            && !verdict.is_stale_statement()
+            && !self.forwarder.pins().is_pinned()
+    }
+
+    /// The connection has broken, or must be given up.
+    pub(super) fn on_lost(&mut self, cause: FailureCause) {
+        if !self.forwarder.backend().is_synced() {
+            self.forwarder.backend_mut().disconnect();
+        } else if self.forwarder.is_client_waiting() {
+            self.suspend(&cause, None);
+            self.forwarder.backend_mut().disconnect();
+            return self.on_attempt_failed(&cause, false);
+        } else {
+            self.forwarder.backend_mut().disconnect_keeping_queue();
+            self.on_recovered();
+        }
+        let is_retried = self.judge(&cause).class().is_retried();
+        let mut kill_check = None;
+        match (&mut self.recovery, cause.frame()) {
+            (Some(recovery), _) if recovery.is_restoring() => {
+                return self.on_attempt_failed(&cause, false);
+            }
+            // An operator may end a session between two attempts too.
+            (Some(recovery), _) if !recovery.is_in_doubt() => recovery.note_kill(&cause),
+            (None, Some(error)) if !is_retried => return self.close(Some(error)),
+            (None, _) if cause.may_be_kill() && self.forwarder.awaited_action().is_none() => {
+                kill_check = Some(self.actions.start(Action::CheckPostmaster));
+            }
+            _ => {}
+        }
+        self.forwarder.backend_mut().remember_loss(cause, kill_check);
+    }
+
+    /// Records where the client stands, and starts a recovery if there is none.
+    fn suspend(&mut self, cause: &FailureCause, unsent: Option<RequestTag>) {
+        match (self.forwarder.snapshot_client(unsent), &mut self.recovery) {
+            (Some(snapshot), None) => {
+                self.seed = self.seed.wrapping_add(1);
+                let recovery =
+                    Recovery::new(self.env, self.policy, self.seed, snapshot, cause.clone());
+                self.recovery = Some(Box::new(recovery));
+            }
+            (Some(snapshot), Some(recovery)) => recovery.set_client(snapshot, cause.clone()),
+            (None, Some(recovery)) => recovery.note_kill(cause),
+            (None, None) => {}
+        }
+    }
+
+    /// `was_idle` says that the connection had ended before the request came.
+    fn on_attempt_failed(&mut self, cause: &FailureCause, was_idle: bool) {
+        if self.forwarder.requests().is_closed() && !self.has_server() {
+            return self.close(None);
+        }
+        let verdict = self.judge(cause);
+        let execution = self.forwarder.execution();
+        let point = classify_failure(FailureFacts {
+            at_commit: verdict.at_commit(),
+            stage: self.forwarder.commit_stage(),
+            commits: self.forwarder.commit().is_some_and(PendingCommit::commits),
+            is_unprotected: execution.is_unprotected(),
+            may_write: execution.effects().may_write(),
+            is_doomed: execution.is_after_error()
+                && !execution.has_savepoint()
+                && !self.forwarder.replies().is_comparing(),
+        });
+        trace!(rule = verdict.rule().id(), ?point, "attempt failed");
+        match point {
+            FailurePoint::Harmless => return self.succeed(),
+            FailurePoint::Doomed => return self.give_up(GiveUpReason::Stopped),
+            _ => {}
+        }
+        let txn = self.forwarder.txn_mut();
+        txn.on_failed_attempt(point == FailurePoint::ReadInDoubt);
+        if verdict.spends_connection() && !was_idle {
+            txn.crashes().lost_a_run();
+        }
+        if let Some(recovery) = &mut self.recovery {
+            let evidence = self.forwarder.commit().and_then(PendingCommit::evidence);
+            let failure = AttemptFailure::new(&verdict, point.phase()).spares_breaker(was_idle);
+            recovery.on_failure(point, evidence, failure, cause.as_cause());
+        }
+    }
+}
+
+/// The recovery's steps, and the results of its actions.
+impl Session<'_> {
+    /// Moves the connection towards the client's session, and a replay along with it.
+    pub(super) fn resync(&mut self) {
+        let is_wanted = self.recovery.as_ref().is_none_or(|recovery| recovery.is_restoring());
+        let is_restored = self.forwarder.resync(is_wanted);
+        let Some(recovery) = &mut self.recovery else { return };
+        if is_restored {
+            recovery.on_restored();
+        }
+        // A client that has used Flush gets on without a ReadyForQuery.
+        if recovery.is_replaying()
+            && !self.forwarder.replies().is_comparing()
+            && self.forwarder.requests().taken() >= recovery.snapshot().answered()
+            && self.forwarder.backend().is_quiet()
+            && self.forwarder.commit().is_none()
+        {
+            self.on_recovered();
+        }
+    }
+
+    /// Returns whether the recovery has taken a step.
+    pub(super) fn step_recovery(&mut self) -> bool {
+        let blocker = self.replay_blocker();
+        let has_server = self.has_server();
+        let Some(recovery) = &mut self.recovery else { return false };
+        let step = recovery.step(blocker, has_server, &mut self.actions);
+        self.carry_out(step)
+    }
+
+    fn carry_out(&mut self, step: RecoveryStep) -> bool {
+        match step {
+            RecoveryStep::Wait => return false,
+            RecoveryStep::Moved => {}
+            RecoveryStep::Succeed => self.succeed(),
+            RecoveryStep::GiveUp(reason) => self.give_up(reason),
+            RecoveryStep::Replay(attempt) => {
+                self.forwarder.rewind();
+                let has_server = self.has_server();
+                if let Some(recovery) = &mut self.recovery {
+                    recovery.start_replay(attempt, has_server, &mut self.actions);
+                }
+            }
+        }
+        true
+    }
+
+    fn replay_blocker(&self) -> Option<GiveUpReason> {
+        if self.forwarder.txn().is_cancelled() {
+            Some(GiveUpReason::Cancelled)
+        } else if self.forwarder.requests().is_closed() {
+            Some(GiveUpReason::Stopped)
+        } else {
+            self.forwarder.replay_blocker().map(GiveUpReason::Forbidden)
+        }
+    }
+
+    pub(super) fn on_turn_taken(&mut self) {
+        if let Some(recovery) = &self.recovery {
+            self.carry_out(recovery.on_turn(self.replay_blocker()));
+        }
+    }
+
+    pub(super) fn on_node_checked(&mut self, accepts_writes: bool) {
+        if accepts_writes {
+            self.give_up(GiveUpReason::Stopped);
+        } else {
+            self.forwarder.backend_mut().disconnect();
+            self.on_attempt_failed(&FailureCause::NodeReadOnly, false);
+        }
+    }
+
+    /// A session that was killed while idle ends at once. A shutdown gives the same code, but then
+    /// no login reaches the same postmaster.
+    pub(super) fn on_postmaster_checked(&mut self, started: Option<&str>) {
+        let backend = self.forwarder.backend_mut();
+        let was_killed = backend.server().is_postmaster(backend.server().node, started);
+        if let Some(cause) = backend.end_kill_check().filter(|_| was_killed) {
+            self.close(cause.frame());
+        }
+    }
+
+    pub(super) fn on_connected(&mut self, server: ServerInfo) {
+        let Some(recovery) = &mut self.recovery else { return };
+        let was_killed = recovery.cause().may_be_kill()
+            && self
+                .forwarder
+                .backend()
+                .server()
+                .is_postmaster(server.node, server.started.as_deref());
+        let crashes = self.forwarder.txn_mut().crashes();
+        let crashes_server = crashes.are_possible()
+            && crashes.rule_out_another_run(server.node, server.recovery.as_deref());
+        recovery.await_restore();
+        self.forwarder.connect(server);
+        if was_killed {
+            self.give_up(GiveUpReason::Killed);
+        } else if crashes_server {
+            self.give_up(GiveUpReason::Crashes);
+        }
+    }
+}
+
+/// The three ends of a recovery.
+impl Session<'_> {
+    /// The server has answered the client, which has not seen the failure.
+    pub(super) fn on_recovered(&mut self) {
+        if let Some(recovery) = self.recovery.take() {
+            recovery.end(true);
+            self.env.observe(SessionEvent::Hidden);
+        }
+    }
+
+    /// The transaction has ended as the client asked, though the server's reply is lost.
+    fn succeed(&mut self) {
+        if let Some(recovery) = self.recovery.take() {
+            let snapshot = recovery.end(false).snapshot;
+            self.env.observe(SessionEvent::Hidden);
+            self.forwarder.answer_success(snapshot);
+        }
+    }
+
+    pub(super) fn give_up(&mut self, reason: GiveUpReason) {
+        use GiveUpReason::{Differs, MayWrite, Stopped};
+        let Some(recovery) = self.recovery.take() else { return };
+        trace!(?reason, "giving up");
+        let ended = recovery.end(matches!(reason, Differs | MayWrite | Stopped));
+        let is_retried = self.judge(&ended.cause).class().is_retried();
+        let forwarder = &mut self.forwarder;
+        let is_unknown = reason.is_unknown(forwarder.txn().is_read_in_doubt());
+        let detail = if reason == Differs { forwarder.explain_difference() } else { None };
+        let lacks_state = forwarder.has_lost_state() && !ended.snapshot.is_at_end();
+        let error = error_for(GiveUpFacts {
+            reason,
+            cause: &ended.cause,
+            is_retried,
+            is_unknown,
+            is_unprotected: forwarder.execution().is_unprotected(),
+            ticket: ended.ticket.as_deref(),
+            connect_error: ended.connect_error.as_deref(),
+            lost_pins: lacks_state.then(|| forwarder.pins()),
+            detail: detail.as_deref(),
+        });
+        let told = reply::read_error(&error);
+        if !ended.snapshot.has_error() && (is_unknown || is_retried) {
+            let evidence = ended.evidence.as_ref();
+            self.env.observe(SessionEvent::Shown { sqlstate: told.sqlstate(), evidence });
+        }
+        if told.is_fatal() || forwarder.replies().is_inside_message() {
+            forwarder.drop_held_replies();
+            return self.close(Some(&error));
+        }
+        let is_own = ended.cause.frame() != Some(&error) && told.sqlstate() != QUERY_CANCELED;
+        forwarder.answer_error(ended.snapshot, error, is_unknown, is_own);
+    }
+}

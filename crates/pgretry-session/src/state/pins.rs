@@ -1,0 +1,46 @@
+//! What ties a session to its connection.
+
+use pgretry_sql::Effects;
+
+use crate::env::{SessionEnv, SessionEvent};
+use crate::protocol::frame::Malformed;
+use crate::reason::Reason;
+
+/// A pinned session ends with its connection, because a new one cannot be given what it has.
+#[derive(Default)]
+pub(crate) struct Pins {
+    /// Some of [`Effects::ANY_PIN`].
+    held: Effects,
+    /// After a message that was not the protocol, what the session has is not known.
+    protocol_error: Option<Malformed>,
+}
+
+impl Pins {
+    pub(crate) fn is_pinned(&self) -> bool {
+        !self.held.is_empty() || self.protocol_error.is_some()
+    }
+
+    pub(crate) fn add(&mut self, pins: Effects, env: &dyn SessionEnv) {
+        if !pins.is_empty() && !self.is_pinned() {
+            env.observe(SessionEvent::Unprotected(Reason::Pinned));
+        }
+        self.held |= pins;
+    }
+
+    pub(crate) fn remove(&mut self, pins: Effects) {
+        self.held -= pins;
+    }
+
+    /// Follows DISCARD ALL. `later` are the effects of requests that may have been sent behind it.
+    pub(crate) fn discard_all(&mut self, later: Effects) {
+        self.held &= Effects::PINS_FOR_GOOD | later;
+    }
+
+    pub(crate) fn protocol_error(&self) -> Option<&Malformed> {
+        self.protocol_error.as_ref()
+    }
+
+    pub(crate) fn set_protocol_error(&mut self, what: Malformed) {
+        self.protocol_error = Some(what);
+    }
+}

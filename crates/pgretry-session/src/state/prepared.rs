@@ -1,0 +1,90 @@
+//! A prepared statement, and what the client was told of its types.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::sync::{Arc, OnceLock};
+
+use pgretry_sql::StatementInfo;
+
+use crate::protocol::frame::Frame;
+use crate::protocol::reply::fields;
+use crate::protocol::request::cut_name;
+use crate::protocol::tag::ReplyTag;
+
+#[derive(Debug)]
+pub(crate) struct Prepared {
+    name: Vec<u8>,
+    /// The Parse or Query that made it, unless there was no room to keep that.
+    source: Option<Frame>,
+    info: Arc<StatementInfo>,
+    parameters: OnceLock<u64>,
+    columns: OnceLock<u64>,
+}
+
+/// Each Parse makes another statement, even of the same text.
+impl PartialEq for Prepared {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for Prepared {}
+
+impl Prepared {
+    pub(crate) fn new(name: &[u8], source: Option<Frame>, info: StatementInfo) -> Arc<Self> {
+        Arc::new(Self {
+            name: cut_name(name).to_vec(),
+            source,
+            info: info.into(),
+            parameters: OnceLock::new(),
+            columns: OnceLock::new(),
+        })
+    }
+
+    pub(crate) fn name(&self) -> &[u8] {
+        &self.name
+    }
+
+    pub(crate) fn source(&self) -> Option<&Frame> {
+        self.source.as_ref()
+    }
+
+    pub(crate) fn info(&self) -> &Arc<StatementInfo> {
+        &self.info
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.source.as_ref().map_or(0, |source| source.bytes().len())
+    }
+
+    pub(crate) fn was_described(&self) -> bool {
+        self.columns.get().is_some()
+    }
+
+    /// Takes a reply to the client's Describe. The server keeps a statement's types for its life.
+    pub(crate) fn describe(&self, reply: &Frame) {
+        self.part(reply).get_or_init(|| digest(reply));
+    }
+
+    /// Whether this reply to a Describe says what the client was told.
+    pub(crate) fn is_described_by(&self, reply: &Frame) -> bool {
+        self.part(reply).get().is_none_or(|told| *told == digest(reply))
+    }
+
+    fn part(&self, reply: &Frame) -> &OnceLock<u64> {
+        if reply.is(ReplyTag::ParameterDescription) { &self.parameters } else { &self.columns }
+    }
+}
+
+/// Of a column, only the name and the type count: its origin and format may vary.
+fn digest(reply: &Frame) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    if !reply.is(ReplyTag::RowDescription) {
+        hasher.write(reply.bytes());
+        return hasher.finish();
+    }
+    for (name, fields) in fields(reply) {
+        hasher.write(name);
+        hasher.write(&fields[6..16]);
+    }
+    hasher.finish()
+}

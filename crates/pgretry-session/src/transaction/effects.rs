@@ -1,0 +1,66 @@
+//! What the statements of a transaction add up to.
+
+use pgretry_sql::Effects;
+
+use crate::protocol::reply::TxStatus;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TxnEffects {
+    all: Effects,
+    /// Whether it is read-only, if a statement has said.
+    read_only: Option<bool>,
+    wrote: bool,
+}
+
+impl TxnEffects {
+    /// With one more statement.
+    #[must_use]
+    pub(crate) fn with(mut self, effects: Effects, read_only_by_default: bool) -> Self {
+        self.all |= effects;
+        if effects.intersects(Effects::READ_ONLY | Effects::READ_WRITE) {
+            self.read_only = Some(!effects.contains(Effects::READ_WRITE));
+        }
+        self.wrote |= effects.contains(Effects::NOTIFIES)
+            || (effects.contains(Effects::WRITES) && !self.is_read_only(read_only_by_default));
+        self
+    }
+
+    /// A command tag has shown a write, whatever the SQL seemed to say.
+    pub(super) fn confirm_write(&mut self) {
+        self.wrote = true;
+    }
+
+    pub(crate) fn all(&self) -> Effects {
+        self.all
+    }
+
+    pub(crate) fn has_any(&self, effects: Effects) -> bool {
+        self.all.intersects(effects)
+    }
+
+    /// Whether its commit needs a witness.
+    pub(crate) fn wrote(&self) -> bool {
+        self.wrote
+    }
+
+    pub(crate) fn is_read_only(&self, by_default: bool) -> bool {
+        self.read_only.unwrap_or(by_default)
+    }
+
+    /// Whether these statements, run in this status, may commit by themselves.
+    pub(crate) fn may_commit(&self, status: TxStatus) -> bool {
+        self.has_any(Effects::MAY_COMMIT)
+            || (status == TxStatus::Idle && self.has_any(Effects::STANDS_ALONE))
+    }
+
+    /// Whether a write cannot be ruled out. A server reports that it has become writable only after
+    /// the next request, and a savepoint undoes READ ONLY, so neither is proof.
+    pub(crate) fn may_write(&self) -> bool {
+        let is_declared = self.has_any(Effects::READ_ONLY) && !self.has_any(Effects::READ_WRITE);
+        self.has_any(Effects::WRITES) || (self.touches_data() && !is_declared)
+    }
+
+    pub(crate) fn touches_data(&self) -> bool {
+        self.has_any(Effects::READS | Effects::WRITES | Effects::NOTIFIES)
+    }
+}
