@@ -142,3 +142,24 @@ async fn each_flag_has_a_variable_and_is_in_the_manual() {
     }
     run(pgretry(&["proxy"]).env("PGRETRY_REPLAY_MEMORY", "12")).await.exits(2).says("64MiB");
 }
+
+#[tokio::test]
+async fn twice_verbose_logs_each_step_in_its_session_and_no_sql() {
+    let database = Database::with_ledger().await;
+    let relay = Relay::start(&database.url).await.unwrap();
+    let arguments =
+        ["proxy", "-vv", "--json", "--json-logs", "--listen", "0", "--url", &relay.url()];
+    let proxy = Running::start(&mut pgretry(&arguments)).await;
+    let client = connect(&with_addr(&relay.url(), proxy.address)).await.unwrap();
+    let lost = relay.inject(Point::Commit, Fault::CutAfter);
+
+    client.batch_execute("INSERT INTO payment VALUES (1, 'hunter2')").await.unwrap();
+
+    assert_eq!((lost.fired(), database.payments().await), (1, 1));
+    let ran =
+        proxy.stop().await.hides("hunter2").says("SentWitnessed").says("Absent").says("Settling");
+    let lines = ran.stderr.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    for step in lines.filter(|line| line["level"] == "TRACE") {
+        assert!(["database", "user", "peer"].iter().all(|f| step["span"][f].is_string()), "{step}");
+    }
+}

@@ -165,5 +165,6 @@ async fn run_session(
     if !session.is_over() {
         final_error.extend(shutting_down().0);
     }
+    context.span().in_scope(|| drop(session));
     Ok(FinalError(final_error))
 }
