@@ -1,11 +1,5 @@
 //! The request that ends a transaction, and the evidence that would settle it.
 //!
-//! ```text
-//!   AwaitingBody ──> Due ──> AwaitingPlan ──> Probing ──> Sent(protection) ──> Done
-//!                     │           └──── a marker, or none ────^
-//!                     └──── a rollback, a read, or unprotected work ──^
-//! ```
-//!
 //! The evidence comes with the plan and lives in the state. So a commit cannot be sent with one token
 //! and settled by another.
 
@@ -42,6 +36,7 @@ pub(crate) enum CommitForm {
     Implicit,
 }
 
+#[derive(Debug)]
 enum CommitState {
     /// The statements before it in the same query are running.
     AwaitingBody,
@@ -54,6 +49,7 @@ enum CommitState {
 }
 
 /// What would tell whether a commit that was sent has happened.
+#[derive(Debug)]
 pub(crate) enum Protection {
     Witnessed(CommitEvidence),
     /// It seems to have written nothing, which a read-only replay can confirm.
@@ -101,8 +97,8 @@ impl PendingCommit {
     }
 
     fn enter(&mut self, state: CommitState) {
+        trace!(?state, commits = self.commits, "commit");
         self.state = state;
-        trace!(stage = ?self.stage(), commits = self.commits, "commit");
     }
 
     pub(crate) fn stage(&self) -> CommitStage {

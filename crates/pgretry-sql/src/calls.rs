@@ -19,13 +19,13 @@ pub struct FunctionCall {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Argument {
-    Literal(Value),
+    Literal(ArgumentValue),
     /// Counted from 0.
     Parameter(usize),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Value {
+pub(super) struct ArgumentValue {
     /// How to write it in a statement.
     pub(super) sql: Vec<u8>,
     /// Without its quotes, but with any escapes.
@@ -42,20 +42,21 @@ impl Argument {
             Kind::Word if token.is_any(&["true", "false", "NULL"]) => token.text,
             _ => unquoted(token)?,
         };
-        Some(Self::Literal(Value { sql: token.text.to_vec(), text: text.to_vec() }))
+        Some(Self::Literal(ArgumentValue { sql: token.text.to_vec(), text: text.to_vec() }))
     }
 
-    pub(super) fn value(&self, parameters: &[Option<&[u8]>]) -> Option<Value> {
+    pub(super) fn value(&self, parameters: &[Option<&[u8]>]) -> Option<ArgumentValue> {
         let text = match self {
             Self::Literal(value) => return Some(value.clone()),
             Self::Parameter(at) => *parameters.get(*at)?,
         };
         let Some(text) = text else {
-            return Some(Value { sql: b"NULL".to_vec(), text: Vec::new() });
+            return Some(ArgumentValue { sql: b"NULL".to_vec(), text: Vec::new() });
         };
         let opening = &QUOTE[..QUOTE.len() - 1];
         let is_quotable = !text.windows(opening.len()).any(|part| part == opening);
-        is_quotable.then(|| Value { sql: [QUOTE, text, QUOTE].concat(), text: text.to_vec() })
+        is_quotable
+            .then(|| ArgumentValue { sql: [QUOTE, text, QUOTE].concat(), text: text.to_vec() })
     }
 }
 

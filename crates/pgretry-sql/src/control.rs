@@ -1,6 +1,6 @@
 //! Transaction control: BEGIN, COMMIT, ROLLBACK and savepoints.
 
-use super::statements::{Ending, Statement};
+use super::statements::{Statement, Terminator};
 use super::token::Token;
 
 /// What a statement does to the transaction block.
@@ -65,7 +65,7 @@ fn ending(statement: &Statement<'_>) -> Option<Control> {
         return Some(Control::RollbackTo);
     }
     let is_exact = (chain || is(&[]) || is(&["AND", "NO", "CHAIN"]))
-        && matches!(statement.ending, Ending::Semicolon | Ending::EndOfText);
+        && matches!(statement.ending, Terminator::Semicolon | Terminator::EndOfText);
     is_exact.then_some(if commits {
         Control::Commit { chain }
     } else {

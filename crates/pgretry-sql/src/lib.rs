@@ -35,5 +35,5 @@ pub use partial_commit::{changes_schema, commits_inside, commits_inside_on, copi
 pub use routines::effects_of_source;
 pub use setting::Setting;
 pub use shape::shape;
-pub use statements::{Ending, Statement, Statements};
+pub use statements::{Statement, Statements, Terminator};
 pub use token::{Kind, Token};

@@ -4,7 +4,7 @@ use pgretry_core::Engine;
 
 use super::effects::Effects;
 use super::lexer::{Lexer, Strings};
-use super::statements::{Ending, Statement, Statements};
+use super::statements::{Statement, Statements, Terminator};
 use super::token::Kind;
 
 /// `pg_stat_activity` keeps 1,023 bytes by default, less the start of a character that is cut.
@@ -55,7 +55,7 @@ fn any_statement(sql: &[u8], test: impl Fn(&Statement<'_>) -> bool) -> bool {
 fn is_cut_too_early(statement: &Statement<'_>, cut: usize) -> bool {
     const MAX_HEAD_LEN: usize = ["CREATE", "UNIQUE", "INDEX", "CONCURRENTLY"].len();
     let first = &statement.first;
-    statement.ending == Ending::EndOfText
+    statement.ending == Terminator::EndOfText
         && (first.end() == cut
             || first.is("ALTER")
             || (first.is_any(&["CREATE", "DROP", "PREPARE"])

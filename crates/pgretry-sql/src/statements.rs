@@ -17,13 +17,13 @@ pub struct Statement<'a> {
     /// Its last token before the semicolon. No other can be unterminated.
     pub last: Token<'a>,
     /// What ended it.
-    pub ending: Ending,
+    pub ending: Terminator,
     after_first: Lexer<'a>,
 }
 
 /// What ended a statement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum Terminator {
     /// Its semicolon.
     Semicolon,
     /// The end of the text.
@@ -60,8 +60,8 @@ impl<'a> Iterator for Statements<'a> {
         let mut nesting = Nesting::after(&first);
         let (mut last, mut ending) = (first, None);
         for token in self.0.by_ref().filter(|token| !token.is_blank()) {
-            if token.is(";") && nesting.ending() == Ending::EndOfText {
-                ending = Some(Ending::Semicolon);
+            if token.is(";") && nesting.ending() == Terminator::EndOfText {
+                ending = Some(Terminator::Semicolon);
                 break;
             }
             nesting.follow(&token, &last);
@@ -140,11 +140,11 @@ impl Nesting {
     }
 
     /// How the statement would end if the text ended here.
-    fn ending(&self) -> Ending {
+    fn ending(&self) -> Terminator {
         match self.part {
-            _ if self.parentheses > 0 => Ending::InParentheses,
-            Part::BetweenBodyStatements | Part::InBodyStatement => Ending::InAtomicBody,
-            _ => Ending::EndOfText,
+            _ if self.parentheses > 0 => Terminator::InParentheses,
+            Part::BetweenBodyStatements | Part::InBodyStatement => Terminator::InAtomicBody,
+            _ => Terminator::EndOfText,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Checks SQL, and refuses what cannot run inside one transaction.
 
 use anyhow::{anyhow, bail, ensure};
-use pgretry_sql::{Control, Ending, Kind};
+use pgretry_sql::{Control, Kind, Terminator};
 
 use super::begin::{self, Modes};
 use super::statement::{Statement, Statements};
@@ -73,9 +73,9 @@ fn check_whole(statement: &Statement<'_>) -> anyhow::Result<()> {
         bail!("line {line}: a quote is never closed");
     }
     match lexed.ending {
-        Ending::InParentheses => bail!("line {line}: a ( is never closed"),
-        Ending::InAtomicBody => bail!("line {line}: BEGIN ATOMIC has no END"),
-        Ending::Semicolon | Ending::EndOfText => Ok(()),
+        Terminator::InParentheses => bail!("line {line}: a ( is never closed"),
+        Terminator::InAtomicBody => bail!("line {line}: BEGIN ATOMIC has no END"),
+        Terminator::Semicolon | Terminator::EndOfText => Ok(()),
     }
 }
 

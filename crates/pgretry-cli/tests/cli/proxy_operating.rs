@@ -157,7 +157,7 @@ async fn twice_verbose_logs_each_step_in_its_session_and_no_sql() {
 
     assert_eq!((lost.fired(), database.payments().await), (1, 1));
     let ran =
-        proxy.stop().await.hides("hunter2").says("SentWitnessed").says("Absent").says("Settling");
+        proxy.stop().await.hides("hunter2").says("Sent(Witnessed").says("Absent").says("Settling");
     let lines = ran.stderr.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     for step in lines.filter(|line| line["level"] == "TRACE") {
         assert!(["database", "user", "peer"].iter().all(|f| step["span"][f].is_string()), "{step}");

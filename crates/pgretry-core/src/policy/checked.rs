@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::error::PolicyError;
-use super::settings::{PolicyBuilder, Settings};
+use super::settings::{PolicyBuilder, PolicySettings};
 use crate::backoff::Backoff;
 use crate::engine::Engine;
 use crate::rules::{Cause, Class, CustomRule, Rule, Rules, Verdict};
@@ -26,7 +26,7 @@ use crate::rules::{Cause, Class, CustomRule, Rule, Rules, Verdict};
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
-    pub(crate) settings: Settings,
+    pub(crate) settings: PolicySettings,
     rules: Rules,
 }
 
@@ -58,7 +58,7 @@ impl Policy {
 
     /// The settings that whoever does the I/O must apply.
     pub fn limits(&self) -> Limits {
-        let Settings {
+        let PolicySettings {
             checkout_timeout,
             step_timeout,
             commit_timeout,

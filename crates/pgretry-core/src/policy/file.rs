@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::checked::Policy;
 use super::error::PolicyError;
-use super::settings::{PolicyBuilder, Settings};
+use super::settings::{PolicyBuilder, PolicySettings};
 use super::values::{Text, read};
 use crate::rules::{Class, CustomRule, Rules};
 
@@ -86,9 +86,12 @@ impl<'de> Visitor<'de> for File {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         let known = |key: String| {
-            let found = Settings::KEYS.iter().find(|known| **known == key);
+            let found = PolicySettings::KEYS.iter().find(|known| **known == key);
             found.copied().ok_or_else(|| {
-                format!("unknown setting {key:?}, expected one of {}", Settings::KEYS.join(", "))
+                format!(
+                    "unknown setting {key:?}, expected one of {}",
+                    PolicySettings::KEYS.join(", ")
+                )
             })
         };
         while let Some(key) = map.next_key_seed(Text("the name of a setting", known))? {

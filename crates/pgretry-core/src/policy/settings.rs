@@ -10,7 +10,7 @@ use crate::rules::{Class, CustomRule};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct PolicyBuilder {
-    pub(super) settings: Settings,
+    pub(super) settings: PolicySettings,
     pub(super) rules: Vec<CustomRule>,
     pub(super) classes: Vec<(String, Class)>,
 }
@@ -19,17 +19,17 @@ pub struct PolicyBuilder {
 macro_rules! settings {
     ($($(#[$doc:meta])* $name:ident($value:ty): $stored:ty = $default:expr, $check:ident;)*) => {
         #[derive(Clone, Copy, Debug)]
-        pub(crate) struct Settings {
+        pub(crate) struct PolicySettings {
             $(pub(crate) $name: $stored,)*
         }
 
-        impl Default for Settings {
+        impl Default for PolicySettings {
             fn default() -> Self {
                 Self { $($name: $default,)* }
             }
         }
 
-        impl Settings {
+        impl PolicySettings {
             pub(super) fn check(&self) -> Result<(), PolicyError> {
                 $(if let Some(value) = Option::<$value>::from(self.$name) {
                     ranges::$check(value).map_err(|why| PolicyError::new(stringify!($name), why))?;

@@ -1,10 +1,4 @@
 //! The connection to the server: what it has been sent, and how its session relates to the client's.
-//!
-//! ```text
-//!   Synced ──start_draining──> Draining ──rolled back──> Clean <──connect── Absent
-//!     ^                           ^                        │                  ^
-//!     └────── all answered ──── Restoring <────restore─────┘       disconnect, from any
-//! ```
 
 mod queue;
 mod restore;

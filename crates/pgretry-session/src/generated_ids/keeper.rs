@@ -28,11 +28,11 @@ pub(crate) const DISCARD_SEQUENCES: &[u8] = b"DISCARD SEQUENCES";
 pub(crate) struct IdKeeper {
     keep: Keep,
     /// `None` until a row has been recorded, as in most transactions.
-    kept: Option<Box<Kept>>,
+    kept: Option<Box<KeptIds>>,
 }
 
 #[derive(Default)]
-struct Kept {
+struct KeptIds {
     /// By the number, within the transaction, of the Query or Bind that made them.
     results: BTreeMap<usize, ReturnedRows>,
     /// The server has refused the proxy's questions, so replays go on without them.
@@ -258,7 +258,7 @@ impl IdKeeper {
     }
 }
 
-impl Kept {
+impl KeptIds {
     /// `None` while the server has a question to answer, after which it is called again.
     fn decide(
         &mut self,

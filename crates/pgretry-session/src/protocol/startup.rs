@@ -88,9 +88,10 @@ impl Startup {
         while rest != [0] {
             let (name, after_name) = split_text(rest).filter(|(name, _)| !name.is_empty())?;
             let (value, after_value) = split_text(after_name)?;
-            match name.starts_with(b"_pq_.") {
-                true => startup.extensions.push(name.to_vec()),
-                false => startup.parameters.push((name.to_vec(), value.to_vec())),
+            if name.starts_with(b"_pq_.") {
+                startup.extensions.push(name.to_vec());
+            } else {
+                startup.parameters.push((name.to_vec(), value.to_vec()));
             }
             rest = after_value;
         }

@@ -1,13 +1,4 @@
 //! From a failure until the client has its next answer: carrying out what the core's [`Call`] says.
-//!
-//! ```text
-//!   failure ──> Deciding <──> Backoff, Settling
-//!   25006 ──> CheckingNode ──^  │
-//!                               ├──> AwaitingTurn ──┐
-//!                               └──> Connecting ────┴──> Restoring ──> Replaying
-//! ```
-//!
-//! A further failure leads back to `Deciding`. The recovery ends when the client has an answer.
 
 mod classify;
 mod synthesize;

@@ -13,7 +13,7 @@ use pgretry_sql::{Edit, StatementInfo};
 pub(crate) use self::parameters::{Parameters, ParseSettings};
 pub(crate) use self::pins::Pins;
 pub(crate) use self::prepared::Prepared;
-pub(crate) use self::settings::{PendingSettings, Settings};
+pub(crate) use self::settings::{PendingSettings, SessionSettings};
 use crate::protocol::request::{self, cut_name};
 
 /// A session whose named statements add up to more bytes than this is pinned.
@@ -37,7 +37,7 @@ pub(crate) struct SessionState {
     /// A statement was prepared whose text is not kept.
     lacks_text: bool,
     /// As of the latest commit.
-    settings: Settings,
+    settings: SessionSettings,
 }
 
 impl SessionState {
@@ -62,7 +62,7 @@ impl SessionState {
         self.lacks_text
     }
 
-    pub(crate) fn settings(&self) -> &Settings {
+    pub(crate) fn settings(&self) -> &SessionSettings {
         &self.settings
     }
 

@@ -12,13 +12,13 @@ const MAX_SAVEPOINTS: usize = 256;
 
 /// The changes that still matter, oldest first. It is cheap to clone.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Settings {
+pub(crate) struct SessionSettings {
     changes: Arc<Vec<Setting>>,
     replay_is_off: bool,
     is_incomplete: bool,
 }
 
-impl Settings {
+impl SessionSettings {
     pub(crate) fn statements(&self) -> impl Iterator<Item = &[u8]> {
         self.changes.iter().map(|change| &change.sql[..])
     }
@@ -63,8 +63,8 @@ impl Settings {
 #[derive(Default)]
 pub(crate) struct PendingSettings {
     /// `None` while they are as at its start.
-    now: Option<Settings>,
-    savepoints: Vec<(Vec<u8>, Option<Settings>)>,
+    now: Option<SessionSettings>,
+    savepoints: Vec<(Vec<u8>, Option<SessionSettings>)>,
     /// It has gone back to a savepoint that is not on record.
     is_in_doubt: bool,
 }
@@ -74,7 +74,7 @@ impl PendingSettings {
         self.is_in_doubt
     }
 
-    pub(crate) fn set(&mut self, at_start: &Settings, changes: Vec<Setting>) {
+    pub(crate) fn set(&mut self, at_start: &SessionSettings, changes: Vec<Setting>) {
         let now = self.now.get_or_insert_with(|| at_start.clone());
         for change in changes {
             now.add(change);
@@ -104,7 +104,7 @@ impl PendingSettings {
         self.savepoints.iter().rposition(|(other, _)| other == name)
     }
 
-    pub(super) fn commit(self, settings: &mut Settings) {
+    pub(super) fn commit(self, settings: &mut SessionSettings) {
         if let Some(now) = self.now {
             *settings = now;
         }

@@ -6,7 +6,7 @@ use pgretry_sql::{Edit, Effects};
 use super::TxnEffects;
 use crate::env::SessionEnv;
 use crate::protocol::reply::TxStatus;
-use crate::state::{PendingSettings, Pins, SessionState, Settings};
+use crate::state::{PendingSettings, Pins, SessionSettings, SessionState};
 
 const WRITING_TAGS: [&[u8]; 4] = [b"INSERT", b"UPDATE", b"DELETE", b"MERGE"];
 
@@ -93,7 +93,7 @@ impl Execution {
     }
 
     /// A statement has succeeded. `committed` are the session's settings before the transaction.
-    pub(crate) fn on_edit(&mut self, edit: Edit, committed: &Settings) {
+    pub(crate) fn on_edit(&mut self, edit: Edit, committed: &SessionSettings) {
         match edit {
             Edit::Set(changes) => self.settings.set(committed, changes),
             Edit::Savepoint(name) => self.settings.savepoint(name),

@@ -1,6 +1,6 @@
 use fastrand::Rng;
 use pg_query::ParserOptions;
-use pgretry_sql::{Ending, Statements, Strings};
+use pgretry_sql::{Statements, Strings, Terminator};
 
 use crate::text;
 
@@ -22,9 +22,9 @@ fn check(strings: Strings, options: ParserOptions) {
             assert_eq!(ours.span().start, theirs.stmt_location as usize, "{sql:?}");
             // A statement without a semicolon has no length.
             if theirs.stmt_len == 0 {
-                assert_eq!(ours.ending, Ending::EndOfText, "{sql:?}");
+                assert_eq!(ours.ending, Terminator::EndOfText, "{sql:?}");
             } else {
-                assert_eq!(ours.ending, Ending::Semicolon, "{sql:?}");
+                assert_eq!(ours.ending, Terminator::Semicolon, "{sql:?}");
                 let semicolon = (theirs.stmt_location + theirs.stmt_len) as usize;
                 assert!(ours.span().end <= semicolon, "{sql:?}");
             }
