@@ -14,9 +14,13 @@ pub(crate) const TARGET: &str = "command";
 
 #[derive(clap::Args)]
 pub(crate) struct LogArgs {
-    /// Log each retry and each witness's answer too; given twice, each step of each session
-    #[arg(long, short, action = clap::ArgAction::Count)]
-    verbose: u8,
+    /// Log each retry and each witness's answer too
+    #[arg(long, short)]
+    verbose: bool,
+
+    /// Log each change of each session's state, which slows the proxy down
+    #[arg(long)]
+    trace: bool,
 
     /// Write each line of the log as a JSON object
     #[arg(long)]
@@ -29,8 +33,8 @@ pub(crate) struct LogArgs {
 
 impl LogArgs {
     pub(crate) fn start(&self) {
-        let level = if self.verbose > 0 { LevelFilter::INFO } else { LevelFilter::WARN };
-        let steps = if self.verbose > 1 { LevelFilter::TRACE } else { level };
+        let level = if self.verbose { LevelFilter::INFO } else { LevelFilter::WARN };
+        let steps = if self.trace { LevelFilter::TRACE } else { level };
         let filter = Targets::new()
             .with_default(level)
             .with_target(TARGET, LevelFilter::INFO)

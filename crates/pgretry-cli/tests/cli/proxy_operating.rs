@@ -144,11 +144,11 @@ async fn each_flag_has_a_variable_and_is_in_the_manual() {
 }
 
 #[tokio::test]
-async fn twice_verbose_logs_each_step_in_its_session_and_no_sql() {
+async fn trace_logs_each_step_in_its_session_and_no_sql() {
     let database = Database::with_ledger().await;
     let relay = Relay::start(&database.url).await.unwrap();
     let arguments =
-        ["proxy", "-vv", "--json", "--json-logs", "--listen", "0", "--url", &relay.url()];
+        ["proxy", "--trace", "--json", "--json-logs", "--listen", "0", "--url", &relay.url()];
     let proxy = Running::start(&mut pgretry(&arguments)).await;
     let client = connect(&with_addr(&relay.url(), proxy.address)).await.unwrap();
     let lost = relay.inject(Point::Commit, Fault::CutAfter);
