@@ -11,6 +11,7 @@ pub const UNIQUE_VIOLATION: &str = "23505";
 pub const READ_ONLY_SQL_TRANSACTION: &str = "25006";
 pub const NO_ACTIVE_SQL_TRANSACTION: &str = "25P01";
 pub const IN_FAILED_SQL_TRANSACTION: &str = "25P02";
+pub const INVALID_SAVEPOINT: &str = "3B001";
 pub const INVALID_SQL_STATEMENT_NAME: &str = "26000";
 pub const INVALID_AUTHORIZATION: &str = "28000";
 pub const INVALID_PASSWORD: &str = "28P01";

@@ -54,6 +54,8 @@ pub struct Config {
     pub quorum_commit: bool,
     /// Whether transactions are replayed.
     pub replay: bool,
+    /// Whether that includes those whose clients were told that they hold a lock.
+    pub replay_locks: bool,
     /// Whether an autocommit write gets a witness.
     pub protect_autocommit: bool,
     /// Which generated values a replay keeps.
@@ -98,6 +100,7 @@ impl Config {
             commit_scope: None,
             quorum_commit: false,
             replay: session.replay,
+            replay_locks: session.replay_locks,
             protect_autocommit: session.protect_autocommit,
             keep: session.keep,
         }

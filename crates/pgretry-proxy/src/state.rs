@@ -72,12 +72,19 @@ impl ProxyState {
             options: config.socket,
             channel_binding: config.channel_binding,
         };
-        let Config { replay, protect_autocommit, keep, transaction_memory: log_limit, .. } = config;
+        let Config {
+            replay,
+            replay_locks,
+            protect_autocommit,
+            keep,
+            transaction_memory: log_limit,
+            ..
+        } = config;
         Ok(Self {
             tables: Tables::new(&config.schema)?.trusting(config.trusted_roles)?,
             cluster: Cluster::new(nodes.len(), config.policy, cluster_config, telemetry).into(),
             endpoints: nodes.into_iter().enumerate().map(endpoint).collect(),
-            options: SessionOptions { replay, protect_autocommit, keep, log_limit },
+            options: SessionOptions { replay, replay_locks, protect_autocommit, keep, log_limit },
             spec: Spec::own("proxy"),
             replay_memory_left: config.replay_memory.into(),
             counters: Counters::new(config.max_clients),

@@ -252,6 +252,11 @@ impl PendingCommit {
         }
     }
 
+    /// Whether it is in flight, and all replies to the statements before it have come.
+    pub(crate) fn is_own_request_in_flight(&self) -> bool {
+        self.awaits_complete() || self.stage() == CommitStage::SentWitnessed
+    }
+
     /// Whether the next CommandComplete is its own.
     pub(crate) fn awaits_complete(&self) -> bool {
         self.stage().is_in_flight() && !self.is_implicit()

@@ -37,6 +37,8 @@ pub trait SessionEnv: Sync {
 pub struct SessionOptions {
     /// Whether transactions are replayed. Commits are settled either way.
     pub replay: bool,
+    /// Whether a transaction is replayed although its client was told that it holds a lock.
+    pub replay_locks: bool,
     /// Whether an autocommit write gets a witness, for one more round trip.
     pub protect_autocommit: bool,
     /// Which generated values a replay keeps.
@@ -47,7 +49,13 @@ pub struct SessionOptions {
 
 impl Default for SessionOptions {
     fn default() -> Self {
-        Self { replay: true, protect_autocommit: true, keep: Keep::Keys, log_limit: 4 << 20 }
+        Self {
+            replay: true,
+            replay_locks: false,
+            protect_autocommit: true,
+            keep: Keep::Keys,
+            log_limit: 4 << 20,
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use super::calls::{FunctionCall, only_calls};
 use super::control::Control;
 use super::effects::Effects;
-use super::routines::{self, name_of};
+use super::routines::{self, is_locking, name_of};
 use super::setting::{Assignments, Setting, access};
 use super::statements::Statement;
 use super::token::Kind;
@@ -168,6 +168,7 @@ impl StatementInfo {
                     }
                     b"DECLARE" => query(statement) | Effects::STANDS_ALONE,
                     b"COPY" => copy(statement),
+                    b"LOCK" => alone | Effects::LOCKS,
                     _ => alone,
                 };
                 // A definition's parentheses mostly follow names of tables, types and columns.
@@ -187,12 +188,18 @@ impl StatementInfo {
 /// FOR UPDATE and FOR SHARE count as writes, as they do in a read-only transaction.
 fn query(statement: &Statement<'_>) -> Effects {
     const WRITES: &[&str] = &["UPDATE", "DELETE", "MERGE", "SHARE", "EXECUTE"];
-    let (mut effects, mut inserts) = (Effects::READS, false);
+    let mut effects = Effects::READS;
+    let mut inserts = false;
+    let mut previous = statement.first;
     for word in statement.tokens().filter(|token| token.kind == Kind::Word) {
         inserts |= word.is("INSERT");
         if inserts || word.is_any(WRITES) {
             effects |= Effects::WRITES;
+            if is_locking(&previous, &word) {
+                effects |= Effects::LOCKS;
+            }
         }
+        previous = word;
         let is_drawn = word.is("nextval") && statement.first.is("SELECT");
         if is_drawn || (inserts && word.is("RETURNING")) {
             effects |= Effects::SHOWS_KEYS;

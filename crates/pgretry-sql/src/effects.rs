@@ -58,6 +58,12 @@ bitflags::bitflags! {
         const SWITCHES_ROLE = 1 << 24;
         /// It runs a routine or a DO block with ALTER, DROP or TRUNCATE, which can restart a sequence.
         const CALLS_DDL = 1 << 25;
+        /// It asks for a lock on rows or a table, as FOR UPDATE and LOCK do.
+        const LOCKS = 1 << 26;
+        /// It turns `pgretry.replay_locks` on.
+        const REPLAY_LOCKS = 1 << 27;
+        /// It turns `pgretry.replay_locks` off.
+        const NO_REPLAY_LOCKS = 1 << 28;
     }
 }
 

@@ -78,6 +78,8 @@ pub(super) fn of_calls<'a>(
     mut tokens: impl Iterator<Item = Token<'a>> + Clone,
     other: &mut dyn FnMut(&str) -> Effects,
 ) -> Effects {
+    let all = tokens.clone();
+    let mut names_process = false;
     let mut effects = Effects::empty();
     let (mut previous, mut names_table, mut updates) = (None::<Token<'a>>, false, false);
     while let Some(token) = tokens.next() {
@@ -87,6 +89,10 @@ pub(super) fn of_calls<'a>(
                 "" => Effects::empty(),
                 "set_config" if is_local(tokens.clone()) => Effects::SWITCHES_ROLE,
                 "set_config" => Effects::PINS,
+                "pg_backend_pid" => {
+                    names_process = true;
+                    Effects::empty()
+                }
                 name => built_in(name).unwrap_or_else(|| other(name)),
             };
         }
@@ -102,7 +108,36 @@ pub(super) fn of_calls<'a>(
         }) && !token.is("(");
         previous = Some(token);
     }
+    if names_process && may_show_process_id(all) {
+        effects |= Effects::PINS_AT_ONCE;
+    }
     effects
+}
+
+/// Whether `pg_backend_pid()` is used for more than to pick or leave out the session's own row of a
+/// view. Whoever has the id would be left with that of a dead process after a reconnect.
+fn may_show_process_id<'a>(tokens: impl Iterator<Item = Token<'a>>) -> bool {
+    let mut is_in_list = false;
+    let mut lists_id = false;
+    let mut previous = None::<Token<'a>>;
+    for token in tokens.filter(|token| !token.is_any(&["pg_catalog", "."])) {
+        let follows = |words| previous.is_some_and(|previous| previous.is_any(words));
+        if token.is("pg_backend_pid")
+            && !follows(&["<>", "!="])
+            && (lists_id || is_in_list || !follows(&["="]))
+        {
+            return true;
+        }
+        is_in_list = token.is("SELECT") || (is_in_list && !token.is("FROM"));
+        lists_id |= is_in_list && (token.is("pid") || (token.is("*") && !follows(&["("])));
+        previous = Some(token);
+    }
+    false
+}
+
+/// Whether these two words end FOR UPDATE, FOR NO KEY UPDATE, FOR SHARE or FOR KEY SHARE.
+pub(super) fn is_locking(first: &Token<'_>, second: &Token<'_>) -> bool {
+    second.is_any(&["UPDATE", "SHARE"]) && first.is_any(&["FOR", "KEY"])
 }
 
 /// Whether the arguments of a `set_config` plainly end in `true`.
@@ -154,6 +189,8 @@ fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects, depth: usize
             effects |= Effects::PINS;
         } else if starts && token.is("SET") {
             effects |= Effects::SWITCHES_ROLE;
+        } else if (starts && token.is("LOCK")) || previous.is_some_and(|p| is_locking(&p, &token)) {
+            effects |= Effects::LOCKS;
         } else if starts && token.is("NOTIFY") {
             effects |= Effects::NOTIFIES;
         } else if let (Some(text), 1..) = (unquoted(&token), depth) {

@@ -14,6 +14,8 @@ pub struct Setting {
     pub sql: Vec<u8>,
     /// What it makes of `pgretry.replay`.
     pub replay: Option<bool>,
+    /// What it makes of `pgretry.replay_locks`, where `Some(None)` is the default.
+    pub replay_locks: Option<Option<bool>>,
 }
 
 impl Setting {
@@ -98,6 +100,12 @@ impl Assignments {
             b"all" => Some(true),
             _ => None,
         };
+        let replay_locks = match name {
+            b"pgretry.replay_locks" if value.eq_ignore_ascii_case(b"default") => Some(None),
+            b"pgretry.replay_locks" => Some(Some(truth(value) == Some(true))),
+            b"all" => Some(None),
+            _ => None,
+        };
         let starts_in_temp = || {
             let first = value.trim_ascii_start();
             first.strip_prefix(b"\"").unwrap_or(first).to_ascii_lowercase().starts_with(b"pg_temp")
@@ -112,6 +120,8 @@ impl Assignments {
             // Whatever is created next is temporary.
             b"search_path" if starts_in_temp() => Effects::PINS,
             _ if replay == Some(false) => Effects::NO_REPLAY,
+            _ if replay_locks == Some(Some(true)) => Effects::REPLAY_LOCKS,
+            b"pgretry.replay_locks" => Effects::NO_REPLAY_LOCKS,
             _ => Effects::empty(),
         };
         if let Some(sql) = sql.filter(|_| !is_mode(name)) {
@@ -119,7 +129,7 @@ impl Assignments {
             let is_partial = matches!(name, b"datestyle" | b"characteristics");
             let key = if is_partial { sql.clone() } else { name.to_vec() };
             self.effects |= Effects::SETS;
-            self.settings.push(Setting { key, sql, replay });
+            self.settings.push(Setting { key, sql, replay, replay_locks });
         }
     }
 }

@@ -38,8 +38,10 @@ def run_scenarios(
 ) -> list[ScenarioResult]:
     if options.without_proxy:
         return [without_proxy(env, command, options.payments, options.seed)]
+    payments = options.payments // 2
+    flags = ["--replay-locks"] if options.replay_locks else []
     return [
-        through_proxy(env, command, options.payments // 2, options.seed + 10 * index, failover)
+        through_proxy(env, command, payments, options.seed + 10 * index, failover, flags)
         for index, failover in enumerate(Failover)
     ]
 
@@ -72,6 +74,7 @@ def main() -> int:
     parser.add_argument("languages", nargs="+", choices=DRIVERS)
     parser.add_argument("--payments", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--replay-locks", action="store_true")
     parser.add_argument("--without-proxy", action="store_true")
     options = parser.parse_args()
 

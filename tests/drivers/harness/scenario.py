@@ -125,10 +125,15 @@ class Cluster:
 
 
 def through_proxy(
-    env: Environment, command: Sequence[str], payments: int, seed: int, failover: Failover
+    env: Environment,
+    command: Sequence[str],
+    payments: int,
+    seed: int,
+    failover: Failover,
+    flags: Sequence[str],
 ) -> ScenarioResult:
     with ExitStack() as stack:
-        cluster = Cluster(env, stack, SCHEMA, seed)
+        cluster = Cluster(env, stack, SCHEMA, seed, flags)
         clients = ClientRunner(command, cluster.proxy.port, draw_payment, restart=False)
         stack.enter_context(closing(clients))
         clients.wait_for(payments // 2)

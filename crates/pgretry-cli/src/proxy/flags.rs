@@ -24,6 +24,10 @@ pub(crate) struct Flags {
     #[arg(long)]
     no_replay: bool,
 
+    /// Replay transactions that hold explicit locks. Safe if no lock guards work outside its own transaction
+    #[arg(long, conflicts_with = "no_replay")]
+    replay_locks: bool,
+
     /// Let a replayed INSERT draw new keys, so that a client that has seen the first ones gets 40001
     #[arg(long)]
     no_keep_keys: bool,
@@ -98,6 +102,7 @@ impl Flags {
             commit_scope: database.commit_scope.clone(),
             quorum_commit: database.quorum_commit,
             replay: !self.no_replay,
+            replay_locks: self.replay_locks,
             protect_autocommit: !self.unprotected_autocommit,
             keep: match (self.no_keep_keys, self.keep_times) {
                 (true, _) => Keep::Nothing,

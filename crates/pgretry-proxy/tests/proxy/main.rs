@@ -14,3 +14,4 @@ mod pgbench;
 mod roles;
 mod round_trips;
 mod sessions;
+mod told;

@@ -182,6 +182,9 @@ async fn what_cannot_be_restored_pins() {
         "Q SELECT pg_advisory_lock(1) / Q SELECT pg_advisory_unlock_all() FROM t",
         "Q SELECT lead_on()",
         "Q SELECT wordy()",
+        "Q SELECT pg_catalog.pg_backend_pid()",
+        "Q SELECT * FROM pg_stat_activity WHERE pid = pg_backend_pid()",
+        "Q INSERT INTO t VALUES (pg_backend_pid())",
         "Q BEGIN; SELECT prepares(); ROLLBACK",
         &too_many,
         &too_long,
@@ -442,5 +445,15 @@ async fn a_replay_that_waits_for_a_lock_ends_with_the_retry_window() {
     other.send("Q BEGIN; LOCK t").await;
     fixture.direct.until_sessions("wait_event = 'relation'", 1).await;
     client.play("> Q SELECT clash()\n< T | E 40001 | Z E\n> Q ROLLBACK\n< C ROLLBACK | Z I").await;
+    client.play(GOES_ON).await;
+}
+
+#[tokio::test]
+async fn looking_at_its_own_row_of_a_view_does_not_pin_a_session() {
+    let fixture = ProxyFixture::new().await;
+    let requests = "Q SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid() \
+        / Q SELECT pid FROM pg_stat_activity WHERE pid <> pg_catalog.pg_backend_pid()";
+    let mut client = after(&fixture, requests).await;
+    fixture.cut().await;
     client.play(GOES_ON).await;
 }

@@ -19,6 +19,7 @@ impl Forwarder<'_> {
         if self.replies.is_comparing() {
             return Err(Abort::Differs);
         }
+        self.execution.on_last_request(self.replies.given_length());
         let status = self.execution.status();
         let own_error =
             self.txn.own_error().filter(|_| commit.commits() && status == TxStatus::Failed);

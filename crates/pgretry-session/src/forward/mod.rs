@@ -257,8 +257,12 @@ impl<'e> Forwarder<'e> {
             None
         } else if !self.requests.is_complete() {
             Some(Reason::TooLarge)
-        } else if let Some(reason) = Reason::against_replay(effects.all()) {
+        } else if let Some(reason) = Reason::against_replay(effects.all() - self.lapsable_locks()) {
             Some(reason)
+        } else if self.execution.has_shown_lock(self.replies.given_length())
+            && self.lapsable_locks().is_empty()
+        {
+            Some(Reason::ExplicitLock)
         } else if is_pinned && effects.has_any(Effects::UNLOCKS) {
             Some(Reason::AdvisoryLock)
         } else if is_pinned && effects.has_any(Effects::MOVES_CURSOR) {
@@ -273,7 +277,17 @@ impl<'e> Forwarder<'e> {
         }
     }
 
-    /// The same after a failure, which may have taken more with it.
+    /// The locks that may lapse in a replay: all or none, as the user has declared. Otherwise a lock
+    /// may guard work on another connection, and another session could take it meanwhile.
+    fn lapsable_locks(&self) -> Effects {
+        let effects = self.execution.effects();
+        let is_declared = !effects.has_any(Effects::NO_REPLAY_LOCKS)
+            && (effects.has_any(Effects::REPLAY_LOCKS)
+                || self.state.settings().replay_locks().unwrap_or(self.options.replay_locks));
+        if is_declared { Effects::LOCKS | Effects::SHOWS_LOCK } else { Effects::empty() }
+    }
+
+    /// [`why_no_replay`](Self::why_no_replay) after a failure, which may have taken more with it.
     pub(crate) fn replay_blocker(&self) -> Option<Reason> {
         if self.has_lost_state() {
             Some(Reason::Pinned)

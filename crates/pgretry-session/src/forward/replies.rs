@@ -1,6 +1,8 @@
 //! Reading the server's replies.
 
-use pgretry_core::sqlstate::{IN_FAILED_SQL_TRANSACTION, READ_ONLY_SQL_TRANSACTION};
+use pgretry_core::sqlstate::{
+    IN_FAILED_SQL_TRANSACTION, INVALID_SAVEPOINT, READ_ONLY_SQL_TRANSACTION,
+};
 use pgretry_core::{Cause, Outcome, ServerError, Verdict};
 use pgretry_sql::{Edit, Effects};
 
@@ -184,13 +186,23 @@ impl Forwarder<'_> {
         })
     }
 
+    /// A notice can show the client a value, so a replay must repeat it like any reply.
     fn on_notice(&mut self, frame: &Frame) -> Result<(), Abort> {
-        let is_clients = self.backend.queue().front().is_none_or(|e| *e.owner() == Owner::Client);
-        if self.backend.is_synced() && is_clients {
+        let owner = self.backend.queue().front().map(Expected::owner);
+        if !self.backend.is_synced() || owner.is_some_and(|owner| *owner != Owner::Client) {
+            return Ok(());
+        }
+        if owner.is_none() || reply::is_about_shutdown(frame) {
             self.give_withheld()?;
-            if self.replies.is_new_notice() {
+            if !self.replies.is_comparing() {
                 self.pass_aside(frame);
             }
+            return Ok(());
+        }
+        self.give(frame)?;
+        // A commit's notices wait for its outcome, since no replay could repeat them before it commits.
+        if !self.commit.as_ref().is_some_and(PendingCommit::is_own_request_in_flight) {
+            self.replies.release();
         }
         Ok(())
     }
@@ -279,8 +291,14 @@ impl Forwarder<'_> {
             ErrorPlan::CheckNode => Err(Abort::WriteRefused(FailureCause::server(error, frame))),
             ErrorPlan::MayHaveWritten => Err(Abort::ReadFailed),
             ErrorPlan::Pass => {
-                let is_ignored = error.sqlstate() == IN_FAILED_SQL_TRANSACTION;
-                let cause = self.txn.own_error().filter(|_| is_ignored).cloned();
+                let cause = match error.sqlstate() {
+                    IN_FAILED_SQL_TRANSACTION => self.txn.own_error().cloned(),
+                    // Unprotected work may have left that block, and even have committed another.
+                    INVALID_SAVEPOINT if !self.execution.is_unprotected() => {
+                        self.txn.savepoints_lost_to().cloned()
+                    }
+                    _ => None,
+                };
                 let is_at_commit = stage.is_some_and(CommitStage::is_in_flight);
                 self.pass_error(cause.as_ref().unwrap_or(frame), is_at_commit)
             }

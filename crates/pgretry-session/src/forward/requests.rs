@@ -261,6 +261,7 @@ impl Forwarder<'_> {
                 self.commit = Some(PendingCommit::in_query(Protection::ReadOnly));
             }
             QueryRoute::AutocommitWrite => {
+                self.execution.on_last_request(self.replies.given_length());
                 self.commit = Some(PendingCommit::in_query(self.unprotected(Reason::Autocommit)));
             }
             QueryRoute::Unprotected => self.mark_unprotected(),
@@ -592,7 +593,7 @@ impl Forwarder<'_> {
 
     /// Takes on what the request that is being sent does to its transaction.
     fn adopt(&mut self, effects: TxnEffects, status: TxStatus) {
-        self.execution.on_request(effects, status);
+        self.execution.on_request(effects, status, self.replies.length());
         // What pins a session may be a setting that the proxy could not follow.
         self.may_be_in_role |=
             effects.has_any(Effects::SWITCHES_ROLE | Effects::PINS | Effects::PINS_AT_ONCE);

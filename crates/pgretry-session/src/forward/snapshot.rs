@@ -126,11 +126,11 @@ impl Forwarder<'_> {
         if !snapshot.gets_ready {
             self.input = ClientInput::SkippingToSync;
         }
-        let error = Some(error).filter(|_| !snapshot.has_error);
+        let is_new = !snapshot.has_error;
         let status = snapshot.status_after_error;
-        self.answer_for_server(snapshot, error.as_ref(), status, Outcome::NotCommitted);
-        if let Some(error) = error.filter(|_| is_own && status == TxStatus::Failed) {
-            self.txn.fail_block_with(error);
+        self.answer_for_server(snapshot, is_new.then_some(&error), status, Outcome::NotCommitted);
+        if status == TxStatus::Failed {
+            self.txn.fail_block_with(error, is_own && is_new);
         }
     }
 

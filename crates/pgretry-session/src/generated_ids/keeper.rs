@@ -305,7 +305,8 @@ impl KeptIds {
             rows: returned.rows.as_ref().ok_or(KeyRefusal::TooLarge)?,
             columns: &description.columns,
             table,
-            is_same_server: returned.is_same_server && !has_altered,
+            is_same_server: returned.is_same_server,
+            has_altered,
             keeps_times: keep == Keep::KeysAndTimes,
         };
         Shape::read(sql, cx.strings).ok_or(KeyRefusal::Shape)?.rewrite(&facts).map(Some)

@@ -21,8 +21,10 @@ pub(crate) struct RewriteFacts<'a> {
     pub(crate) rows: &'a [Frame],
     pub(crate) columns: &'a [Column],
     pub(crate) table: &'a Table,
-    /// Nothing is known to have happened since then that can set a sequence back.
+    /// The server has surely run since then, so its sequences have forgotten nothing.
     pub(crate) is_same_server: bool,
+    /// The transaction holds DDL, which may have restarted a sequence.
+    pub(crate) has_altered: bool,
     pub(crate) keeps_times: bool,
 }
 
@@ -57,7 +59,7 @@ fn require(holds: bool, otherwise: KeyRefusal) -> Result<(), KeyRefusal> {
 
 /// No index is known to guard this value, so only the server that gave it out may repeat it.
 fn rewrite_nextval(nextval: &Nextval<'_>, facts: &RewriteFacts<'_>) -> Result<Rewrite, KeyRefusal> {
-    require(facts.is_same_server, KeyRefusal::ServerChanged)?;
+    require(facts.is_same_server && !facts.has_altered, KeyRefusal::ServerChanged)?;
     let constant = constant(facts, (0, 0), Generator::Sequence).ok_or(KeyRefusal::OddValue)?;
     let sql = nextval.answering(&constant.sql());
     Ok(Rewrite { sql, skips_sequence: true, suspect: KeyRefusal::SequenceBehind })
@@ -100,7 +102,7 @@ fn rewrite_insert(
         let constants = rows.into_iter().map(|row| constant(facts, (row, at), generator));
         let constants: Vec<_> = constants.collect::<Option<_>>().ok_or(KeyRefusal::OddValue)?;
         if generator == Generator::Sequence {
-            check_sequence(column, &constants, facts.is_same_server)?;
+            check_sequence(column, &constants, facts)?;
             skips_sequence = true;
         }
         needs_overriding |= column.refuses_values;
@@ -123,18 +125,21 @@ fn constant(
     Constant::read(value, facts.columns.get(at)?, generator)
 }
 
-/// A crash or a failover can make a sequence forget a draw. If it is past the value, it will not
-/// give it out again; if it already has, the index refuses our row.
+/// A crash or a failover can make a sequence forget a value and give it to another session. No index
+/// helps then, since that session may write its row later, over ours.
+///
+/// On the same server, a sequence that was set back must be past the value again.
 fn check_sequence(
     column: &TableColumn,
     constants: &[Constant],
-    is_same_server: bool,
+    facts: &RewriteFacts<'_>,
 ) -> Result<(), KeyRefusal> {
     require(column.is_unique, KeyRefusal::NoUniqueIndex)?;
     let sequence = column.sequence.as_ref().ok_or(KeyRefusal::NotGenerated)?;
-    require(is_same_server || !sequence.is_shared, KeyRefusal::ServerChanged)?;
+    require(facts.is_same_server, KeyRefusal::ServerChanged)?;
+    require(!facts.has_altered || !sequence.is_shared, KeyRefusal::ServerChanged)?;
     let last = match sequence.position {
-        Position::Hidden => return require(is_same_server, KeyRefusal::ServerChanged),
+        Position::Hidden => return require(!facts.has_altered, KeyRefusal::ServerChanged),
         Position::Unused => return Err(KeyRefusal::SequenceBehind),
         Position::At(last) => last,
     };

@@ -109,6 +109,11 @@ pub fn read_error(frame: &Frame) -> ServerError {
         .with_fatal(matches!(severity.as_deref(), Some("FATAL" | "PANIC")))
 }
 
+/// Whether a NoticeResponse announces the end of the connection, as the warning before a crash does.
+pub(crate) fn is_about_shutdown(notice: &Frame) -> bool {
+    notice.body().split(|byte| *byte == 0).any(|field| field.starts_with(b"C57P"))
+}
+
 /// The first column of a DataRow, unless it is NULL.
 pub fn first_column(frame: &Frame) -> Option<String> {
     let text = split_value(frame.body().get(2..)?)?.0?;

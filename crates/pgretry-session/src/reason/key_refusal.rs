@@ -17,7 +17,7 @@ pub enum KeyRefusal {
     NoUniqueIndex,
     /// The sequence may give the value to another session.
     SequenceBehind,
-    /// A crash, a failover or DDL may have set the sequence back, and that cannot be checked.
+    /// A crash, a failover or DDL may have set the sequence back.
     ServerChanged,
     /// Something in the database may ask for the value that the session last drew.
     Currval,
@@ -104,8 +104,8 @@ impl KeyRefusal {
                 "server_changed",
                 "the server has crashed or changed, or the transaction holds DDL, so the value may be \
                  given out twice",
-                "draw the key in the column's default, from a sequence of its own on which the role \
-                 has USAGE",
+                "retry the transaction in the application; a random UUID as the key is kept on any \
+                 server",
             ),
             Self::Currval => (
                 "currval",

@@ -19,6 +19,8 @@ pub enum Reason {
     ExternalEffect,
     /// It has shown the client an advisory lock.
     AdvisoryLock,
+    /// It has told the client that it holds a lock that it asked for, on rows or a table.
+    ExplicitLock,
     /// It has called `currval` or `lastval`, whose values no rollback restores.
     SequenceState,
     /// It began inside the request that ended the transaction before it.
@@ -92,6 +94,11 @@ impl Reason {
                 "advisory_lock",
                 "the transaction took or released an advisory lock",
                 "retry it in the application",
+            ),
+            Self::ExplicitLock => (
+                "explicit_lock",
+                "the transaction held a lock from FOR UPDATE, FOR SHARE or LOCK, which a replay would let go",
+                "if such locks guard nothing outside their own transaction, pass --replay-locks",
             ),
             Self::SequenceState => (
                 "sequence_state",

@@ -40,15 +40,13 @@ pub(crate) struct ReplyBuffer {
     ready: BytesMut,
     held: BytesMut,
     empty: Digest,
-    /// Of the replies that were released, without notices and the like.
+    /// Of the replies that were released, without notifications and the like.
     given: Digest,
     /// `given` at each ReadyForQuery, so that a replay stops soon after a difference.
     marks: Vec<(u64, u128)>,
     /// How far a replay has come, and the next mark.
     replay: Option<(Digest, usize)>,
     digests: bool,
-    notices_given: usize,
-    notices_met: usize,
     /// The client has the start of a message and not its end.
     is_inside_message: bool,
     parameters: Parameters,
@@ -65,8 +63,6 @@ impl ReplyBuffer {
             marks: Vec::new(),
             replay: None,
             digests: true,
-            notices_given: 0,
-            notices_met: 0,
             is_inside_message: false,
             parameters: Parameters::default(),
         }
@@ -116,6 +112,11 @@ impl ReplyBuffer {
     /// How many bytes of this transaction's replies are given or held.
     pub(crate) fn length(&self) -> u64 {
         self.given.length + self.held.len() as u64
+    }
+
+    /// How many bytes of this transaction's replies the client has been given.
+    pub(crate) fn given_length(&self) -> u64 {
+        self.given.length
     }
 
     /// Takes a reply. What the client already has of it is compared, and the rest is held.
@@ -186,14 +187,6 @@ impl ReplyBuffer {
         self.ready.extend_from_slice(bytes);
     }
 
-    /// Counts a notice, and says whether no earlier attempt has given the client its like.
-    pub(crate) fn is_new_notice(&mut self) -> bool {
-        self.notices_met += 1;
-        let is_new = !self.is_comparing() && self.notices_met > self.notices_given;
-        self.notices_given += usize::from(is_new);
-        is_new
-    }
-
     pub(crate) fn take_held(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.held).into()
     }
@@ -201,7 +194,6 @@ impl ReplyBuffer {
     /// Expects the transaction's replies again, from the first.
     pub(crate) fn rewind(&mut self) {
         self.held.clear();
-        self.notices_met = 0;
         self.replay = (self.given.length > 0).then(|| (self.empty.clone(), 0));
     }
 
@@ -218,8 +210,6 @@ impl ReplyBuffer {
         self.marks.shrink_to(16);
         self.given = self.empty.clone();
         self.replay = None;
-        self.notices_given = 0;
-        self.notices_met = 0;
         self.digests = true;
     }
 }

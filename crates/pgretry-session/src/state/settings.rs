@@ -15,6 +15,7 @@ const MAX_SAVEPOINTS: usize = 256;
 pub(crate) struct SessionSettings {
     changes: Arc<Vec<Setting>>,
     replay_is_off: bool,
+    replay_locks: Option<bool>,
     is_incomplete: bool,
 }
 
@@ -28,6 +29,11 @@ impl SessionSettings {
         self.replay_is_off
     }
 
+    /// `pgretry.replay_locks`, if it is set.
+    pub(crate) fn replay_locks(&self) -> Option<bool> {
+        self.replay_locks
+    }
+
     /// Some changes were too long to keep.
     pub(crate) fn is_incomplete(&self) -> bool {
         self.is_incomplete
@@ -35,6 +41,7 @@ impl SessionSettings {
 
     fn add(&mut self, new: Setting) {
         self.replay_is_off = new.replay.map_or(self.replay_is_off, |replay| !replay);
+        self.replay_locks = new.replay_locks.unwrap_or(self.replay_locks);
         let changes = Arc::make_mut(&mut self.changes);
         changes.retain(|old| old.key != new.key || old.governs_others());
         changes.push(new);

@@ -23,6 +23,8 @@ pub(crate) struct Execution {
     /// Some of its statements may have been undone.
     has_rolled_back: bool,
     is_after_error: bool,
+    /// How many bytes of replies came before those to its first request for a lock.
+    first_lock_at: Option<u64>,
     settings: PendingSettings,
     /// The kinds of pin that it has let go of.
     unpinned: Effects,
@@ -67,9 +69,23 @@ impl Execution {
     }
 
     /// A request is being sent, after which these are the transaction's effects and status.
-    pub(crate) fn on_request(&mut self, effects: TxnEffects, status: TxStatus) {
+    /// `replied` bytes of replies come before its own.
+    pub(crate) fn on_request(&mut self, effects: TxnEffects, status: TxStatus, replied: u64) {
+        if effects.has_any(Effects::LOCKS) && !self.effects.has_any(Effects::LOCKS) {
+            self.first_lock_at = Some(replied);
+        }
         self.effects = effects;
         self.status = status;
+    }
+
+    /// Whether a client that has been `given` this many bytes may know that it holds a lock.
+    pub(crate) fn has_shown_lock(&self, given: u64) -> bool {
+        self.first_lock_at.is_some_and(|at| given > at)
+    }
+
+    /// Only the end is left. A lock that the client has not heard of by now is gone when it does.
+    pub(crate) fn on_last_request(&mut self, given: u64) {
+        self.first_lock_at.take_if(|at| given <= *at);
     }
 
     /// Checks what was read in the SQL against a command tag. Returns whether that shows a commit of

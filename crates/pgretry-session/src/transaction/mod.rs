@@ -27,7 +27,8 @@ pub(crate) struct Transaction {
     has_failed_attempt: bool,
     is_read_in_doubt: bool,
     is_cancelled: bool,
-    own_error: Option<Frame>,
+    /// The error with which the proxy has failed this block, and whether the proxy wrote it.
+    failed_by: Option<(Frame, bool)>,
 }
 
 impl Transaction {
@@ -41,7 +42,7 @@ impl Transaction {
             has_failed_attempt: false,
             is_read_in_doubt: false,
             is_cancelled: false,
-            own_error: None,
+            failed_by: None,
         }
     }
 
@@ -105,10 +106,15 @@ impl Transaction {
     /// The proxy's own error that has failed this block. It may have answered a request whose errors
     /// the driver ignores, as PDO does DEALLOCATE's, so it is repeated until the block ends.
     pub(crate) fn own_error(&self) -> Option<&Frame> {
-        self.own_error.as_ref()
+        self.failed_by.as_ref().filter(|(_, is_own)| *is_own).map(|(error, _)| error)
     }
 
-    pub(crate) fn fail_block_with(&mut self, own_error: Frame) {
-        self.own_error = Some(own_error);
+    /// The error that took the client's savepoints with it, whoever wrote it.
+    pub(crate) fn savepoints_lost_to(&self) -> Option<&Frame> {
+        self.failed_by.as_ref().map(|(error, _)| error)
+    }
+
+    pub(crate) fn fail_block_with(&mut self, error: Frame, is_own: bool) {
+        self.failed_by = Some((error, is_own));
     }
 }

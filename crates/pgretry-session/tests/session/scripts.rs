@@ -518,6 +518,14 @@ fn rows_that_the_client_has_are_not_sent_again() {
 }
 
 #[test]
+fn the_warning_before_a_crash_need_not_be_repeated() {
+    play(&format!(
+        "{OPEN}\n> Q DELETE FROM t\n<< N C57P02\n< N C57P02\ncut
+        connect {REPLAY}\n<< D 1 | C UPDATE 1 | Z T\n<< C DELETE 1 | Z T\n< C DELETE 1 | Z T"
+    ));
+}
+
+#[test]
 fn a_replay_that_differs_outside_a_block_is_rolled_back_before_any_sync() {
     play(
         "> P DELETE FROM t | B | E | H

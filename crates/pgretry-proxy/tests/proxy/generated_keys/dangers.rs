@@ -22,24 +22,25 @@ const TABLES: &str = "
     CREATE TABLE lending (id serial PRIMARY KEY, by text);
     CREATE FUNCTION borrow() RETURNS bigint LANGUAGE sql AS $$ SELECT nextval('Lending_id_seq') $$;
     CREATE SEQUENCE drawn;
-    CREATE TABLE remembered (id serial PRIMARY KEY, by text);
-    CREATE ROLE clerk; GRANT ALL ON hidden TO clerk;
-    INSERT INTO remembered (by) VALUES ('earlier')";
+    CREATE TABLE upserted (id serial PRIMARY KEY, by text);
+    CREATE TABLE random (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), by text);
+    CREATE ROLE clerk; GRANT ALL ON hidden TO clerk";
 
 /// Open transactions that have each been shown the value 1, which the server is about to forget, and
-/// the reason for which each must then be refused. The last has a value that is remembered.
+/// the reason for which each must then be refused. The last has a UUID instead.
 async fn draw(proxy: &Proxy) -> Vec<(Shown, &'static str)> {
     let insert = |table| format!("Q INSERT INTO {table} (by) VALUES ('first') RETURNING id");
     let mut open = Vec::new();
     for (requests, outcome) in [
-        (insert("waiting"), "sequence_behind"),
-        (insert("taken"), "rejected"),
+        (insert("waiting"), "server_changed"),
+        (insert("taken"), "server_changed"),
+        (insert("upserted"), "server_changed"),
         (insert("unindexed"), "no_unique_index"),
         (format!("Q SET LOCAL ROLE clerk / {}", insert("hidden")), "server_changed"),
         (insert("sharing"), "server_changed"),
         (insert("lending"), "server_changed"),
         ("Q SELECT nextval('drawn')".to_owned(), "server_changed"),
-        (insert("remembered"), KEPT),
+        ("Q INSERT INTO random (by) VALUES ('first') RETURNING id".to_owned(), KEPT),
     ] {
         let client = Client::log_in(proxy.address(), "postgres", "postgres").await;
         open.push((Shown::after(client, &requests).await, outcome));
@@ -52,6 +53,7 @@ async fn assert_no_value_is_used_twice(direct: &Direct, mut open: Vec<(Shown, &s
         direct.run(&format!("INSERT INTO {table} (by) VALUES ('second')")).await;
     }
     assert_eq!(direct.text("SELECT nextval('drawn') || ' ' || borrow()").await, "1 1");
+    assert_eq!(direct.text("SELECT nextval('upserted_id_seq')").await, "1");
     // Left alone, this one would draw its first value again, and be right to go on.
     direct.run("ALTER SEQUENCE waiting_id_seq MINVALUE 0 RESTART 0").await;
     for (shown, outcome) in &mut open {
@@ -64,7 +66,9 @@ async fn assert_no_value_is_used_twice(direct: &Direct, mut open: Vec<(Shown, &s
         let rows = direct.text(&format!("SELECT string_agg(r::text, '') FROM {table} r")).await;
         assert_eq!(rows, "(1,second)", "{table}");
     }
-    assert_eq!(direct.text("SELECT id FROM remembered WHERE by = 'first'").await, "2");
+    assert_eq!(direct.text("SELECT by FROM random").await, "first");
+    // An upsert with the id that another session drew must find no row to overwrite.
+    assert_eq!(direct.count("upserted WHERE id = 1").await, 0);
 }
 
 #[tokio::test]

@@ -307,21 +307,23 @@ async fn keys_are_kept_behind_pgbouncer() {
 }
 
 #[tokio::test]
-async fn keys_are_kept_on_the_yugabyte_stand_in_and_not_on_that_for_pgd() {
+async fn only_a_uuid_is_kept_on_the_yugabyte_stand_in_and_nothing_on_that_for_pgd() {
     let yugabyte = Yugabyte::start(shared_cluster().await).await.unwrap();
     let pgd = Pgd::start(shared_cluster().await).await.unwrap();
-    for (relay, direct_url, wanted) in [
-        (yugabyte.relay(), yugabyte.direct_url(), KEPT),
-        (pgd.relay(0), pgd.direct_url(), "catalog"),
+    let uuid = "CREATE TABLE o (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), v text)";
+    for (relay, direct_url, table, wanted) in [
+        (yugabyte.relay(), yugabyte.direct_url(), uuid, KEPT),
+        (yugabyte.relay(), yugabyte.direct_url(), SERIAL, "server_changed"),
+        (pgd.relay(0), pgd.direct_url(), SERIAL, "catalog"),
     ] {
         let (direct, proxy) = (connect_to(&direct_url).await, start(config([relay.addr()])).await);
-        direct.run(SERIAL).await;
+        direct.run(&format!("DROP TABLE IF EXISTS o; {table}")).await;
         let database = direct.text("SELECT current_database()").await;
         let client = Client::log_in(proxy.address(), "postgres", &database).await;
         let mut shown = Shown::after(client, &format!("Q {INSERT}")).await;
         let cut = relay.inject(Point::statement("SELECT 7"), Fault::CutBefore);
         shown.client.ask("Q SELECT 7").await;
         assert_eq!((&shown.commit().await[..], cut.fired()), (wanted, 1));
-        assert_eq!(direct.count("o WHERE id = 1").await, u64::from(wanted == KEPT));
+        assert_eq!(direct.count("o").await, u64::from(wanted == KEPT));
     }
 }
