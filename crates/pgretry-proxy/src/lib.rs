@@ -13,6 +13,7 @@ mod net;
 mod session;
 mod state;
 mod stats;
+mod stop;
 mod upstream;
 
 pub use auth::{Access, Users};

@@ -43,6 +43,8 @@ pub(crate) struct ProxyState {
     pub(crate) replay_memory: usize,
     /// By the body of the BackendKeyData that each client was given.
     pub(crate) sessions: Mutex<HashMap<Vec<u8>, mpsc::Sender<Cancel>>>,
+    /// When a session last found no node to serve it, by the cluster's clock.
+    pub(crate) latest_outage: Mutex<Option<Duration>>,
     tables: Tables,
     logins: Mutex<HashMap<(LoginNames, CredentialKey), Arc<DatabaseLogin>>>,
     /// The names whose latest login took a password, so that the server need not be tried without.
@@ -98,6 +100,7 @@ impl ProxyState {
             replay_memory: config.replay_memory,
             with_password: Mutex::default(),
             sessions: Mutex::default(),
+            latest_outage: Mutex::default(),
             logins: Mutex::default(),
         })
     }
@@ -121,6 +124,11 @@ impl ProxyState {
         if login.credential.key.passwords != Passwords::None {
             lock(&self.with_password).insert(names.clone());
         }
+    }
+
+    /// Closes the connections that the proxy keeps for itself, unless a session still needs them.
+    pub(crate) fn forget_logins(&self) {
+        lock(&self.logins).clear();
     }
 
     pub(crate) fn wants_password(&self, names: &LoginNames) -> bool {

@@ -6,10 +6,13 @@ use std::time::Duration;
 use pgretry_proxy::{Proxy, Settled, Stats};
 use pgretry_session::Reason;
 use serde_json::{Map, Value, json};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::logs::TARGET;
 use crate::signals::Interrupts;
+
+/// How long the clients that are cut off have to read their errors.
+const CUT_OFF_TIME: Duration = Duration::from_secs(2);
 
 /// Says whether every session ended between transactions. The tickets that are still held get the
 /// time that is left. A signal cuts the wait short.
@@ -25,10 +28,12 @@ pub(crate) async fn drain(proxy: &mut Proxy, limit: Duration, interrupts: &mut I
         _ = timeout_at(deadline, draining) => {}
         () = interrupts.next() => {}
     }
-    proxy.stop_settling();
     if !has_stopped {
-        tracing::warn!(target: TARGET, "some sessions were cut off, and do not know their outcome");
+        let clients = proxy.monitor().clients();
+        tracing::warn!(target: TARGET, clients, "the remaining sessions are cut off");
+        drop(timeout(CUT_OFF_TIME, proxy.cut_off()).await);
     }
+    proxy.stop_settling();
     has_stopped
 }
 

@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
-use pgretry_lab::{Cluster, Fault, PgBouncer, Point, Relay, bindir, connect};
+use pgretry_lab::{Cluster, Fault, PgBouncer, Point, Relay, bindir, connect, wait_until};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::process::Command;
@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 use tokio_postgres::Client;
 
 use crate::proxy::Running;
-use crate::support::{Database, NOWHERE, Ran, pgretry, run, signal, write};
+use crate::support::{Database, NOWHERE, Ran, finish, pgretry, run, signal, write};
 use crate::tls::Keys;
 
 const HBA: &str = "\
@@ -337,4 +337,71 @@ async fn a_unix_socket_takes_passwords_and_replaces_only_a_dead_one() {
 
     let _other = std::os::unix::net::UnixListener::bind(&socket).unwrap();
     run(&mut site.command(&site.server(""), &again)).await.exits(2).says(".s.PGSQL");
+}
+
+#[tokio::test]
+async fn the_server_hears_a_goodbye_on_each_connection() {
+    let site = site().await;
+    // The log of the shared server has the lines of other tests.
+    let cluster = site.keys.serve_with(HBA, USERS).await;
+    let database = Database::on(&cluster).await;
+    let server = format!("host=127.0.0.1 port={} sslmode=require", cluster.addr().port());
+    let proxy = Running::start(&mut site.command(&server, "--drain-timeout 10ms")).await;
+    let login = "app:hunter2";
+    let idle = log_in(&proxy, &database, login).await.unwrap();
+    idle.batch_execute("SELECT version()").await.unwrap();
+    let in_block = log_in(&proxy, &database, login).await.unwrap();
+    in_block.batch_execute("BEGIN; SELECT 1").await.unwrap();
+    site.who(&proxy, "user=app password=wrong").await.exits(2);
+
+    signal(&proxy.child, "TERM").await;
+    finish(proxy.child).await.exits(1);
+
+    let gone = async || database.count("pg_stat_activity WHERE usename = 'app'").await == 0;
+    wait_until("the backends end", gone).await.unwrap();
+    let log = cluster.log();
+    assert!(!log.contains("unexpected EOF") && !log.contains("unexpected eof"), "{log}");
+    assert!(!log.contains("could not receive"), "{log}");
+    let lost = "pg_stat_database WHERE datname = current_database() AND sessions_abandoned > 0";
+    assert_eq!(database.count(lost).await, 0);
+}
+
+#[tokio::test]
+async fn a_login_that_finds_no_room_gets_the_servers_error_and_is_logged() {
+    let site = site().await;
+    let crowded = "CREATE USER crowded PASSWORD 'hunter2' CONNECTION LIMIT 0";
+    site.cluster.connect().await.unwrap().batch_execute(crowded).await.unwrap();
+    let proxy = site.proxy("", "").await;
+    site.who(&proxy, "user=crowded password=hunter2").await.exits(2).says("too many connections");
+    proxy.stop().await.says("has no room").says("crowded");
+}
+
+#[tokio::test]
+async fn a_refused_password_is_tried_again_only_for_a_clients_own_login() {
+    let site = site().await;
+    let admin = site.cluster.connect().await.unwrap();
+    admin.batch_execute("CREATE USER rotated PASSWORD 'old'").await.unwrap();
+    let database = site.database_for("rotated").await;
+    let proxy = site.proxy("sslmode=disable", "").await;
+    let client = log_in(&proxy, &database, "rotated:old").await.unwrap();
+    admin.batch_execute("ALTER USER rotated PASSWORD 'new'").await.unwrap();
+    let own = "pg_stat_activity WHERE usename = 'rotated' AND application_name = 'pgretry proxy'";
+    admin.batch_execute(&format!("SELECT pg_terminate_backend(pid) FROM {own}")).await.unwrap();
+    let refusals = || site.cluster.log().matches("failed for user \"rotated\"").count();
+
+    // Each new name asks for a look-up, and look-ups pause for a second after a failure.
+    let began = std::time::Instant::now();
+    let calls = std::cell::Cell::new(0);
+    let look_ups = async || {
+        calls.set(calls.get() + 1);
+        client.batch_execute(&format!("SELECT missing_{}()", calls.get())).await.unwrap_err();
+        refusals() > 0 && began.elapsed().as_secs() >= 3
+    };
+    wait_until("several look-ups", look_ups).await.unwrap();
+
+    assert_eq!(refusals(), 1);
+    admin.batch_execute("ALTER USER rotated PASSWORD 'old'").await.unwrap();
+    let client = log_in(&proxy, &database, "rotated:old").await.unwrap();
+    client.batch_execute("INSERT INTO payment VALUES (abs(1))").await.unwrap();
+    assert_eq!(database.payments().await, 1);
 }

@@ -129,6 +129,45 @@ async fn a_transaction_that_outlasts_the_drain_is_cut_off_and_reported() {
 }
 
 #[tokio::test]
+async fn the_end_of_the_drain_tells_each_client_whether_its_outcome_is_unknown() {
+    let database = Database::with_ledger().await;
+    let gate = "CREATE FUNCTION gate() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN LOCK gate; RETURN NULL; END';
+        CREATE TABLE gate ();
+        CREATE CONSTRAINT TRIGGER gate AFTER INSERT ON payment INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION gate()";
+    database.judge.batch_execute(gate).await.unwrap();
+    let keeper = connect(&database.url).await.unwrap();
+    keeper.batch_execute("BEGIN; LOCK gate").await.unwrap();
+    let (proxy, url) = start(&database.url, &[("PGRETRY_DRAIN_TIMEOUT", "10ms")]).await;
+    let fail = async |sql| {
+        let error = connect(&url).await.unwrap().batch_execute(sql).await.unwrap_err();
+        error.as_db_error().unwrap_or_else(|| panic!("{sql}: {error}")).clone()
+    };
+
+    let (committing, unprotected, working, ()) = tokio::join!(
+        fail("INSERT INTO payment VALUES (1)"),
+        fail("DO $$ BEGIN INSERT INTO payment VALUES (2); END $$"),
+        fail("BEGIN; INSERT INTO payment VALUES (3); LOCK gate"),
+        async {
+            database.until_waiting("Lock", 3).await;
+            signal(&proxy.child, "TERM").await;
+        },
+    );
+
+    let told = [&committing, &unprotected, &working].map(|e| (e.severity(), e.code().code()));
+    assert_eq!(told, [("ERROR", "08007"), ("ERROR", "08007"), ("FATAL", "57P01")]);
+    let ticket = committing.detail().unwrap().rsplit(' ').next().unwrap();
+    let summary = finish(proxy.child).await.exits(1).says(ticket).json();
+    assert_eq!(summary["unknown"], 2);
+    assert_eq!(summary["tickets"]["unknown"], 1);
+    keeper.batch_execute("COMMIT").await.unwrap();
+    wait_until("both commits", async || database.payments().await == 2).await.unwrap();
+    run(&mut database.pgretry(&["resolve", ticket])).await.exits(0);
+    assert_eq!(database.count("payment WHERE id = 3").await, 0);
+}
+
+#[tokio::test]
 async fn each_flag_has_a_variable_and_is_in_the_manual() {
     let manual = read_to_string(docs("cli.md")).unwrap();
     for command in ["proxy", "run"] {

@@ -7,34 +7,40 @@ use pgretry_cluster::plumbing::lock;
 use pgretry_core::sqlstate;
 use pgretry_session::{Frame, Opening, ReplyTag, Session, Startup};
 use tokio::io::{AsyncWriteExt, copy, copy_bidirectional, sink};
-use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::timeout;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
 use super::login::{Authenticated, authenticate, may_set_role};
 use crate::auth::{Access, ClientHandshake, FinalError, auth_message};
 use crate::net::{AcceptedSocket, Stream, auth_code};
-use crate::session::{Connector, SessionDriver};
+use crate::session::{Connector, SessionDriver, ticket_of};
 use crate::state::ProxyState;
+use crate::stop::{Stage, Stop};
 use crate::upstream::Upstream;
 
 /// How long a client has to read its last messages and hang up.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a proxy that stops waits for a client's next message, to answer that with its error.
+/// libpq takes an error that comes right behind ReadyForQuery for a notice, and reports no SQLSTATE.
+const LAST_REQUEST_TIME: Duration = Duration::from_secs(1);
 
-pub(super) async fn serve(
-    state: Arc<ProxyState>,
-    client: AcceptedSocket,
-    mut stop: watch::Receiver<bool>,
-) {
+pub(super) async fn serve(state: Arc<ProxyState>, client: AcceptedSocket, stop: Stop) {
     let access = lock(&state.access).clone();
     let opening =
         timeout(state.login_timeout, ClientHandshake::open(client, access.identity.as_ref()));
-    let Some(Ok(Ok((mut handshake, opening)))) = unless_stopped(&mut stop, opening).await else {
-        return;
+    let too_late = async {
+        stop.reached(Stage::Draining).await;
+        sleep(LAST_REQUEST_TIME).await;
     };
+    let opened = tokio::select! {
+        opened = opening => opened,
+        () = too_late => return,
+    };
+    let Ok(Ok((mut handshake, opening))) = opened else { return };
     let (Ok(FinalError(final_error)) | Err(FinalError(final_error))) = match opening {
         Ok(Opening::Session(startup)) => {
-            start_session(&state, &access, &mut handshake, startup, stop).await
+            start_session(&state, &access, &mut handshake, startup, &stop).await
         }
         Ok(Opening::Cancel(key)) => {
             cancel(&state, &key).await;
@@ -54,16 +60,6 @@ pub(super) async fn serve(
     drop(timeout(CLOSE_TIMEOUT, closing).await);
 }
 
-async fn unless_stopped<T>(
-    stop: &mut watch::Receiver<bool>,
-    work: impl Future<Output = T>,
-) -> Option<T> {
-    tokio::select! {
-        done = work => Some(done),
-        _ = stop.wait_for(|is_stopping| *is_stopping) => None,
-    }
-}
-
 fn shutting_down() -> FinalError {
     FinalError::fatal(sqlstate::ADMIN_SHUTDOWN, "the proxy is shutting down")
 }
@@ -81,7 +77,7 @@ async fn start_session(
     access: &Access,
     handshake: &mut ClientHandshake,
     startup: Startup,
-    mut stopping: watch::Receiver<bool>,
+    stop: &Stop,
 ) -> Result<FinalError, FinalError> {
     let Ok(_permit) = state.client_permits.try_acquire() else {
         state.counters.login_failed("too_many");
@@ -93,7 +89,7 @@ async fn start_session(
     }
     let authenticating = Box::pin(authenticate(state, access, handshake, &startup));
     let authenticated =
-        unless_stopped(&mut stopping, authenticating).await.ok_or_else(shutting_down)?;
+        stop.before(Stage::Draining, authenticating).await.ok_or_else(shutting_down)?;
     // psql hangs up at the request for a password, and then asks its user. That is no failure.
     let authenticated = authenticated.inspect_err(|FinalError(error)| {
         if !error.is_empty() {
@@ -103,9 +99,9 @@ async fn start_session(
     state.counters.logged_in();
     if startup.is_replication() {
         let passing = pass_through(&mut handshake.stream, authenticated.connected.0);
-        return unless_stopped(&mut stopping, passing).await.unwrap_or(Ok(FinalError::default()));
+        return stop.before(Stage::Draining, passing).await.unwrap_or(Ok(FinalError::default()));
     }
-    run_session(authenticated, &handshake.stream, startup, stopping).await
+    run_session(authenticated, &handshake.stream, startup, stop).await
 }
 
 /// A replication connection gets no protection, and ends with its server's.
@@ -123,6 +119,8 @@ async fn pass_through(
         client.write_all(frame.bytes()).await?;
     }
     client.write_all(upstream.unread()).await?;
+    // Its messages are not followed, so no Terminate of the proxy's may come between them.
+    upstream.may_terminate = false;
     copy_bidirectional(client.io(), upstream.stream.io()).await?;
     Ok(FinalError::default())
 }
@@ -131,7 +129,7 @@ async fn run_session(
     Authenticated { context, connected: (upstream, server), could_write }: Authenticated,
     client: &Stream,
     startup: Startup,
-    mut stopping: watch::Receiver<bool>,
+    stop: &Stop,
 ) -> Result<FinalError, FinalError> {
     if may_set_role(&startup) {
         context.login.database.note_other_role();
@@ -157,14 +155,19 @@ async fn run_session(
         Session::new(&context, &state.cluster.policy, state.options, server, &key, secret);
     let mut driver = SessionDriver::new(&context, &connector, session, upstream);
     lock(&state.sessions).insert(key.clone(), cancel);
-    let ended = driver.run(client, &mut cancels, &mut stopping).await;
+    let ended = driver.run(client, &mut cancels, stop).await;
     lock(&state.sessions).remove(&key);
 
-    let session = driver.into_session();
-    let mut final_error = ended.map(|()| session.for_client().to_vec())?;
-    if !session.is_over() {
-        final_error.extend(shutting_down().0);
-    }
+    let mut session = driver.into_session();
+    let ticket = |evidence: &_| ticket_of(evidence).map(|ticket| ticket.to_string());
+    let is_owed_error = ended.is_ok() && context.span().in_scope(|| session.shut_down(ticket));
+    let last_replies = session.for_client().to_vec();
     context.span().in_scope(|| drop(session));
-    Ok(FinalError(final_error))
+    ended?;
+    if !is_owed_error {
+        return Ok(FinalError(last_replies));
+    }
+    client.write_all(&last_replies).await?;
+    drop(timeout(LAST_REQUEST_TIME, client.read(&mut [0])).await);
+    Ok(shutting_down())
 }

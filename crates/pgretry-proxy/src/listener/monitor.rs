@@ -6,22 +6,22 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use pgretry_cluster::ticket::Ticket;
 use pgretry_core::BreakerState;
-use tokio::sync::watch;
 
 use crate::state::ProxyState;
 use crate::stats::{Counters, TicketStatus};
+use crate::stop::{Stage, Stop};
 
 /// A view of a running proxy.
 #[derive(Clone)]
 pub struct Monitor {
     pub(super) state: Arc<ProxyState>,
-    pub(super) stopping: watch::Receiver<bool>,
+    pub(super) stop: Stop,
 }
 
 impl Monitor {
     /// Whether it takes no more clients.
     pub fn is_stopping(&self) -> bool {
-        *self.stopping.borrow()
+        self.stop.stage() != Stage::Serving
     }
 
     /// The state of its circuit breaker.

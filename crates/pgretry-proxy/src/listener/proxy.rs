@@ -20,6 +20,7 @@ use crate::config::Config;
 use crate::net::{Sockets, is_loopback};
 use crate::state::ProxyState;
 use crate::stats::{Settled, Stats};
+use crate::stop::{Stage, Stop};
 use crate::upstream::Node;
 
 /// After a failure to accept, such as for lack of file descriptors.
@@ -33,7 +34,7 @@ const LOOKUP_TIME: Duration = Duration::from_secs(2);
 pub struct Proxy {
     address: SocketAddr,
     state: Arc<ProxyState>,
-    stop: watch::Sender<bool>,
+    stop: watch::Sender<Stage>,
     task: JoinHandle<()>,
     /// They outlive the sessions, since the settler's tasks run on them too.
     _threads: Threads,
@@ -60,8 +61,8 @@ impl Proxy {
         let (_threads, runtimes) = Threads::start(config.threads)?;
         let state =
             Arc::new(ProxyState::new(config, address).map_err(|why| refuse(why.to_string()))?);
-        let (stop, stopping) = watch::channel(false);
-        let task = tokio::spawn(accept(listener, runtimes, state.clone(), stopping));
+        let stop = watch::Sender::new(Stage::Serving);
+        let task = tokio::spawn(accept(listener, runtimes, state.clone(), Stop::of(&stop)));
         Ok(Self { address, state, stop, task, _threads })
     }
 
@@ -82,7 +83,7 @@ impl Proxy {
 
     /// For a health check that runs beside it.
     pub fn monitor(&self) -> Monitor {
-        Monitor { state: self.state.clone(), stopping: self.stop.subscribe() }
+        Monitor { state: self.state.clone(), stop: Stop::of(&self.stop) }
     }
 
     /// Applies new users and certificates to the logins and connections that follow.
@@ -106,8 +107,19 @@ impl Proxy {
 
     /// Takes no more clients, and ends each session once it is between transactions.
     pub async fn stop(&mut self) {
-        self.stop.send_replace(true);
-        drop((&mut self.task).await);
+        self.end_sessions(Stage::Draining).await;
+    }
+
+    /// Takes no more clients, and ends each session now. Work that may commit gets 08007.
+    pub async fn cut_off(&mut self) {
+        self.end_sessions(Stage::CuttingOff).await;
+    }
+
+    async fn end_sessions(&mut self, stage: Stage) {
+        self.stop.send_modify(|now| *now = stage.max(*now));
+        if !self.task.is_finished() {
+            drop((&mut self.task).await);
+        }
     }
 
     /// Waits until the settler has reported every ticket that it holds.
@@ -143,23 +155,18 @@ async fn leads_to(nodes: &[Node], own: SocketAddr) -> bool {
     false
 }
 
-async fn accept(
-    listener: Sockets,
-    runtimes: Runtimes,
-    state: Arc<ProxyState>,
-    mut stopping: watch::Receiver<bool>,
-) {
+async fn accept(listener: Sockets, runtimes: Runtimes, state: Arc<ProxyState>, stop: Stop) {
     let mut clients = JoinSet::new();
     loop {
         tokio::select! {
             accepted = listener.accept(), if clients.len() < state.max_clients + SPARE_CONNECTIONS => match accepted {
                 Ok(client) => {
-                    runtimes.spawn(&mut clients, client::serve(state.clone(), client, stopping.clone()));
+                    runtimes.spawn(&mut clients, client::serve(state.clone(), client, stop.clone()));
                 }
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             },
             Some(_) = clients.join_next() => {}
-            _ = stopping.changed() => break,
+            _ = stop.reached(Stage::Draining) => break,
         }
     }
     drop(listener);
@@ -170,6 +177,8 @@ impl Drop for Proxy {
     fn drop(&mut self) {
         self.task.abort();
         self.stop_settling();
+        // A connection can say goodbye only while the thread that opened it runs.
+        self.state.forget_logins();
     }
 }
 

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
 use pgretry_cluster::plumbing::lock;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, empty, join, split};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, empty, join, split};
 use tokio::task::coop::unconstrained;
 
 const READ_SIZE: usize = 32 << 10;
@@ -30,8 +30,12 @@ impl Stream {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn into_io(self) -> Pin<Box<dyn Io>> {
-        self.0.into_inner().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn into_io(mut self) -> Pin<Box<dyn Io>> {
+        self.take_io()
+    }
+
+    fn take_io(&mut self) -> Pin<Box<dyn Io>> {
+        std::mem::replace(self.io(), Box::pin(empty()))
     }
 
     /// A peer that hangs up without ending its TLS session has closed like any other.
@@ -68,7 +72,7 @@ impl Stream {
     pub(crate) async fn hung_up(&mut self) {
         let mut early = [0];
         if self.read(&mut early).await.is_ok_and(|count| count > 0) {
-            let (rest, writer) = split(std::mem::replace(self.io(), Box::pin(empty())));
+            let (rest, writer) = split(self.take_io());
             *self.io() = Box::pin(join(io::Cursor::new(early).chain(rest), writer));
             pending().await
         }
@@ -109,9 +113,16 @@ impl Stream {
     }
 }
 
+/// Sends TLS's close_notify if that takes no waiting. Without it, the peer reports an unexpected EOF.
+impl Drop for Stream {
+    fn drop(&mut self) {
+        drop(unconstrained(self.io().shutdown()).now_or_never());
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncWriteExt, BufWriter, duplex};
+    use tokio::io::{BufWriter, duplex};
 
     use super::*;
 

@@ -3,20 +3,28 @@
 use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use pgretry_cluster::error::{Fault, FaultKind, within};
 use pgretry_cluster::nodes::{AdminConn, Certainty, accepts_writes, activity};
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::sql::Sql;
-use pgretry_core::{AttemptFailure, BreakerState, Call, Effect, Engine, Plan, Step};
+use pgretry_core::{AttemptFailure, BreakerState, Call, Effect, Engine, Plan, Step, sqlstate};
 use pgretry_session::{ReplyTag, ServerInfo, Startup};
 use tokio::time::sleep;
+use tracing::warn;
 
 use super::context::SessionContext;
 use crate::upstream::{Upstream, describe};
 
 const STARTED: &str = "SELECT date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)::text";
 const IS_STANDBY: &str = "SELECT pg_is_in_recovery()::text";
+
+/// How long a first login waits for a server to have room. It outlasts an idle connection of the
+/// proxy's own, which may hold the last slot.
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(3);
+/// How long after an outage a server may be full of lost backends, and of clients that return at once.
+const OUTAGE_WAKE: Duration = Duration::from_secs(15);
 
 pub(crate) struct Connector<'a> {
     context: &'a SessionContext,
@@ -45,10 +53,20 @@ impl<'a> Connector<'a> {
 
     /// The session's first login, which waits out an outage as a call does.
     pub(crate) async fn log_in(&self) -> Result<Connected, Fault> {
+        let result = self.try_logins().await;
+        if let Some(fault) = result.as_ref().err().filter(|fault| is_full(fault)) {
+            let error = describe(fault);
+            warn!(target: "pgretry", parent: self.context.span(), error, "the server has no room for a login");
+        }
+        result
+    }
+
+    async fn try_logins(&self) -> Result<Connected, Fault> {
         let cluster = &self.context.state.cluster;
         let credential = &self.context.login.credential;
         let plan = Plan::new(Effect::ReadOnly);
-        let mut call = Call::new(&cluster.policy, plan, cluster.now(), fastrand::u64(..));
+        let began = cluster.now();
+        let mut call = Call::new(&cluster.policy, plan, began, fastrand::u64(..));
         cluster.with_breaker(|now, breaker| call.start_unasked(now, breaker));
         let mut result = match cluster.breaker_state() {
             BreakerState::Closed => {
@@ -59,6 +77,9 @@ impl<'a> Connector<'a> {
         while let Err(fault) = &result {
             let failure = AttemptFailure::of_shared_login(&cluster.policy, fault.cause());
             cluster.with_breaker(|now, breaker| call.failed(failure, now, breaker));
+            if is_full(fault) && cluster.now() >= self.room_expected_by(began) {
+                return result;
+            }
             let attempt = loop {
                 match cluster.with_breaker(|now, breaker| call.next(now, breaker)) {
                     Step::Attempt(attempt) => break attempt,
@@ -72,13 +93,26 @@ impl<'a> Connector<'a> {
         result
     }
 
+    /// Until when a login that `began` then goes on after 53300.
+    fn room_expected_by(&self, began: Duration) -> Duration {
+        let after_outage = lock(&self.context.state.latest_outage).map(|at| at + OUTAGE_WAKE);
+        after_outage.unwrap_or_default().max(began + WAIT_FOR_ROOM)
+    }
+
     pub(crate) async fn reconnect(&self, is_probe: bool) -> Result<Connected, Fault> {
         self.context.report_faults().await;
         self.connect(if is_probe { Certainty::Fresh } else { Certainty::Checked }).await
     }
 
     async fn connect(&self, certainty: Certainty) -> Result<Connected, Fault> {
-        self.connect_to_writer(certainty).await.map_err(|fault| self.naming_nodes(fault))
+        let state = &self.context.state;
+        self.context.login.credential.allow_another_try();
+        self.connect_to_writer(certainty).await.map_err(|fault| {
+            if !is_full(&fault) && state.cluster.class_of(&fault).is_retried() {
+                *lock(&state.latest_outage) = Some(state.cluster.now());
+            }
+            self.naming_nodes(fault)
+        })
     }
 
     /// Has [`describe`] give each node's address, and what is wrong with it. A server's own error
@@ -208,4 +242,8 @@ impl<'a> Connector<'a> {
         let asked = async { accepts_writes(&mut AdminConn::spare(route).await?).await };
         !self.could_write.load(Relaxed) || asked.await.unwrap_or(true)
     }
+}
+
+fn is_full(fault: &Fault) -> bool {
+    fault.has_code(sqlstate::TOO_MANY_CONNECTIONS)
 }

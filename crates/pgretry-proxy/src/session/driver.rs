@@ -7,8 +7,8 @@ use std::task::{Context, Poll};
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use pgretry_session::{Action, ActionId, ActionResult, Session};
-use tokio::sync::{mpsc, watch};
+use pgretry_session::{Action, ActionId, ActionResult, Frame, RequestTag, Session};
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
@@ -20,6 +20,7 @@ use super::context::SessionContext;
 use super::timer::Timer;
 use crate::net::Stream;
 use crate::state::Cancel;
+use crate::stop::{Stage, Stop};
 use crate::upstream::{Upstream, describe};
 
 /// Enough to find a close behind a reply, while a long result still lets the writes have their turn.
@@ -62,39 +63,64 @@ impl<'a> SessionDriver<'a> {
         Self { context, connector, session, upstream, running: None, timer: Timer::default() }
     }
 
-    /// Returns when the session is over, or is idle while the proxy stops.
+    /// Returns when the session is over, is idle while the proxy drains, or is to be cut off.
     pub(crate) async fn run(
         &mut self,
         client: &Stream,
         cancels: &mut mpsc::Receiver<Cancel>,
-        stopping: &mut watch::Receiver<bool>,
+        stop: &Stop,
     ) -> io::Result<()> {
-        let mut is_stopping = false;
-        // The set polls it only once it has been woken, which spares a lock that all sessions share.
-        let mut stop = FuturesUnordered::from_iter([stopping.wait_for(|is| *is).map(drop)]);
+        let mut stage = Stage::Serving;
+        // The set polls each only once it has been woken, which spares a lock that all sessions share.
+        let mut stages = FuturesUnordered::from_iter(
+            [Stage::Draining, Stage::CuttingOff].map(|it| stop.reached(it)),
+        );
         loop {
             let moving = poll_fn(|cx| {
                 if let Poll::Ready(Some(cancel)) = cancels.poll_recv(cx) {
                     return Poll::Ready(Ok(Pause::Cancelled(cancel)));
                 }
-                is_stopping |= stop.poll_next_unpin(cx).is_ready();
+                while let Poll::Ready(Some(reached)) = stages.poll_next_unpin(cx) {
+                    stage = stage.max(reached);
+                }
                 let _span = self.enter_span();
-                self.poll_session(cx, client, is_stopping)
+                self.poll_session(cx, client, stage)
             });
-            match moving.await? {
+            let cancelling = match moving.await? {
                 Pause::Over => return Ok(()),
-                Pause::Cancelled(cancel) => Box::pin(self.cancel(cancel)).await,
-                Pause::Interrupt => Box::pin(self.interrupt()).await,
+                Pause::Cancelled(cancel) => self.cancel(cancel).boxed(),
+                Pause::Interrupt => self.interrupt().boxed(),
+            };
+            if stop.before(Stage::CuttingOff, cancelling).await.is_none() {
+                return Ok(());
             }
         }
     }
 
     /// Closes the connection to the server, after a last try to write what is due to it.
-    pub(crate) fn into_session(self) -> Session<'a> {
-        if let Some(upstream) = &self.upstream {
-            drop(upstream.stream.try_write(self.session.for_server()));
+    pub(crate) fn into_session(mut self) -> Session<'a> {
+        let terminate = Frame::new(RequestTag::Terminate, &[]);
+        let has_terminated = self.session.for_server().ends_with(terminate.bytes());
+        self.try_write_server();
+        if let Some(upstream) = &mut self.upstream {
+            upstream.may_terminate &= !has_terminated;
         }
         self.session
+    }
+
+    fn try_write_server(&mut self) {
+        if let Some(upstream) = &self.upstream {
+            let written = upstream.stream.try_write(self.session.for_server());
+            self.wrote_to_server(written.unwrap_or(0));
+        }
+    }
+
+    fn wrote_to_server(&mut self, length: usize) {
+        self.session.wrote_to_server(length);
+        // The session forgets where the stream stood when it gives a connection up.
+        if let Some(upstream) = self.upstream.as_mut().filter(|_| length > 0) {
+            upstream.may_terminate = self.session.is_between_requests();
+        }
     }
 
     /// For the session's trace events. Entering costs time, so it is left out unless they are logged.
@@ -106,7 +132,7 @@ impl<'a> SessionDriver<'a> {
         &mut self,
         cx: &mut Context<'_>,
         client: &Stream,
-        is_stopping: bool,
+        stage: Stage,
     ) -> Poll<io::Result<Pause>> {
         self.read(cx, client)?;
         loop {
@@ -122,7 +148,12 @@ impl<'a> SessionDriver<'a> {
             }
             let session = &self.session;
             self.upstream.take_if(|_| !session.has_server());
-            if session.is_over() || (is_stopping && session.is_idle()) {
+            let must_stop = match stage {
+                Stage::Serving => false,
+                Stage::Draining => session.is_idle(),
+                Stage::CuttingOff => true,
+            };
+            if session.is_over() || must_stop {
                 return Poll::Ready(Ok(Pause::Over));
             }
             let has_moved = self.poll_running(cx)
@@ -177,7 +208,7 @@ impl<'a> SessionDriver<'a> {
         if let Some(Poll::Ready(written)) = server.map(|to| to.poll_write(cx, session.for_server()))
         {
             // What the server said before it closed is still to be read.
-            session.wrote_to_server(written.unwrap_or(usize::MAX));
+            self.wrote_to_server(written.unwrap_or(usize::MAX));
             return Ok(true);
         }
         Ok(false)
@@ -226,10 +257,9 @@ impl<'a> SessionDriver<'a> {
     /// Nothing else moves meanwhile, so that the cancel cannot hit a later request.
     async fn interrupt(&mut self) {
         let limit = self.context.state.cluster.limits.step_timeout;
-        if let Some(Upstream { key, stream, .. }) = &mut self.upstream {
-            // A request that the server has yet to get could not be cancelled.
-            let written = stream.try_write(self.session.for_server()).unwrap_or(0);
-            self.session.wrote_to_server(written);
+        // A request that the server has yet to get could not be cancelled.
+        self.try_write_server();
+        if let Some(Upstream { key, .. }) = &self.upstream {
             drop(timeout(limit, key.cancel()).await);
         }
     }

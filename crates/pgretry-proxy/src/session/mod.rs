@@ -12,3 +12,4 @@ mod witness;
 pub(crate) use connector::{Connected, Connector};
 pub(crate) use context::SessionContext;
 pub(crate) use driver::SessionDriver;
+pub(crate) use witness::ticket_of;

@@ -23,7 +23,7 @@ enum TicketSource {
 }
 
 /// `None` if the probe's value cannot be read.
-pub(super) fn ticket_of(evidence: &CommitEvidence) -> Option<Ticket> {
+pub(crate) fn ticket_of(evidence: &CommitEvidence) -> Option<Ticket> {
     match evidence.witness()? {
         TicketSource::Marker(ticket) => Some(ticket.clone()),
         TicketSource::Xid => xid::read_ticket(evidence.probed()?).ok(),

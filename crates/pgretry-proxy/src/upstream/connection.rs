@@ -41,6 +41,8 @@ pub(crate) struct Upstream {
     /// The login's ParameterStatus and NoticeResponse messages.
     pub(crate) startup_messages: Vec<Frame>,
     pub(crate) key: CancelKey,
+    /// The login is over, and the server has the start of no message without its end.
+    pub(crate) may_terminate: bool,
 }
 
 #[derive(Clone)]
@@ -56,7 +58,9 @@ impl Endpoint {
         startup: &Startup,
         with: &Credential,
     ) -> Result<Upstream, Fault> {
-        Box::pin(self.log_in_either_way(startup, with)).await.inspect_err(|fault| with.note(fault))
+        let result = Box::pin(self.log_in_either_way(startup, with)).await;
+        with.note(self.index, result.as_ref().err());
+        result
     }
 
     /// After a refused certificate or a refusal by pg_hba.conf, `sslmode` may allow the other way.
@@ -112,11 +116,13 @@ impl Endpoint {
         };
         let key = CancelKey { target: target.clone(), data: Vec::new() };
         let framer = Framer::new(Sender::Server);
-        let mut upstream = Upstream { stream, framer, startup_messages: Vec::new(), key };
+        let mut upstream =
+            Upstream { stream, framer, startup_messages: Vec::new(), key, may_terminate: false };
         loop {
             let frame = upstream.next().await?;
             match frame.tag().into() {
                 ReplyTag::ReadyForQuery if matches!(auth.state, AuthState::Accepted) => {
+                    upstream.may_terminate = true;
                     return Ok(upstream);
                 }
                 ReplyTag::ReadyForQuery => {
@@ -192,7 +198,10 @@ impl Upstream {
     }
 
     async fn run(&mut self, request: Vec<u8>) -> Result<Option<String>, Fault> {
+        // This future may be dropped in the middle of the write.
+        let may_terminate = std::mem::take(&mut self.may_terminate);
         self.stream.write_all(&request).await.map_err(lost)?;
+        self.may_terminate = may_terminate;
         let mut result = None;
         loop {
             let frame = match self.next().await {
@@ -232,9 +241,15 @@ impl DbConnection for Upstream {
         self
     }
 
-    /// A goodbye keeps the server from logging a lost client.
-    fn release(self: Box<Self>, _: Duration) {
-        drop(self.stream.try_write(Frame::new(RequestTag::Terminate, &[]).bytes()));
+    fn release(self: Box<Self>, _: Duration) {}
+}
+
+/// A goodbye keeps the server from logging a lost client. It rolls back what is open, as a close does.
+impl Drop for Upstream {
+    fn drop(&mut self) {
+        if self.may_terminate {
+            drop(self.stream.try_write(Frame::new(RequestTag::Terminate, &[]).bytes()));
+        }
     }
 }
 
@@ -252,6 +267,7 @@ impl ConnectionSource for LoginSource {
 
     fn direct(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async {
+            self.credential.check(self.endpoint.index)?;
             Ok(Box::new(self.endpoint.log_in(&self.startup, &self.credential).await?) as _)
         })
     }

@@ -1,9 +1,12 @@
 //! What a client has given the proxy to log in with.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::future::pending;
+use std::sync::Mutex;
 
 use pgretry_cluster::error::Fault;
+use pgretry_cluster::plumbing::lock;
 use pgretry_core::{ServerError, sqlstate};
 use tokio::sync::watch;
 
@@ -54,22 +57,41 @@ pub(crate) struct CredentialKey {
 pub(crate) struct Credential {
     pub(crate) key: CredentialKey,
     refusals: watch::Sender<Option<Fault>>,
+    /// What each node that has found the password wrong said. A standby may lag behind a change.
+    wrong_on: Mutex<HashMap<usize, Fault>>,
 }
 
 impl Credential {
     pub(crate) fn new(key: CredentialKey) -> Self {
-        Self { key, refusals: watch::Sender::default() }
+        Self { key, refusals: watch::Sender::default(), wrong_on: Mutex::default() }
     }
 
-    /// Notes a failed login to any node.
-    pub(crate) fn note(&self, fault: &Fault) {
-        if fault.has_code(sqlstate::INVALID_PASSWORD)
-            || is_about_missing_password(fault)
+    /// Notes a login to a node, with its fault if it failed.
+    pub(crate) fn note(&self, node: usize, fault: Option<&Fault>) {
+        let Some(fault) = fault else {
+            lock(&self.wrong_on).remove(&node);
+            return;
+        };
+        let is_wrong = fault.has_code(sqlstate::INVALID_PASSWORD)
             // PgBouncer's words for a wrong password.
-            || (fault.has_code(sqlstate::PROTOCOL_VIOLATION) && fault.mentions("authentication failed"))
-        {
+            || (fault.has_code(sqlstate::PROTOCOL_VIOLATION) && fault.mentions("authentication failed"));
+        if is_wrong {
+            lock(&self.wrong_on).insert(node, fault.clone());
+        }
+        if is_wrong || is_about_missing_password(fault) {
             self.refusals.send_replace(Some(fault.clone()));
         }
+    }
+
+    /// Fails a login of the proxy's own as the last one failed, since more tries could lock the
+    /// account.
+    pub(crate) fn check(&self, node: usize) -> Result<(), Fault> {
+        lock(&self.wrong_on).get(&node).cloned().map_or(Ok(()), Err)
+    }
+
+    /// A client that needs a connection would try the password itself, and it may be right again.
+    pub(crate) fn allow_another_try(&self) {
+        lock(&self.wrong_on).clear();
     }
 
     /// Ends `logging_in` once a node refuses the password, which no other node would mend.

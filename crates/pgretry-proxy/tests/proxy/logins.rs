@@ -1,6 +1,6 @@
 //! Who gets a session, and what ends one.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pgretry_lab::{Cluster, Fault, Plan, Point, wait_until};
 use pgretry_proxy::Config;
@@ -133,4 +133,51 @@ async fn stopping_lets_an_open_transaction_finish() {
     };
     tokio::join!(fixture.proxy.stop(), clients);
     assert_eq!(fixture.direct.ids().await, "1");
+}
+
+/// libpq takes an error that comes right behind ReadyForQuery for a notice.
+#[tokio::test]
+async fn stopping_gives_a_client_time_to_read_its_last_answer_alone() {
+    let mut fixture = ProxyFixture::new().await;
+    let (mut silent, mut busy) = (fixture.client().await, fixture.client().await);
+    silent.ask("Q BEGIN").await;
+    busy.ask("Q BEGIN").await;
+    let clients = async move {
+        let asked = Instant::now();
+        silent.play("> Q COMMIT\n< C COMMIT | Z I | E 57P01 FATAL | closed").await;
+        assert!(asked.elapsed() >= Duration::from_secs(1));
+        busy.play("> Q COMMIT\n< C COMMIT | Z I").await;
+        busy.play("> Q INSERT INTO t VALUES (1)\n< E 57P01 FATAL | closed").await;
+    };
+    tokio::join!(biased; fixture.proxy.stop(), clients);
+    assert_eq!(fixture.direct.ids().await, "");
+}
+
+/// Frequent attempts that do not run out.
+fn tireless(config: Config) -> Config {
+    let policy = pgretry::Policy::builder()
+        .transient_max_delay(Duration::from_millis(100))
+        .transient_attempts(100_000)
+        .breaker_min_attempts(1_000_000);
+    Config { policy: policy.build().unwrap(), ..config }
+}
+
+#[tokio::test]
+async fn a_login_waits_for_room_only_while_an_outage_ends() {
+    let fixture = ProxyFixture::with(tireless).await;
+    fixture.direct.run("CREATE ROLE latecomer LOGIN CONNECTION LIMIT 0").await;
+    let login = format!("user\0latecomer\0database\0{}", fixture.database);
+    let mut refused = Client::start(fixture.proxy.address(), &login).await;
+    refused.play("< E 53300 FATAL | closed").await;
+    let without_outage = fixture.relay.connections();
+    assert!(without_outage < 200, "{without_outage} logins");
+
+    let outage = fixture.relay.inject_with(Plan::new(Point::Connect, Fault::CutBefore).always());
+    let mut client = Client::start(fixture.proxy.address(), &login).await;
+    wait_until("failed logins", async || outage.fired() > 4).await.unwrap();
+    outage.cancel();
+    let enough = fixture.relay.connections() + 2 * without_outage;
+    wait_until("more refusals", async || fixture.relay.connections() > enough).await.unwrap();
+    fixture.direct.run("ALTER ROLE latecomer CONNECTION LIMIT -1").await;
+    assert!(client.until_ready().await.ends_with("K | Z I"), "{}", client.error);
 }

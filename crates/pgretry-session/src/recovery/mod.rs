@@ -272,6 +272,17 @@ impl<'e> Recovery<'e> {
         }
     }
 
+    /// For a commit in doubt that is given up before its witness has answered.
+    pub(crate) fn write_ticket(
+        &mut self,
+        ticket_of: impl FnOnce(&CommitEvidence) -> Option<String>,
+    ) {
+        if let Some(evidence) = self.ask_witness() {
+            let ticket = ticket_of(&evidence);
+            self.doubt = Some(CommitDoubt::Asked(evidence, ticket));
+        }
+    }
+
     pub(crate) fn on_settled(&mut self, answer: Answer, ticket: Option<String>) {
         self.call.answered(answer, self.env.now());
         self.doubt = match (answer, self.doubt.take()) {

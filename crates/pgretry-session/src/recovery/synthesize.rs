@@ -13,6 +13,7 @@ pub(crate) enum GiveUpReason {
     /// The policy allows no further attempt.
     Stopped,
     Unsettled,
+    ShutDownInDoubt,
     Forbidden(Reason),
     Differs,
     MayWrite,
@@ -26,6 +27,7 @@ impl GiveUpReason {
         match self {
             Self::Stopped => "the attempts have run out",
             Self::Unsettled => "no witness could tell",
+            Self::ShutDownInDoubt => "the proxy is shutting down",
             Self::Forbidden(reason) => reason.cause(),
             Self::Differs => "a replay got other results",
             Self::MayWrite => "it seemed only to read, but may write",
@@ -38,7 +40,7 @@ impl GiveUpReason {
     /// Whether the client is told that the outcome is unknown.
     pub(crate) fn is_unknown(self, is_read_in_doubt: bool) -> bool {
         match self {
-            Self::Unsettled => true,
+            Self::Unsettled | Self::ShutDownInDoubt => true,
             // The client gets the server's FATAL, which promises no outcome either.
             Self::Killed => false,
             _ => is_read_in_doubt,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use pgretry_core::Policy;
 use tracing::trace;
 
-use crate::action::{Action, ActionId, ActionResult, Actions, ServerInfo};
+use crate::action::{Action, ActionId, ActionResult, Actions, CommitEvidence, ServerInfo};
 use crate::cause::FailureCause;
 use crate::commit::CommitStage;
 use crate::env::{SessionEnv, SessionEvent, SessionOptions};
@@ -157,6 +157,21 @@ impl<'e> Session<'e> {
         true
     }
 
+    /// Ends the session wherever it stands, because the proxy stops. Work that may commit is
+    /// answered with 08007, and the ticket that `ticket_of` writes. Returns whether an error may
+    /// follow [`for_client`](Self::for_client), which it may not inside a message.
+    pub fn shut_down(&mut self, ticket_of: impl FnOnce(&CommitEvidence) -> Option<String>) -> bool {
+        if self.is_over {
+            return false;
+        }
+        self.answer_before_shutdown(ticket_of);
+        self.forwarder.backend_mut().disconnect();
+        // A FATAL error has closed it, or an answer that would have landed inside a message.
+        let was_closed = self.is_over;
+        self.close(None);
+        !was_closed && !self.forwarder.replies().is_inside_message()
+    }
+
     /// Reports that this much of [`for_client`](Self::for_client) has been written.
     pub fn wrote_to_client(&mut self, length: usize) {
         self.forwarder.wrote_to_client(length);
@@ -241,6 +256,11 @@ impl Session<'_> {
     /// What to write to the server.
     pub fn for_server(&self) -> &[u8] {
         self.forwarder.backend().output()
+    }
+
+    /// Whether all that has been written to the server is whole messages, with none still to write.
+    pub fn is_between_requests(&self) -> bool {
+        self.for_server().is_empty() && !self.forwarder.backend().is_inside_request()
     }
 }
 

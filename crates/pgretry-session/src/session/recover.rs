@@ -5,7 +5,7 @@ use pgretry_core::{AttemptFailure, Verdict};
 use tracing::trace;
 
 use super::Session;
-use crate::action::{Action, ServerInfo};
+use crate::action::{Action, CommitEvidence, ServerInfo};
 use crate::cause::FailureCause;
 use crate::commit::PendingCommit;
 use crate::env::SessionEvent;
@@ -110,6 +110,24 @@ impl<'e> Session<'e> {
             _ => {}
         }
         self.forwarder.backend_mut().remember_loss(cause, kill_check);
+    }
+
+    /// Judges the work in flight as if its connection were lost, with no time to ask or to replay.
+    pub(super) fn answer_before_shutdown(
+        &mut self,
+        ticket_of: impl FnOnce(&CommitEvidence) -> Option<String>,
+    ) {
+        if self.forwarder.backend().is_synced() && self.forwarder.is_client_waiting() {
+            self.suspend(&FailureCause::Lost, None);
+            // The server is not to blame, so this spares the breaker as an idle loss does.
+            self.on_attempt_failed(&FailureCause::Lost, true);
+        }
+        if let Some(recovery) = &mut self.recovery
+            && (recovery.is_in_doubt() || self.forwarder.txn().is_read_in_doubt())
+        {
+            recovery.write_ticket(ticket_of);
+            self.give_up(GiveUpReason::ShutDownInDoubt);
+        }
     }
 
     /// Records where the client stands, and starts a recovery if there is none.

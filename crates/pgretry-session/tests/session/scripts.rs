@@ -83,6 +83,10 @@ impl Player<'_> {
             }
             ("cut", None | Some(Action::TakeTurn { .. })) => session.server_closed(),
             ("gone", _) => session.client_closed(),
+            ("shut-down", _) => {
+                let may_follow = session.shut_down(|it| Some(format!("ticket-{}", token_of(it))));
+                assert!(may_follow && session.is_over() && session.for_server().is_empty());
+            }
             ("cancel", _) => assert_eq!(session.cancel(), rest == "passed on"),
             ("wait", None) | ("queue", Some(Action::TakeTurn { .. })) => {}
             ("over", None) => assert!(session.is_over()),
@@ -177,6 +181,69 @@ const REPLAY: &str = "
 const FAILED_BLOCK: &str = "
     >> own BEGIN | own SELECT 'pgretry: this work was cancelled or not replayed'::int | S
     << OWN | 3 | E 22P02 | Z E";
+
+#[test]
+fn a_shutdown_gives_a_commit_in_flight_or_in_doubt_its_ticket() {
+    for then in ["", "gone", "cut"] {
+        play(&format!(
+            "{OPEN}
+            > Q COMMIT
+            mark
+            >> Q MARK; COMMIT
+            {then}
+            shut-down
+            says ticket-1
+            < E 08007 | Z I
+            left 1"
+        ));
+    }
+}
+
+#[test]
+fn a_shutdown_leaves_unwitnessed_work_in_flight_unknown() {
+    for sql in ["VACUUM t", "SELECT * FROM t"] {
+        play(&format!("> Q {sql}\n>> Q {sql}\nshut-down\nsays nothing\n< E 08007 | Z I\nleft"));
+    }
+}
+
+#[test]
+fn a_shutdown_does_not_answer_work_that_cannot_commit() {
+    let settled = "> Q COMMIT\nmark\n>> Q MARK; COMMIT\ncut\nsettle not_committed";
+    for then in ["", "> Q UPDATE t", "> Q UPDATE t\n<< C UPDATE 1", "> Q COMMIT", settled] {
+        play(&format!("{OPEN}\n{then}\nshut-down\n<\nleft"));
+    }
+}
+
+#[test]
+fn a_shutdown_reports_a_commit_that_the_server_has_confirmed() {
+    play(&format!(
+        "{OPEN}
+        > Q COMMIT
+        unwitnessed
+        >> Q COMMIT
+        << C COMMIT
+        shut-down
+        < C COMMIT | Z I"
+    ));
+}
+
+#[test]
+fn a_long_request_is_not_whole_until_its_last_byte_is_written() {
+    let env = TestEnv::new();
+    let mut session = env.session(SessionOptions::default());
+    session.client_sent(&requests("Q BEGIN"));
+    assert!(session.poll_action().is_none() && !session.is_between_requests());
+    session.server_sent(&replies("C BEGIN | Z T"));
+    let long = requests(&format!("Q SELECT '{}'", "x".repeat(9 << 20)));
+    let (start, end) = long.split_at(long.len() - 5);
+    for (part, is_whole) in [(start, false), (end, true)] {
+        session.client_sent(part);
+        while session.poll_action().is_none() && !session.for_server().is_empty() {
+            session.wrote_to_server(usize::MAX);
+        }
+        assert_eq!(session.is_between_requests(), is_whole);
+    }
+}
 
 #[test]
 fn a_lost_reply_to_commit_is_settled() {
