@@ -37,6 +37,7 @@ pub const YUGABYTE_TRANSACTION_ABORTED: &str = "YB001";
 
 /// The first two characters of a code.
 pub(crate) mod class {
+    pub(crate) const CONNECTION_EXCEPTION: &str = "08";
     pub(crate) const FEATURE_NOT_SUPPORTED: &str = "0A";
     pub(crate) const CARDINALITY_VIOLATION: &str = "21";
     pub(crate) const DATA_EXCEPTION: &str = "22";

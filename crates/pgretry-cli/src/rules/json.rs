@@ -12,7 +12,7 @@ const STEPS: [&str; 9] = [
     "An entry of `sqlstates` covers a code if it is `*`, the code itself, or the code's first two characters.",
     "An entry of `messages` fits if, with both in lower case, its parts between `*` occur in the primary message in that order. No other character is special. DETAIL, HINT and CONTEXT are not searched. If the rule has `from_gateway`, the first part must start the message, and the error must have no CONTEXT.",
     "A rule matches if one of its `sqlstates` covers the code, and its `messages` are empty or one of them fits. Take the first match in `rules`; the last rule matches every error.",
-    "A rule in `rules` also matches if an entry of `by_context` names it and applies: its `when` holds and none of its `unless` does. Conditions are as for `doubts`, with one more field, `last_context_line` (the whole last line of CONTEXT, in any letter case).",
+    "A rule in `rules` also matches if an entry of `by_context` names it and applies: its `when` holds and none of its `unless` does. Conditions are as for `doubts`, with two more fields, `has_context` and `last_context_line` (the whole last line of CONTEXT, in any letter case).",
     "The first match gives `class`, `at_commit` and `discard_connection`. After severity FATAL or PANIC, always discard the connection.",
     "If an entry of `custom_rules` matches, the first one replaces the rule's `id` and `class`, and nothing else.",
     "`rolled_back` becomes `in_doubt` if any of `doubts` applies: its `when` holds and none of its `unless` does. A condition holds if all of its fields do: `fatal` (the severity is FATAL or PANIC), `engine`, `sqlstates` (one covers the code), `message_starts_with` (in this letter case), `mentions` (one occurs in the primary message or in DETAIL, in lower case).",
@@ -54,6 +54,11 @@ pub(super) fn document(table: &Table<'_>) -> Value {
                 "last_context_line": "Catalog Version Mismatch: A DDL occurred while processing this query. Try again.",
             },
             "unless": [{ "mentions": ["corrupt"] }],
+        }, {
+            "rule": "remote_connection",
+            "why": "A function or a foreign table raised it on a living server. A pooler sends no CONTEXT.",
+            "when": { "engine": "postgresql", "sqlstates": ["08"], "has_context": true },
+            "unless": [{ "fatal": true }],
         }],
         "doubts": doubts(),
     })

@@ -94,6 +94,8 @@ fn errors(policy: &Policy) -> Vec<ServerError> {
             errors.push(ServerError::new(&code, "could not serialize").with_detail(Some(words)));
         }
         errors.push(ServerError::new(&code, "goodbye").with_fatal(true));
+        let raised = ServerError::new(&code, "raised").with_context(Some("SQL function"));
+        errors.extend([raised.clone().with_fatal(true), raised]);
     }
     for pattern in policy.rules().flat_map(|rule| rule.messages()) {
         let fitting = format!("Before {} after", pattern.replace('*', " between ").to_uppercase());
@@ -161,6 +163,7 @@ fn covers(sqlstates: &Value, error: &ServerError) -> bool {
 fn holds(condition: &Value, error: &ServerError, engine: &str) -> bool {
     condition.as_object().unwrap().iter().all(|(field, value)| match field.as_str() {
         "fatal" => *value == error.is_fatal(),
+        "has_context" => *value == error.context().is_some(),
         "engine" => value == engine,
         "sqlstates" => covers(value, error),
         "message_starts_with" => error.message().starts_with(value.as_str().unwrap()),

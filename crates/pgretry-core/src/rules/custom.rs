@@ -73,7 +73,7 @@ impl CustomRule {
         }
         // For those who read the table instead of asking for a verdict.
         let typical = ServerError::new(format!("{code:0<5}"), message.as_deref().unwrap_or(""));
-        let built_in = table::first_match(table::SERVER, &typical);
+        let built_in = table::first_match(table::SERVER, &typical, crate::Engine::Postgres);
         Ok(Rule {
             id: id.clone().into(),
             codes: code.into(),

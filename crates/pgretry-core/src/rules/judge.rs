@@ -149,7 +149,7 @@ impl Rules {
     }
 
     fn judge_server(&self, error: &ServerError, engine: Engine) -> Verdict<'_> {
-        let built_in = table::first_match(&self.built_in, error);
+        let built_in = table::first_match(&self.built_in, error, engine);
         let at_commit = match built_in.at_commit {
             AtCommit::RolledBack if error.is_doubtful(engine) => AtCommit::InDoubt,
             as_listed => as_listed,

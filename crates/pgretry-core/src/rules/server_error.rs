@@ -96,6 +96,15 @@ impl ServerError {
             && !self.speaks_of(&["corrupt"])
     }
 
+    /// Whether a connection error is about a connection of the statement's own. A pooler sends no
+    /// CONTEXT, and the other engines report trouble between their own nodes in this way.
+    pub(super) fn is_raised_by_statement(&self, engine: Engine) -> bool {
+        engine == Engine::Postgres
+            && !self.fatal
+            && self.context.is_some()
+            && sqlstate::in_class(&self.sqlstate, &[class::CONNECTION_EXCEPTION])
+    }
+
     fn speaks_of(&self, words: &[&str]) -> bool {
         let text =
             format!("{}\n{}", self.message, self.detail().unwrap_or_default()).to_lowercase();

@@ -7,9 +7,11 @@ use super::rule::AtCommit::{self, Committed, InDoubt, RolledBack};
 use super::rule::Class::{self, Conflict, Permanent, Transient, Unfamiliar};
 use super::rule::{Patterns, Rule};
 use super::server_error::ServerError;
+use crate::engine::Engine;
 
 pub(super) const STALE_PLAN: &str = "stale_prepared_statement";
 pub(super) const LOST_STATEMENT: &str = "lost_prepared_statement";
+const REMOTE_CONNECTION: &str = "remote_connection";
 const STALE_CATALOG: &str = "internal_version_mismatch";
 
 pub(super) static SERVER: &[Rule] = &[
@@ -304,6 +306,14 @@ pub(super) static SERVER: &[Rule] = &[
         (Permanent, InDoubt, SPENT),
         "The driver broke the protocol, or a pooler refused its settings.",
         "Look at the connection settings, and at prepared statements behind a pooler.",
+    ),
+    // The messages are those of postgres_fdw and dblink, which come without CONTEXT.
+    rule(
+        REMOTE_CONNECTION,
+        ("08001", &["could not connect to server \"*\"", "could not establish connection"]),
+        (Permanent, RolledBack, USABLE),
+        "The statement could not reach another server, or a function raised a connection error. This server and the connection to it are well.",
+        "Look at the foreign server, or at the function that CONTEXT names.",
     ),
     rule(
         "connection_exception",
@@ -611,8 +621,12 @@ pub(super) static CLIENT: [&Rule; 9] = [
 ];
 
 /// The rule for `error` in `rules`, which is [`SERVER`] or a policy's copy of it.
-pub(super) fn first_match<'r>(rules: &'r [Rule], error: &ServerError) -> &'r Rule {
-    let by_context = |rule: &Rule| rule.id == STALE_CATALOG && error.blames_stale_catalog();
+pub(super) fn first_match<'r>(rules: &'r [Rule], error: &ServerError, engine: Engine) -> &'r Rule {
+    let by_context = |rule: &Rule| match rule.id() {
+        STALE_CATALOG => error.blames_stale_catalog(),
+        REMOTE_CONNECTION => error.is_raised_by_statement(engine),
+        _ => false,
+    };
     rules.iter().find(|rule| rule.matches(error) || by_context(rule)).unwrap_or(&UNDOCUMENTED)
 }
 

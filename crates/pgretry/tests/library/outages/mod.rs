@@ -3,6 +3,7 @@
 mod breaker;
 mod connections;
 mod failover;
+mod foreign_servers;
 mod many_callers;
 mod nodes;
 mod refused_logins;

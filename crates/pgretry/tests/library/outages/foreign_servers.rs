@@ -1,0 +1,41 @@
+//! A statement's own connection to another server fails. That is no outage of ours.
+
+use pgretry::Witness;
+use pgretry_lab::Cluster;
+use pgretry_testkit::{
+    End, FAIL_FUNCTION, Fixture, PAY, Pool, Sqlx, TokioPostgres, VERBS, fast, run, transact,
+};
+
+/// The foreign server is this one, and lacks the database.
+fn foreign_table(cluster: &Cluster) -> String {
+    let (host, port) = (cluster.addr().ip(), cluster.addr().port());
+    format!(
+        "CREATE EXTENSION postgres_fdw; CREATE EXTENSION dblink;
+         CREATE SERVER gone FOREIGN DATA WRAPPER postgres_fdw
+         OPTIONS (host '{host}', port '{port}', dbname 'gone');
+         CREATE USER MAPPING FOR CURRENT_USER SERVER gone;
+         CREATE FOREIGN TABLE remote (n int) SERVER gone"
+    )
+}
+
+async fn is_returned_at_once<D: Pool>(fixture: &Fixture) {
+    let db = fixture.db_with::<D>(Witness::Auto, fast()).await;
+    for sql in ["TABLE remote", "SELECT dblink_exec('gone', 'SELECT')", "SELECT fail('08006')"] {
+        for verb in VERBS {
+            run(db.with(), verb, sql).await.is(End::Own, 1);
+        }
+    }
+    // Twelve transient errors would have opened the breaker.
+    transact(db.with(), PAY).await.is(End::Ok, 1);
+}
+
+#[tokio::test]
+async fn a_statements_own_connection_error_is_returned_at_once() {
+    let cluster = Cluster::start().await.unwrap();
+    let fixture = Fixture::at(&cluster.url()).await;
+    fixture.sql(&format!("{}; {FAIL_FUNCTION}", foreign_table(&cluster))).await;
+
+    is_returned_at_once::<Sqlx>(&fixture).await;
+    is_returned_at_once::<TokioPostgres>(&fixture).await;
+    assert_eq!(fixture.payments().await, 2);
+}
