@@ -9,6 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use uuid::Uuid;
 
 use crate::plumbing::sha256_hex;
+use crate::sql::Durability;
 
 const MAX_TICKET_LEN: usize = 200;
 
@@ -44,6 +45,7 @@ pub(crate) struct LedgerToken {
 pub(crate) struct Xid {
     pub(crate) xid: u64,
     pub(crate) server: ServerEpoch,
+    pub(crate) durability: Durability,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -92,8 +94,13 @@ impl fmt::Display for Ticket {
             Subject::Ledger(LedgerToken { installation, expires, id }) => {
                 format!("pgr1.l.{}.{expires}.{}", installation.simple(), id.simple())
             }
-            Subject::Xid(Xid { xid, server: ServerEpoch { system, started, replayed } }) => {
-                format!("pgr1.x.{system}.{started}.{replayed}.{xid}")
+            Subject::Xid(Xid { xid, server, durability }) => {
+                let ServerEpoch { system, started, replayed } = server;
+                let body = format!("pgr1.x.{system}.{started}.{replayed}.{xid}");
+                match durability {
+                    Durability::Replicated => body,
+                    other => format!("{body}.{}", other.to_sql()),
+                }
             }
             Subject::Camo(CamoId { node, xid, sent, may_degrade }) => {
                 format!("pgr1.c.{node}.{xid}.{sent}.{}", u8::from(*may_degrade))
@@ -154,7 +161,12 @@ fn parse(body: &str) -> Option<Subject> {
             expires: expires.parse::<i64>().ok()?.try_into().ok()?,
             id: id.parse().ok()?,
         }),
-        ["x", system, started, replayed, xid] => Subject::Xid(Xid {
+        ["x", system, started, replayed, xid, ref durability @ ..] => Subject::Xid(Xid {
+            durability: match durability {
+                [] => Durability::default(),
+                [number] => Durability::parse(number)?,
+                _ => return None,
+            },
             xid: xid.parse().ok()?,
             server: ServerEpoch {
                 system: system.parse().ok()?,

@@ -3,6 +3,9 @@
 //! They read the installation's row by its key, `only_row`. A plan that had to scan the table would
 //! look so dear under `enable_seqscan = off` that the server would compile it at every call.
 
+use crate::sql::Durability;
+
+/// It leaves the expressions of [`Durability`] to be filled in, under names that start with a colon.
 const SOURCE: &str = include_str!("routines.sql");
 
 pub(super) const MARK_TOKEN: &str = "mark_token";
@@ -20,7 +23,13 @@ const RETIRED: [&str; 4] = [
 
 /// Their definitions, without a last semicolon.
 pub(super) fn create_routines_sql(schema: &str) -> String {
-    SOURCE.trim_end().trim_end_matches(';').replace("\"pgretry\".", &format!("\"{schema}\"."))
+    SOURCE
+        .trim_end()
+        .trim_end_matches(';')
+        .replace(":current_durability", &Durability::current_sql())
+        .replace(":local_durability", &Durability::Local.to_sql())
+        .replace(":sufficient_for_asked", &Durability::sufficient_sql("asked"))
+        .replace("\"pgretry\".", &format!("\"{schema}\"."))
 }
 
 /// It needs a secure `search_path`.

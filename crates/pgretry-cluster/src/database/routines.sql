@@ -2,6 +2,8 @@
 CREATE OR REPLACE FUNCTION "pgretry".mark_token(
     expiry bigint, attempt pg_catalog.uuid, meant_for pg_catalog.uuid, ledger pg_catalog.oid, wait boolean
 ) RETURNS pg_catalog.void LANGUAGE plpgsql AS $$
+DECLARE
+    asked integer := :current_durability;
 BEGIN
     IF NOT wait THEN
         LOCK "pgretry".commit_ledger IN ROW EXCLUSIVE MODE NOWAIT;
@@ -16,6 +18,10 @@ BEGIN
     THEN
         RAISE USING ERRCODE = '22P02',
             MESSAGE = CASE WHEN FOUND THEN 'pgretry_token_expired' ELSE 'pgretry_ledger_replaced' END;
+    END IF;
+    -- A second row tells the fence that this commit waits for no standby, or for their replay.
+    IF asked OPERATOR(pg_catalog.<>) 0 THEN
+        INSERT INTO "pgretry".commit_ledger VALUES (expiry OPERATOR(pg_catalog.+) asked, attempt, true);
     END IF;
 END $$;
 
@@ -54,6 +60,9 @@ DECLARE
     request text := lower(fingerprint);
     own_timeout text := current_setting('lock_timeout');
     stored text;
+    -- A key's bucket holds its commit's durability, times 16.
+    asked integer := :current_durability;
+    wanted text;
 BEGIN
     IF request !~ '^[0-9a-f]{64}$' THEN
         RAISE 'a fingerprint must be a SHA-256 in 64 hexadecimal digits' USING ERRCODE = '22023';
@@ -64,7 +73,7 @@ BEGIN
     LOOP
         -- The limit is set this late so that it is on the wait for the key, and not for the table.
         INSERT INTO "pgretry".idempotency_keys (key, scope, fingerprint, token, bucket, expires)
-        SELECT $1, $2, request, caller, get_byte(uuid_send(caller), 0) % 16,
+        SELECT $1, $2, request, caller, get_byte(uuid_send(caller), 0) % 16 + 16 * asked,
             ceil(date_part('epoch', clock_timestamp()))::bigint + 86401
         WHERE set_config('lock_timeout', millis::bigint::text, true) IS NOT NULL
         ON CONFLICT ON CONSTRAINT idempotency_keys_pkey DO NOTHING;
@@ -78,9 +87,12 @@ BEGIN
         -- It rewrites the row, so that COMMIT waits until a synchronous standby has it.
         UPDATE "pgretry".idempotency_keys k SET token = k.token
         WHERE k.key = $1 COLLATE "default" AND k.scope = $2 COLLATE "default"
-        RETURNING k.fingerprint, k.result INTO stored, result;
+        RETURNING k.fingerprint, k.result, k.bucket / 16 INTO stored, result, asked;
         EXIT WHEN FOUND;
+        asked := :current_durability;
     END LOOP;
+    wanted := :sufficient_for_asked;
+    wanted := set_config('synchronous_commit', wanted, true);
     IF stored <> request THEN
         state := 'mismatch';
         result := NULL;
@@ -98,6 +110,7 @@ DECLARE
     secret text := nullif(current_setting('pgretry.claim', true), '');
     caller uuid := encode(substr(sha256(convert_to(secret, 'UTF8')), 1, 16), 'hex');
     seconds float8 := date_part('epoch', retention);
+    asked integer := :current_durability;
     is_stored boolean;
 BEGIN
     PERFORM "pgretry".check_key(key, scope);
@@ -109,11 +122,11 @@ BEGIN
     PERFORM result::json;
     -- An UPDATE would read the index, and so make serializable transactions conflict.
     INSERT INTO "pgretry".idempotency_keys AS k (key, scope, token, bucket, expires)
-    SELECT $1, $3, caller, 0,
+    SELECT $1, $3, caller, 16 * asked,
         ceil(date_part('epoch', clock_timestamp()))::bigint + floor(seconds)::bigint + 1
     WHERE caller IS NOT NULL
     ON CONFLICT ON CONSTRAINT idempotency_keys_pkey DO UPDATE
-    SET result = $2, expires = excluded.expires
+    SET result = $2, expires = excluded.expires, bucket = k.bucket % 16 + excluded.bucket
     -- A claim that was made just before the migration has the secret itself for its token.
     WHERE k.token = excluded.token OR k.token::text = secret
     RETURNING k.result IS NOT NULL INTO is_stored;
@@ -124,15 +137,37 @@ BEGIN
 END $$;
 
 -- It gives no row for a key that is free, pruned, or held by a transaction that is still running.
--- As any SELECT can, it may show a row that a synchronous standby lacks, which claim_key waits for.
+-- After a row, COMMIT waits until a synchronous standby has it, so commit before you use it.
 CREATE OR REPLACE FUNCTION "pgretry".look_up_key(key pg_catalog.text, scope pg_catalog.text DEFAULT '')
 RETURNS TABLE (result pg_catalog.text, fingerprint pg_catalog.text, expires pg_catalog.timestamptz)
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    asked integer;
+    wanted text;
 BEGIN
     PERFORM "pgretry".check_key(key, scope);
-    RETURN QUERY SELECT k.result, k.fingerprint, to_timestamp(k.expires)
+    SELECT k.result, k.fingerprint, to_timestamp(k.expires), k.bucket / 16
+    INTO result, fingerprint, expires, asked
     FROM "pgretry".idempotency_keys k
     WHERE k.key = $1 COLLATE "default" AND k.scope = $2 COLLATE "default";
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    wanted := :sufficient_for_asked;
+    IF current_setting('synchronous_standby_names') <> '' AND wanted <> 'local'
+        AND NOT pg_is_in_recovery()
+    THEN
+        wanted := set_config('synchronous_commit', wanted, true);
+        BEGIN
+            -- COMMIT only waits after a write. This one locks no row, and works in READ ONLY too.
+            PERFORM pg_logical_emit_message(true, 'pgretry', '');
+        EXCEPTION WHEN insufficient_privilege THEN
+            IF ("pgretry".claim_key(key, scope)).state = 'claimed' THEN
+                RAISE 'the key was pruned while it was read' USING ERRCODE = '40001';
+            END IF;
+        END;
+    END IF;
+    RETURN NEXT;
 END $$;
 
 -- The outcome is committed, not_committed or unknown. An answer only holds once its fence has
@@ -145,6 +180,9 @@ DECLARE
     parts pg_catalog.text[];
     found_commit boolean;
     is_fresh boolean;
+    -- Only a commit leaves something that a standby could lack.
+    asked integer := :local_durability;
+    wanted pg_catalog.text;
     began pg_catalog.timestamptz := pg_catalog.now();
     time_limit pg_catalog.text := pg_catalog.current_setting('statement_timeout');
     times_out pg_catalog.timestamptz;
@@ -172,6 +210,13 @@ BEGIN
     ON CONFLICT (expires, token) DO UPDATE SET committed = l.committed
     RETURNING committed, date_part('epoch', clock_timestamp()) < expires
     INTO found_commit, is_fresh;
+    IF found_commit THEN
+        SELECT max(expires) - parts[2]::bigint INTO asked FROM "pgretry".commit_ledger
+        WHERE token = parts[3]::uuid
+            AND expires IN (parts[2]::bigint, parts[2]::bigint + 1, parts[2]::bigint + 2);
+    END IF;
+    wanted := :sufficient_for_asked;
+    wanted := set_config('synchronous_commit', wanted, true);
     COMMIT;
     outcome := CASE
         -- The timeout ends COMMIT's wait for a standby with no more than a warning.

@@ -2,6 +2,7 @@
 
 mod begin;
 mod connection;
+mod durability;
 mod guard;
 mod locals;
 mod prelude;
@@ -10,6 +11,7 @@ mod text;
 
 pub use begin::Begin;
 pub use connection::{ConnectionSource, DbConnection, Sql, StepFuture, Usage};
+pub(crate) use durability::Durability;
 pub(crate) use guard::Guard;
 pub use guard::{GUARD, TRANSACTION_ENDED};
 pub use locals::{add_locals, blame_locals};

@@ -16,7 +16,7 @@ use crate::database::{
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::nodes::AdminConn;
 use crate::settings::CallSettings;
-use crate::sql::{Begin, CLOCK, EQ, NE, Sql};
+use crate::sql::{Begin, CLOCK, Durability, EQ, NE, Sql};
 
 /// Together they fit in an index entry.
 const MAX_KEY_LEN: usize = 1024;
@@ -126,7 +126,7 @@ impl Claim {
              ON CONFLICT (key, scope) DO NOTHING RETURNING pg_catalog.concat(\
              pg_catalog.set_config('lock_timeout', (SELECT setting FROM before), true){})",
             tables.keys,
-            values_sql(name),
+            values_sql(name, info.node.engine),
             and_restore_role(info)
         );
         let wait = Begin::millis(limits.key_wait).to_string();
@@ -152,12 +152,13 @@ impl Claim {
         // The tables may have been made anew since they were last read.
         let query = format!(
             "INSERT INTO {} AS k {COLUMNS} VALUES ({}) \
-             ON CONFLICT (key, scope) DO UPDATE SET result = {result}, expires = excluded.expires \
+             ON CONFLICT (key, scope) DO UPDATE SET result = {result}, expires = excluded.expires, \
+             bucket = excluded.bucket \
              WHERE k.token {EQ} excluded.token \
              AND pg_catalog.set_config('{CLAIM_SECRET}', $8, true) {NE} '' \
              RETURNING pg_catalog.concat((SELECT id::pg_catalog.text FROM {}), ',', {}, ',', {}{})",
             tables.keys,
-            values_sql(name),
+            values_sql(name, info.node.engine),
             tables.installation,
             node_sql(info.node.engine),
             info.node.limit_idle_sql(limits.commit_timeout),
@@ -286,9 +287,17 @@ impl KeyDoubt {
 }
 
 /// The values of [`COLUMNS`], from the parameters `$1` to `$6`.
-fn values_sql([key, scope]: &[Bound<'_>; 2]) -> String {
+///
+/// Only distributed engines need the bucket, and only the others have standbys. So there it also
+/// holds the commit's [`Durability`], times 16.
+fn values_sql([key, scope]: &[Bound<'_>; 2], engine: Engine) -> String {
+    let mut bucket = "$5::smallint".to_owned();
+    if !engine.is_distributed() {
+        let durability = Durability::current_sql();
+        bucket += &format!(" OPERATOR(pg_catalog.+) (16 OPERATOR(pg_catalog.*) {durability})");
+    }
     format!(
-        "{key}, {scope}, CASE WHEN $3 {NE} '' THEN $3 END, $4::pg_catalog.uuid, $5::smallint, \
+        "{key}, {scope}, CASE WHEN $3 {NE} '' THEN $3 END, $4::pg_catalog.uuid, {bucket}, \
          pg_catalog.ceil({CLOCK})::bigint OPERATOR(pg_catalog.+) $6::bigint"
     )
 }
@@ -310,10 +319,22 @@ fn node_sql(engine: Engine) -> &'static str {
     }
 }
 
+/// Continues a text that is read from a key's row. It adds nothing, but makes our COMMIT as durable
+/// as the key's own asked to be.
+pub(super) fn and_raise_durability(engine: Engine) -> String {
+    if engine.is_distributed() {
+        return String::new();
+    }
+    format!(" || {}", Durability::raise_sql("bucket / 16"))
+}
+
 /// What [`Claim::parse`] reads.
 fn row_sql(engine: Engine) -> String {
     let result = encode_sql("result", engine);
-    format!("token::text || ',' || coalesce(fingerprint, '') || ',' || coalesce({result}, '')")
+    let raise = and_raise_durability(engine);
+    format!(
+        "token::text || ',' || coalesce(fingerprint, '') || ',' || coalesce({result}, ''){raise}"
+    )
 }
 
 fn lost_claim() -> Fault {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use super::key::{Claim, reading_fault};
+use super::key::{Claim, and_raise_durability, reading_fault};
 use super::key_text::{decode, encode_sql};
 use crate::database::{DatabaseInfo, Tables, Trust};
 use crate::error::Fault;
@@ -41,9 +41,10 @@ pub async fn read_key_record(
     let [key, scope] = claim.name(engine);
     let sql = format!(
         "UPDATE {} SET token = token WHERE key = {key} AND scope = {scope} \
-             RETURNING expires::text || ',' || coalesce(fingerprint, '') || ',' || coalesce({}, '')",
+             RETURNING expires::text || ',' || coalesce(fingerprint, '') || ',' || coalesce({}, ''){}",
         tables.keys,
         encode_sql("result", engine),
+        and_raise_durability(engine),
     );
     if !Trust::require(conn, tables).await? {
         return Err(Fault::setup(tables.remedy("the key could not be read")));

@@ -1,4 +1,7 @@
 //! The ledger: a token that commits with the work, and a fence that takes its place.
+//!
+//! A commit whose [`Durability`] is not the default adds a second row with its token, which expires
+//! that number of seconds later. That needs no column, so tables of every format can hold it.
 
 use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate, witness};
 use uuid::Uuid;
@@ -10,7 +13,7 @@ use crate::database::{
 use crate::error::{Fault, FaultKind};
 use crate::nodes::{AdminConn, NodeInfo};
 use crate::settings::{ClusterConfig, Witness};
-use crate::sql::{CLOCK, EQ, LT, NE, Sql};
+use crate::sql::{CLOCK, Durability, EQ, LT, NE, Sql};
 use crate::ticket::{LedgerToken, Subject, Ticket};
 
 /// Where a marker's statements run.
@@ -30,6 +33,8 @@ pub struct Marker<'a> {
     installation: &'a Installation,
     /// Whether to wait for a lock on a whole table. Only `auto` can do without the ledger.
     wait: bool,
+    /// Distributed engines have no standbys.
+    records_durability: bool,
 }
 
 impl<'a> Marker<'a> {
@@ -42,7 +47,8 @@ impl<'a> Marker<'a> {
         let expires = info.server_time().saturating_add(installation.token_seconds);
         let wait = config.witness != Witness::Auto || info.node.engine != Engine::Postgres;
         let token = LedgerToken { installation: installation.id, expires, id: Uuid::new_v4() };
-        Self { token, tables, installed: &info.installed, installation, wait }
+        let records_durability = !info.node.engine.is_distributed();
+        Self { token, tables, installed: &info.installed, installation, wait, records_durability }
     }
 
     /// What settles the commit that carries this marker.
@@ -91,6 +97,13 @@ impl<'a> Marker<'a> {
              WHEN {CLOCK} {LT} {expires} THEN '0' ELSE '{TOKEN_EXPIRED}' END)::int",
             tables.installation,
         ));
+        if self.records_durability {
+            statements.push(format!(
+                "INSERT INTO {ledger} SELECT {expires}::bigint OPERATOR(pg_catalog.+) asked, '{id}', true \
+                 FROM (SELECT {} AS asked) d WHERE asked {NE} 0",
+                Durability::current_sql()
+            ));
+        }
         statements.extend(restore.map(|sql| format!("SELECT {sql}")));
         statements
     }
@@ -116,7 +129,9 @@ pub(super) async fn fence(
          ON CONFLICT (expires, token) DO UPDATE SET committed = l.committed \
          RETURNING committed::text || ' ' || \
          (date_part('epoch', clock_timestamp()) < expires)::text || ' ' || \
-         (coalesce(current_setting('bdr.local_node_id', true), '') <> '')::text",
+         (coalesce(current_setting('bdr.local_node_id', true), '') <> '')::text || ' ' || \
+         (coalesce(current_setting('synchronous_standby_names', true), '') <> '' \
+         OR coalesce(current_setting('synchronous_commit', true), '') = 'off')::text",
         tables.ledger, tables.installation
     );
     let params = [token.expires.to_string(), token.id.to_string(), token.installation.to_string()];
@@ -131,11 +146,16 @@ pub(super) async fn fence(
             return conn.rollback().await.map(|()| Finding::Unknown(WhyUnknown::OtherDatabase));
         };
         let flags: Option<Vec<bool>> = row.split(' ').map(|flag| flag.parse().ok()).collect();
-        let Some(&[committed, fresh, on_pgd]) = flags.as_deref() else {
+        let Some(&[committed, fresh, on_pgd, may_be_too_weak]) = flags.as_deref() else {
             return Err(Fault::odd_reply("a ledger row"));
         };
         if !on_pgd || committed || quorum_checked {
-            return conn.commit().await.map(|()| witness::ledger(committed, fresh));
+            if may_be_too_weak {
+                conn.commit_with(&raise_durability_sql(tables, token, committed)).await?;
+            } else {
+                conn.commit().await?;
+            }
+            return Ok(witness::ledger(committed, fresh));
         }
         // A ticket can be brought to a `Db` whose fence the other nodes would not honour. Reading
         // the scopes may meet errors, so it is done between two transactions.
@@ -146,6 +166,21 @@ pub(super) async fn fence(
         }
         quorum_checked = true;
     }
+}
+
+/// A statement of its own, since the fence's snapshot lacks the rows of a commit that it waited for.
+fn raise_durability_sql(tables: &Tables, token: &LedgerToken, committed: bool) -> String {
+    // Only a commit leaves something that a standby could lack.
+    if !committed {
+        return format!("SELECT {}", Durability::raise_sql(&Durability::Local.to_sql()));
+    }
+    let LedgerToken { expires, id, .. } = token;
+    format!(
+        "SELECT {} FROM (SELECT max(expires) - {expires} AS asked FROM {} WHERE token = '{id}' \
+         AND expires IN ({expires}, {expires}::bigint + 1, {expires}::bigint + 2)) d",
+        Durability::raise_sql("asked"),
+        tables.ledger
+    )
 }
 
 /// Tells the marker's errors from those of COMMIT, with which it shares a message.

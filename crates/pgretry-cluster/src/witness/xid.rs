@@ -8,7 +8,7 @@ use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate};
 use crate::error::Fault;
 use crate::nodes::{AdminConn, NodeInfo};
 use crate::settings::ClusterConfig;
-use crate::sql::Sql;
+use crate::sql::{Durability, Sql};
 use crate::ticket::{ServerEpoch, Subject, Ticket, Xid};
 
 /// The system identifier, then the epoch: the start time changes on a restart or a promotion, and
@@ -22,8 +22,10 @@ const SERVER: &str = "pg_catalog.concat_ws(' ', (pg_catalog.pg_control_system())
 /// Also limits how long the backend waits for COMMIT, since it is in progress until it ends.
 pub fn identity_sql(node: &NodeInfo, limit: Duration) -> String {
     let limit_idle = node.limit_idle_sql(limit);
+    let durability = Durability::current_sql();
     format!(
-        "SELECT pg_catalog.concat_ws(' ', pg_catalog.pg_current_xact_id(), {SERVER}, {limit_idle})"
+        "SELECT pg_catalog.concat_ws(' ', pg_catalog.pg_current_xact_id(), {SERVER}, {durability}, \
+         {limit_idle})"
     )
 }
 
@@ -45,7 +47,8 @@ pub(super) async fn identify(
 /// Reads the reply to [`identity_sql`].
 pub fn read_ticket(reply: &str) -> Result<Ticket, Fault> {
     let parsed = reply.split_once(' ').and_then(|(xid, server)| {
-        Some(Xid { xid: xid.parse().ok()?, server: parse_epoch(server)? })
+        let durability = server.split(' ').nth(3).and_then(Durability::parse).unwrap_or_default();
+        Some(Xid { xid: xid.parse().ok()?, server: parse_epoch(server)?, durability })
     });
     let id = parsed.ok_or_else(|| Fault::odd_reply("the transaction's id"))?;
     Ok(Ticket(Subject::Xid(id)))
@@ -74,9 +77,11 @@ pub(super) async fn status(
     conn.role = None;
     conn.begin().await?;
     let reply = conn.text(&sql, &[&id.xid.to_string()]).await?.unwrap_or_default();
-    conn.commit().await?;
     let parsed = reply.split_once(',').and_then(|(s, rest)| Some((s, parse_epoch(rest)?)));
     let (status, server) = parsed.ok_or_else(|| Fault::odd_reply("a transaction's status"))?;
+    // Only a commit leaves something that a standby could lack.
+    let durability = if status == "committed" { id.durability } else { Durability::Local };
+    conn.commit_with(&format!("SELECT {}", Durability::raise_sql(&durability.to_sql()))).await?;
     let lineage = if server.system != id.server.system {
         Lineage::Foreign
     } else if server == id.server {

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use pgretry::{BreakerState, Outcome, Policy, Ticket};
-use pgretry_lab::{Cluster, Fault, Injection, Plan, Point, wait_until};
+use pgretry_lab::{Cluster, Fault, Injection, Plan, Point, Replication, wait_until};
 use pgretry_proxy::{Config, Settled, TicketStatus};
 use pgretry_testkit::Queries;
 
 use crate::client::Client;
-use crate::fixture::{Observations, ProxyFixture, start};
+use crate::fixture::{Observations, ProxyFixture, config, prepare, start};
 
 fn impatient() -> Policy {
     let moment = Duration::from_millis(200);
@@ -154,4 +154,50 @@ async fn sessions_that_come_back_to_a_role_at_its_limit_open_no_breaker() {
         client.play("< C INSERT 0 1 | Z I").await;
     }
     assert_eq!(fixture.direct.ids().await, "1 1 1 1");
+}
+
+#[tokio::test]
+async fn a_connection_error_that_a_function_raises_is_passed_on_at_once() {
+    let fixture = ProxyFixture::new().await;
+    let fail = "CREATE SEQUENCE runs; CREATE FUNCTION fail() RETURNS int LANGUAGE plpgsql \
+        AS $$ BEGIN PERFORM nextval('runs'); RAISE USING ERRCODE = '08006'; END $$";
+    fixture.direct.batch_execute(fail).await.unwrap();
+    let mut client = fixture.client().await;
+
+    client
+        .play(
+            "> Q INSERT INTO t VALUES (fail())\n< E 08006 | Z I
+             > Q BEGIN\n< C BEGIN | Z T
+             > Q INSERT INTO t VALUES (fail())\n< E 08006 | Z E
+             > Q ROLLBACK\n< C ROLLBACK | Z I",
+        )
+        .await;
+
+    let runs = fixture.direct.query_one("SELECT last_value FROM runs", &[]).await.unwrap();
+    assert_eq!((runs.get(0), &*fixture.direct.ids().await), (2_i64, ""));
+}
+
+#[tokio::test]
+async fn a_commit_that_asked_for_the_standby_is_not_acknowledged_without_it() {
+    let primary = Cluster::builder().setting("synchronous_commit", "local").start().await.unwrap();
+    let direct = prepare(&primary.url()).await;
+    let standby = primary.standby(Replication::Synchronous).await.unwrap();
+    let proxy = start(config([primary.addr()])).await;
+    let mut client = Client::log_in(proxy.address(), "postgres", "postgres").await;
+    standby.stop().await.unwrap();
+    let waiting = "wait_event = 'SyncRep'";
+
+    client.ask("Q BEGIN; SET LOCAL synchronous_commit = on; INSERT INTO t VALUES (1)").await;
+    client.send("Q COMMIT").await;
+    direct.until_sessions(waiting, 1).await;
+    let own = direct.text(&format!("SELECT pid::text FROM pg_stat_activity WHERE {waiting}")).await;
+    direct.run(&format!("SELECT pg_terminate_backend({own})")).await;
+
+    // The fence takes its place in the queue.
+    direct.until_sessions(&format!("{waiting} AND pid <> {own}"), 1).await;
+    standby.restart().await.unwrap();
+    let warning = "N canceling the wait for synchronous replication and terminating connection \
+        due to administrator command";
+    client.play(&format!("< {warning} | C COMMIT | Z I")).await;
+    assert_eq!(direct.ids().await, "1");
 }

@@ -3,6 +3,7 @@
 mod choosing;
 mod commit_in_doubt;
 mod crashes;
+mod durability;
 mod resolution;
 mod standby;
 mod standby_waits;
