@@ -5,13 +5,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pgretry_cluster::database::{Database, DatabaseInfo};
-use pgretry_cluster::error::{Fault, FaultKind};
+use pgretry_cluster::error::{Fault, FaultKind, within};
 use pgretry_cluster::nodes::{AdminConn, Turns};
 use pgretry_cluster::plumbing::lock;
+use pgretry_cluster::sql::Sql;
+use pgretry_sql::Reach;
 use tokio::time::Instant;
 use tracing::{Span, error_span};
 
-use crate::catalog::{HiddenRoleSwitches, Routines};
+use crate::catalog::{HiddenRoleSwitches, ReachCache, Routines};
 use crate::upstream::Credential;
 
 /// How often a probe of the server may meet a passing fault before the work goes on without it.
@@ -49,6 +51,7 @@ pub(crate) struct DatabaseLogin {
     pub(crate) database: Arc<Database>,
     pub(crate) credential: Arc<Credential>,
     pub(crate) routines: Routines,
+    reach: ReachCache,
     pub(crate) role_switches: HiddenRoleSwitches,
     pub(crate) turns: Turns,
     /// On which node a probe last gave up, and when.
@@ -61,6 +64,7 @@ impl DatabaseLogin {
             database: database.into(),
             credential,
             routines: Routines::default(),
+            reach: ReachCache::default(),
             role_switches: HiddenRoleSwitches::default(),
             turns: Turns::default(),
             gave_up: Mutex::default(),
@@ -80,6 +84,32 @@ impl DatabaseLogin {
         if self.probe(node, asking).await.is_none() {
             self.routines.assume_the_worst(&names);
         }
+    }
+
+    /// What names can reach now, read on a connection of the proxy's own.
+    pub(crate) async fn reach(&self, node: usize) -> Option<Arc<Reach>> {
+        let since = Instant::now();
+        let route = self.database.routes.to(node);
+        let asking = async || {
+            let mut conn = None;
+            let connect = async { Ok(conn.insert(AdminConn::spare(route).await?) as &mut dyn Sql) };
+            self.read_reach(node, since, connect).await
+        };
+        self.probe(node, asking).await
+    }
+
+    pub(crate) async fn read_reach<'c>(
+        &self,
+        node: usize,
+        since: Instant,
+        connect: impl Future<Output = Result<&'c mut dyn Sql, Fault>>,
+    ) -> Result<Arc<Reach>, Fault> {
+        // Their catalogs have no `xmin`, and differ in more.
+        if self.database.known_info(node).is_some_and(|info| info.node.engine.is_distributed()) {
+            return Ok(Arc::default());
+        }
+        within(self.database.cluster.limits.commit_timeout, self.reach.read(node, since, connect))
+            .await
     }
 
     /// Asks until there is an answer, or a reason to expect none.

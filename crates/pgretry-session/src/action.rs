@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pgretry_core::{Answer, Cause, Engine};
+use pgretry_sql::Reach;
 
 use crate::protocol::frame::Frame;
 
@@ -39,7 +40,9 @@ pub enum Action {
         /// The most time to wait.
         max_wait: Duration,
     },
-    /// Log in to the node that accepts writes.
+    /// Read what names can reach, as of now or later, on the connection's node.
+    ReadReach,
+    /// Log in to the node that accepts writes, and read what names can reach there.
     Connect {
         /// Whether this is the breaker's probe.
         probe: bool,
@@ -72,8 +75,10 @@ pub enum ActionResult<'a> {
     },
     /// For [`Action::TakeTurn`].
     TurnTaken,
-    /// For [`Action::Connect`].
-    Connected(ServerInfo),
+    /// For [`Action::ReadReach`]. `None` if the catalog could not be read.
+    ReachRead(Option<Arc<Reach>>),
+    /// For [`Action::Connect`], with the same.
+    Connected(ServerInfo, Option<Arc<Reach>>),
     /// For [`Action::Connect`].
     NotConnected {
         /// Why, for the policy.

@@ -64,6 +64,8 @@ bitflags::bitflags! {
         const REPLAY_LOCKS = 1 << 27;
         /// It turns `pgretry.replay_locks` off.
         const NO_REPLAY_LOCKS = 1 << 28;
+        /// It uses an unlogged table, which a crash empties.
+        const USES_UNLOGGED = 1 << 29;
     }
 }
 

@@ -27,13 +27,13 @@ const EXTERNAL_AND_HELD: &str = " dblink_connect dblink_connect_u pg_backup_star
     pg_replication_origin_session_setup pg_start_backup pg_stop_backup ";
 
 /// The server keeps this many bytes of a name.
-const MAX_NAME_LEN: usize = 63;
+pub(super) const MAX_NAME_LEN: usize = 63;
 
 /// Dynamic SQL in a routine's source is read to this depth of quoting.
-const MAX_QUOTE_DEPTH: usize = 3;
+pub(super) const MAX_QUOTE_DEPTH: usize = 3;
 
 /// What is known of a routine without the catalog.
-fn built_in(name: &str) -> Option<Effects> {
+pub(super) fn built_in(name: &str) -> Option<Effects> {
     let listed = |list: &str| list.split(' ').any(|word| word == name);
     let is_lock = name.starts_with("pg_advisory_") || name.starts_with("pg_try_advisory_");
     let external = Effects::WRITES | Effects::EXTERNAL | Effects::STANDS_ALONE;
@@ -75,11 +75,23 @@ pub(super) fn name_of(token: &Token<'_>) -> Option<Vec<u8>> {
 
 /// What the calls among `tokens` may do. `other` is asked about each routine that is not built in.
 pub(super) fn of_calls<'a>(
-    mut tokens: impl Iterator<Item = Token<'a>> + Clone,
+    tokens: impl Iterator<Item = Token<'a>> + Clone,
     other: &mut dyn FnMut(&str) -> Effects,
 ) -> Effects {
-    let all = tokens.clone();
     let mut names_process = false;
+    let effects = of_each_call(tokens.clone(), other, &mut names_process);
+    if names_process && may_show_process_id(tokens) {
+        effects | Effects::PINS_AT_ONCE
+    } else {
+        effects
+    }
+}
+
+fn of_each_call<'a>(
+    mut tokens: impl Iterator<Item = Token<'a>> + Clone,
+    other: &mut dyn FnMut(&str) -> Effects,
+    names_process: &mut bool,
+) -> Effects {
     let mut effects = Effects::empty();
     let (mut previous, mut names_table, mut updates) = (None::<Token<'a>>, false, false);
     while let Some(token) = tokens.next() {
@@ -90,7 +102,7 @@ pub(super) fn of_calls<'a>(
                 "set_config" if is_local(tokens.clone()) => Effects::SWITCHES_ROLE,
                 "set_config" => Effects::PINS,
                 "pg_backend_pid" => {
-                    names_process = true;
+                    *names_process = true;
                     Effects::empty()
                 }
                 name => built_in(name).unwrap_or_else(|| other(name)),
@@ -107,9 +119,6 @@ pub(super) fn of_calls<'a>(
                 || (names_table && (previous.is(".") || token.is(".")))
         }) && !token.is("(");
         previous = Some(token);
-    }
-    if names_process && may_show_process_id(all) {
-        effects |= Effects::PINS_AT_ONCE;
     }
     effects
 }
@@ -167,7 +176,7 @@ pub fn effects_of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects) 
 
 fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects, depth: usize) -> Effects {
     let tokens = Lexer::new(source, Strings::Standard).filter(|token| !token.is_blank());
-    let mut effects = of_calls(tokens.clone(), other);
+    let mut effects = of_each_call(tokens.clone(), other, &mut false);
     let mut previous = None::<Token<'_>>;
     for (token, next) in tokens.clone().zip(tokens.skip(1).map(Some).chain([None])) {
         let follows = |words| previous.is_some_and(|previous| previous.is_any(words));
@@ -175,7 +184,10 @@ fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects, depth: usize
         let is_local = next.is_some_and(|next| next.is_any(&["LOCAL", "CONSTRAINTS"]));
         if starts && token.is_any(&["ALTER", "DROP", "TRUNCATE"]) {
             effects |= Effects::CALLS_DDL;
-        } else if starts && token.is_any(&["PREPARE", "DEALLOCATE"]) {
+        } else if (starts && token.is_any(&["PREPARE", "DEALLOCATE"]))
+            // An audit routine only stores the id.
+            || (token.is("pg_backend_pid") && follows(&["RETURN", "SELECT"]))
+        {
             effects |= Effects::PINS_AT_ONCE;
         } else if starts && token.is("LOAD") {
             effects |= Effects::PINS_FOR_GOOD;

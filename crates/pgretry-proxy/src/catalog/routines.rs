@@ -122,7 +122,7 @@ async fn read_one(conn: &mut dyn Sql, name: &str) -> Result<Routine, Fault> {
 }
 
 /// What a routine's comment says of it, in place of its source.
-fn declared(comment: &str) -> Option<Effects> {
+pub(super) fn declared(comment: &str) -> Option<Effects> {
     let external = Effects::WRITES | Effects::EXTERNAL | Effects::STANDS_ALONE;
     let marks = [
         ("pgretry:pins", Effects::PINS_AT_ONCE),

@@ -1,9 +1,12 @@
 //! Carrying out a session's actions.
 
+use std::sync::Arc;
+
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use pgretry_cluster::error::Fault;
 use pgretry_session::{Action, ActionResult};
+use pgretry_sql::Reach;
 
 use super::connector::{Connected, Connector};
 use super::context::SessionContext;
@@ -13,7 +16,7 @@ use super::witness;
 pub(super) enum Finished {
     Result(ActionResult<'static>),
     /// The driver keeps the connection, and the session hears only of its server.
-    Connect(Box<Result<Connected, Fault>>),
+    Connect(Box<Result<(Connected, Option<Arc<Reach>>), Fault>>),
 }
 
 pub(super) fn start<'a>(
@@ -45,8 +48,12 @@ pub(super) fn start<'a>(
             let started = connector.postmaster_started().await;
             Finished::Result(ActionResult::PostmasterChecked { started })
         }),
+        Action::ReadReach => Box::pin(async move {
+            let reach = context.login.reach(context.report_faults().await).await;
+            Finished::Result(ActionResult::ReachRead(reach))
+        }),
         Action::Connect { probe } => {
-            Box::pin(connector.reconnect(probe).map(|result| Finished::Connect(result.into())))
+            Box::pin(connector.replace(probe).map(|result| Finished::Connect(result.into())))
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Getting one session a connection to the node that accepts writes.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -11,7 +12,8 @@ use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::sql::Sql;
 use pgretry_core::{AttemptFailure, BreakerState, Call, Effect, Engine, Plan, Step, sqlstate};
 use pgretry_session::{ReplyTag, ServerInfo, Startup};
-use tokio::time::sleep;
+use pgretry_sql::Reach;
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::context::SessionContext;
@@ -99,7 +101,20 @@ impl<'a> Connector<'a> {
         after_outage.unwrap_or_default().max(began + WAIT_FOR_ROOM)
     }
 
-    pub(crate) async fn reconnect(&self, is_probe: bool) -> Result<Connected, Fault> {
+    /// Replaces a lost connection, and reads on the new one what names can reach.
+    pub(crate) async fn replace(
+        &self,
+        is_probe: bool,
+    ) -> Result<(Connected, Option<Arc<Reach>>), Fault> {
+        let since = Instant::now();
+        let (mut upstream, server) = self.reconnect(is_probe).await?;
+        let conn = async { Ok(&mut upstream as &mut dyn Sql) };
+        let reach =
+            self.unless_refused(self.context.login.read_reach(server.node, since, conn).await)?;
+        Ok(((upstream, server), reach))
+    }
+
+    async fn reconnect(&self, is_probe: bool) -> Result<Connected, Fault> {
         self.context.report_faults().await;
         self.connect(if is_probe { Certainty::Fresh } else { Certainty::Checked }).await
     }

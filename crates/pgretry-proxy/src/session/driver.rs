@@ -179,9 +179,9 @@ impl<'a> SessionDriver<'a> {
         match finished {
             Finished::Result(result) => drop(self.session.complete(id, result)),
             Finished::Connect(result) => match *result {
-                Ok((upstream, server)) => {
+                Ok(((upstream, server), reach)) => {
                     let node = server.node;
-                    if self.session.complete(id, ActionResult::Connected(server)) {
+                    if self.session.complete(id, ActionResult::Connected(server, reach)) {
                         self.context.set_node(node);
                         self.session.server_sent(upstream.unread());
                         self.upstream = Some(upstream);

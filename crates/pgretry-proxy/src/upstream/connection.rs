@@ -23,6 +23,8 @@ use crate::net::{Stream, is_loopback};
 
 /// The most notices and parameters that a login may bring.
 const MAX_STARTUP_MESSAGES: usize = 256;
+/// A longer answer to a query of the proxy's own, such as a whole catalog, counts as none.
+const MAX_ROW_LEN: usize = 64 << 20;
 
 /// Where a node is.
 #[derive(Clone)]
@@ -180,19 +182,35 @@ impl Upstream {
     /// The next message. Of a long one it gives only the start.
     async fn next(&mut self) -> Result<Frame, Fault> {
         loop {
-            match self.framer.take().map_err(|why| Fault::new(FaultKind::Lost).because(why))? {
-                Some(Piece::Start(frame)) => return Ok(frame),
-                Some(Piece::More(_)) => {}
-                None => {
-                    let had = self.framer.unread().len();
-                    let Self { stream, framer, .. } = &mut *self;
-                    poll_fn(|cx| stream.poll_lend(cx, |bytes| framer.feed(bytes)))
-                        .await
-                        .map_err(lost)?;
-                    if framer.unread().len() == had {
-                        return Err(lost(io::ErrorKind::UnexpectedEof.into()));
-                    }
-                }
+            if let Piece::Start(frame) = self.next_piece().await? {
+                return Ok(frame);
+            }
+        }
+    }
+
+    /// The whole of a row whose start has been read, up to [`MAX_ROW_LEN`].
+    async fn whole_row(&mut self, start: Frame) -> Result<Frame, Fault> {
+        let mut body = start.body().to_vec();
+        while self.framer.is_inside_message() && body.len() < MAX_ROW_LEN {
+            if let Piece::More(bytes) = self.next_piece().await? {
+                body.extend_from_slice(&bytes);
+            }
+        }
+        Ok(Frame::new(ReplyTag::DataRow, &[&body]))
+    }
+
+    async fn next_piece(&mut self) -> Result<Piece, Fault> {
+        loop {
+            let piece =
+                self.framer.take().map_err(|why| Fault::new(FaultKind::Lost).because(why))?;
+            if let Some(piece) = piece {
+                return Ok(piece);
+            }
+            let had = self.framer.unread().len();
+            let Self { stream, framer, .. } = &mut *self;
+            poll_fn(|cx| stream.poll_lend(cx, |bytes| framer.feed(bytes))).await.map_err(lost)?;
+            if framer.unread().len() == had {
+                return Err(lost(io::ErrorKind::UnexpectedEof.into()));
             }
         }
     }
@@ -211,7 +229,9 @@ impl Upstream {
             match frame.tag().into() {
                 ReplyTag::ReadyForQuery => return result.unwrap_or(Ok(None)),
                 ReplyTag::ErrorResponse => result = Some(Err(Fault::server(read_error(&frame)))),
-                ReplyTag::DataRow if result.is_none() => result = Some(Ok(first_column(&frame))),
+                ReplyTag::DataRow if result.is_none() => {
+                    result = Some(Ok(first_column(&self.whole_row(frame).await?)));
+                }
                 _ => {}
             }
         }

@@ -52,8 +52,8 @@ async fn a_select_that_writes_runs_once() {
     fixture.direct.run(schema).await;
     let client = &mut fixture.client().await;
     lose_reply(&fixture, client, "COMMIT", "> Q SELECT f(1)\n< T | D 1 | C SELECT 1 | Z I").await;
-    lose_reply(&fixture, client, "hides_it", "> Q TABLE hides_it\n< T | E 08007 | Z I").await;
-    let script = "> P TABLE hides_it | B | E | S\n< 1 | 2 | E 08007 | Z I";
+    lose_reply(&fixture, client, "hides_it", "> Q TABLE hides_it\n< E 08007 | Z I").await;
+    let script = "> P TABLE hides_it | B | E | S\n< E 08007 | Z I";
     lose_reply(&fixture, client, "hides_it", script).await;
     let script = "
         > Q BEGIN | Q TABLE hides_it | Q COMMIT

@@ -11,6 +11,7 @@ mod keys;
 mod logins;
 mod outages;
 mod pgbench;
+mod reach;
 mod roles;
 mod round_trips;
 mod sessions;

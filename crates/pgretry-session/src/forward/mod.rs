@@ -32,7 +32,7 @@ use crate::protocol::request::Request;
 use crate::protocol::tag::{ReplyTag, RequestTag};
 use crate::reason::Reason;
 use crate::replay::{Differs, ReplyBuffer, RequestLog};
-use crate::state::{ParseSettings, Pins, SessionState};
+use crate::state::{ParseSettings, Pins, SessionState, UsedNames};
 use crate::transaction::{Execution, Portals, Transaction};
 
 pub(crate) struct Forwarder<'e> {
@@ -45,6 +45,8 @@ pub(crate) struct Forwarder<'e> {
     /// The session as the client knows it.
     state: SessionState,
     pins: Pins,
+    /// All that it has used.
+    names: UsedNames,
     /// The session has, at some time, sent what can switch roles.
     may_be_in_role: bool,
     txn: Transaction,
@@ -163,6 +165,10 @@ impl<'e> Forwarder<'e> {
         &mut self.pins
     }
 
+    pub(crate) fn names(&self) -> &UsedNames {
+        &self.names
+    }
+
     pub(crate) fn txn(&self) -> &Transaction {
         &self.txn
     }
@@ -205,6 +211,7 @@ impl<'e> Forwarder<'e> {
             backend: Backend::new(server),
             state: SessionState::default(),
             pins: Pins::default(),
+            names: UsedNames::default(),
             may_be_in_role: false,
             txn: Transaction::default(),
             execution: Execution::default(),
@@ -325,6 +332,10 @@ impl<'e> Forwarder<'e> {
         }
         let ran_sql = !self.execution.effects().all().is_empty();
         self.env.observe(SessionEvent::Ended { ran_sql, is_pinned: self.pins.is_pinned() });
+        let released = self.execution.released();
+        if outcome == Outcome::Committed && !released.is_empty() {
+            self.release_names(released);
+        }
         // After an error of the proxy's own, the server's block is a new and empty one.
         let next = if status == TxStatus::Open || self.backend.is_synced() {
             self.execution.continued_in(status)
@@ -338,6 +349,40 @@ impl<'e> Forwarder<'e> {
         self.replies.clear();
         if self.backend.is_synced() {
             self.backend.set_deadline(None);
+        }
+    }
+
+    /// Adds the names in the requests that the open transaction has sent.
+    pub(crate) fn add_names_of_txn(&self, names: &mut UsedNames) {
+        let strings = self.parse_settings().strings;
+        let start = self.txn.start();
+        for request in self.requests.recorded().iter().flat_map(Request::read) {
+            match request {
+                Request::Query(sql) | Request::Parse { sql, .. } => names.add_sql(sql, strings),
+                Request::Bind { statement, .. } => {
+                    if let Some(prepared) = start.statement(statement) {
+                        names.add_sql(prepared.sql(), strings);
+                    }
+                }
+                _ => {}
+            }
+        }
+        if names.contains(b"execute") {
+            for prepared in start.named() {
+                if names.contains(prepared.name()) {
+                    names.add_sql(prepared.sql(), strings);
+                }
+            }
+        }
+    }
+
+    /// The open transaction has let go of these kinds of state. Its own names may have taken them again.
+    fn release_names(&mut self, pins: Effects) {
+        if self.requests.is_complete() {
+            let mut names = std::mem::take(&mut self.names);
+            names.release(pins);
+            self.add_names_of_txn(&mut names);
+            self.names = names;
         }
     }
 

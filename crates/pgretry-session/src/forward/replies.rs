@@ -119,6 +119,7 @@ impl Forwarder<'_> {
     fn apply(&mut self, change: Change) {
         self.state.apply(&change);
         if let Change::Sql(Edit::DiscardAll) = change {
+            self.release_names(!Effects::PINS_FOR_GOOD);
             // A replay from the transaction's start would bring back what is gone.
             self.txn.apply_to_start(&change);
             self.pins.discard_all(self.execution.effects().all());

@@ -226,6 +226,10 @@ impl Forwarder<'_> {
         }
 
         self.adopt(query.total_effects(), plan.status);
+        self.names.add_sql(sql, settings.strings);
+        for executed in query.executes().iter().filter_map(|name| self.state.statement(name)) {
+            self.names.add_statement(executed, settings.strings);
+        }
         self.state.drop_unnamed();
         let mut expected = Expected::new(RequestTag::Query, Owner::Client);
         expected.set_ids(ids);
@@ -325,6 +329,10 @@ impl Forwarder<'_> {
         let Some((rewritten, ids)) = kept.filter(|_| self.can_pass(&expected)) else {
             return Handled::AfterReplies;
         };
+        let executed = info.executes.as_ref().and_then(|name| self.state.statement(name));
+        for prepared in statement.iter().chain(executed) {
+            self.names.add_statement(prepared, self.replies.parameters().parse_settings().strings);
+        }
         self.portals.bind(portal, Portal::new(info, statement, ids));
         self.pass(rewritten.as_ref().unwrap_or(frame), expected);
         if rewritten.is_some() {

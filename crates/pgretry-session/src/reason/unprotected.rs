@@ -25,6 +25,8 @@ pub enum Reason {
     SequenceState,
     /// It began inside the request that ended the transaction before it.
     Chained,
+    /// The catalog could not be read, so what it has reached is not known.
+    CatalogUnread,
     /// Replay is turned off.
     ReplayOff,
     /// The session has state that a new connection would lack.
@@ -109,6 +111,11 @@ impl Reason {
                 "chained",
                 "the transaction began in a request that may have committed another",
                 "start it with a BEGIN of its own",
+            ),
+            Self::CatalogUnread => (
+                "catalog_unread",
+                "the catalog could not be read to see what triggers and views have run",
+                "let the role read the system catalogs, and open one more connection",
             ),
             Self::ReplayOff => ("replay_off", "replay is turned off", "turn it on"),
             Self::Pinned => (

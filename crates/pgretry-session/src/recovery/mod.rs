@@ -1,6 +1,7 @@
 //! From a failure until the client has its next answer: carrying out what the core's [`Call`] says.
 
 mod classify;
+mod hazard;
 mod synthesize;
 
 use std::time::Duration;
@@ -12,11 +13,13 @@ use pgretry_core::{
 use tracing::trace;
 
 pub(crate) use self::classify::{FailureFacts, FailurePoint, classify_failure};
+pub(crate) use self::hazard::{Hazard, ReachFacts, find_hazard};
 pub(crate) use self::synthesize::{GiveUpFacts, GiveUpReason, error_for, pinned_error};
 use crate::action::{Action, ActionId, Actions, CommitEvidence};
 use crate::cause::FailureCause;
 use crate::env::{Feedback, SessionEnv, SessionEvent};
 use crate::forward::{ClientSnapshot, Permit};
+use crate::state::UsedNames;
 
 pub(crate) struct Recovery<'e> {
     env: &'e dyn SessionEnv,
@@ -28,6 +31,8 @@ pub(crate) struct Recovery<'e> {
     doubt: Option<CommitDoubt>,
     /// Why the latest attempt got no connection.
     connect_error: Option<String>,
+    /// What the attempts so far have used.
+    names: UsedNames,
 }
 
 /// A replay that has not caught up by `catch_up_by` is taken to wait for the lost connection's locks.
@@ -37,6 +42,7 @@ pub(crate) enum RecoveryState {
     Backoff { until: Duration },
     CheckingNode(ActionId),
     Settling(ActionId),
+    ReadingReach(ActionId, Attempt),
     AwaitingTurn(ActionId, Attempt),
     Connecting { id: ActionId, catch_up_by: Option<Duration> },
     Restoring { catch_up_by: Option<Duration> },
@@ -96,7 +102,16 @@ impl<'e> Recovery<'e> {
         let mut call = Call::new(policy, Plan::new(Effect::AtMostOnce), env.now(), seed);
         with_breaker(env, |now, breaker| call.start_unasked(now, breaker));
         let state = RecoveryState::Deciding;
-        Self { env, call, state, snapshot, cause, doubt: None, connect_error: None }
+        Self {
+            env,
+            call,
+            state,
+            snapshot,
+            cause,
+            doubt: None,
+            connect_error: None,
+            names: UsedNames::default(),
+        }
     }
 
     fn enter(&mut self, state: RecoveryState) {
@@ -112,6 +127,7 @@ impl<'e> Recovery<'e> {
         match self.state {
             RecoveryState::CheckingNode(id)
             | RecoveryState::Settling(id)
+            | RecoveryState::ReadingReach(id, _)
             | RecoveryState::AwaitingTurn(id, _)
             | RecoveryState::Connecting { id, .. } => Some(id),
             _ => None,
@@ -136,6 +152,14 @@ impl<'e> Recovery<'e> {
 
     pub(crate) fn cause(&self) -> &FailureCause {
         &self.cause
+    }
+
+    pub(crate) fn names(&self) -> &UsedNames {
+        &self.names
+    }
+
+    pub(crate) fn names_mut(&mut self) -> &mut UsedNames {
+        &mut self.names
     }
 
     pub(crate) fn permit(&self) -> Permit {
@@ -224,7 +248,9 @@ impl<'e> Recovery<'e> {
             RecoveryState::Deciding => {}
             RecoveryState::Backoff { until } if now >= until => {}
             // A session that is pinned, or was killed, must learn of that at once.
-            RecoveryState::AwaitingTurn(..) if !has_server => return self.on_turn(blocker),
+            RecoveryState::ReadingReach(..) | RecoveryState::AwaitingTurn(..) if !has_server => {
+                return self.on_turn(blocker);
+            }
             _ => return RecoveryStep::Wait,
         }
         let step = with_breaker(self.env, |now, breaker| self.call.next(now, breaker));
@@ -246,13 +272,9 @@ impl<'e> Recovery<'e> {
                 };
                 RecoveryState::Settling(actions.start(Action::Settle { evidence, limit }))
             }
-            (Some(Step::Attempt(attempt @ Attempt { conflicts: 1.., probe: false, .. })), _)
-                if has_server =>
-            {
-                // Half of what is left stays for the replay.
-                let max_wait = self.window_closes().saturating_sub(now) / 2;
-                let id = actions.start(Action::TakeTurn { conflicts: attempt.conflicts, max_wait });
-                RecoveryState::AwaitingTurn(id, attempt)
+            // A new connection brings a reading of its own.
+            (Some(Step::Attempt(attempt)), _) if has_server => {
+                RecoveryState::ReadingReach(actions.start(Action::ReadReach), attempt)
             }
             (Some(Step::Attempt(attempt)), _) => return RecoveryStep::Replay(attempt),
         };
@@ -297,10 +319,35 @@ impl<'e> Recovery<'e> {
         self.enter(RecoveryState::Deciding);
     }
 
-    pub(crate) fn on_turn(&self, blocker: Option<GiveUpReason>) -> RecoveryStep {
+    /// The catalog has shown no hazard.
+    pub(crate) fn on_reach_read(
+        &mut self,
+        blocker: Option<GiveUpReason>,
+        actions: &mut Actions,
+    ) -> RecoveryStep {
         match (self.state, blocker) {
-            (RecoveryState::AwaitingTurn(_, attempt), None) => RecoveryStep::Replay(attempt),
-            (RecoveryState::AwaitingTurn(..), Some(blocker)) => RecoveryStep::GiveUp(blocker),
+            (
+                RecoveryState::ReadingReach(
+                    _,
+                    attempt @ Attempt { conflicts: 1.., probe: false, .. },
+                ),
+                None,
+            ) => {
+                // Half of what is left stays for the replay.
+                let max_wait = self.window_closes().saturating_sub(self.env.now()) / 2;
+                let id = actions.start(Action::TakeTurn { conflicts: attempt.conflicts, max_wait });
+                self.enter(RecoveryState::AwaitingTurn(id, attempt));
+                RecoveryStep::Moved
+            }
+            _ => self.on_turn(blocker),
+        }
+    }
+
+    pub(crate) fn on_turn(&self, blocker: Option<GiveUpReason>) -> RecoveryStep {
+        match self.state {
+            RecoveryState::ReadingReach(_, attempt) | RecoveryState::AwaitingTurn(_, attempt) => {
+                blocker.map_or(RecoveryStep::Replay(attempt), RecoveryStep::GiveUp)
+            }
             _ => RecoveryStep::Wait,
         }
     }

@@ -126,6 +126,10 @@ impl<'e> RequestLog<'e> {
         self.taken
     }
 
+    pub(crate) fn recorded(&self) -> &[Frame] {
+        self.recorded.as_deref().unwrap_or_default()
+    }
+
     pub(crate) fn is_complete(&self) -> bool {
         self.recorded.is_some()
     }

@@ -146,7 +146,8 @@ impl<'e> Session<'e> {
                 self.on_postmaster_checked(started.as_deref());
             }
             ActionResult::TurnTaken => self.on_turn_taken(),
-            ActionResult::Connected(server) => self.on_connected(server),
+            ActionResult::ReachRead(reach) => self.on_reach_read(reach.as_deref()),
+            ActionResult::Connected(server, reach) => self.on_connected(server, reach.as_deref()),
             ActionResult::NotConnected { cause, message } => {
                 if let Some(recovery) = &mut self.recovery {
                     recovery.on_not_connected(self.policy, cause, message);

@@ -2,6 +2,7 @@
 
 use pgretry_core::sqlstate::QUERY_CANCELED;
 use pgretry_core::{AttemptFailure, Verdict};
+use pgretry_sql::{Effects, Reach};
 use tracing::trace;
 
 use super::Session;
@@ -12,10 +13,12 @@ use crate::env::SessionEvent;
 use crate::forward::Abort;
 use crate::protocol::reply;
 use crate::protocol::tag::RequestTag;
+use crate::reason::Reason;
 use crate::recovery::{
-    FailureFacts, FailurePoint, GiveUpFacts, GiveUpReason, Recovery, RecoveryStep,
-    classify_failure, error_for,
+    FailureFacts, FailurePoint, GiveUpFacts, GiveUpReason, Hazard, ReachFacts, Recovery,
+    RecoveryStep, classify_failure, error_for, find_hazard,
 };
+use crate::state::UsedNames;
 
 /// Failures.
 impl<'e> Session<'e> {
@@ -174,6 +177,7 @@ impl<'e> Session<'e> {
             txn.crashes().lost_a_run();
         }
         if let Some(recovery) = &mut self.recovery {
+            self.forwarder.add_names_of_txn(recovery.names_mut());
             let evidence = self.forwarder.commit().and_then(PendingCommit::evidence);
             let failure = AttemptFailure::new(&verdict, point.phase()).spares_breaker(was_idle);
             recovery.on_failure(point, evidence, failure, cause.as_cause());
@@ -263,7 +267,8 @@ impl Session<'_> {
         }
     }
 
-    pub(super) fn on_connected(&mut self, server: ServerInfo) {
+    pub(super) fn on_connected(&mut self, server: ServerInfo, reach: Option<&Reach>) {
+        let hazard = self.find_hazard(reach, Some(&server));
         let Some(recovery) = &mut self.recovery else { return };
         let was_killed = recovery.cause().may_be_kill()
             && self
@@ -275,12 +280,56 @@ impl Session<'_> {
         let crashes_server = crashes.are_possible()
             && crashes.rule_out_another_run(server.node, server.recovery.as_deref());
         recovery.await_restore();
+        if hazard == Some(Hazard::LostState) && !was_killed {
+            // The new connection is not used, so the session ends as a pinned one does.
+            self.forwarder.pins_mut().add(Effects::PINS, self.env);
+            return self.give_up(GiveUpReason::Forbidden(Reason::Pinned));
+        }
         self.forwarder.connect(server);
         if was_killed {
             self.give_up(GiveUpReason::Killed);
         } else if crashes_server {
             self.give_up(GiveUpReason::Crashes);
+        } else if let Some(Hazard::NoReplay(reason)) = hazard {
+            self.refuse_replay(reason);
         }
+    }
+
+    pub(super) fn on_reach_read(&mut self, reach: Option<&Reach>) {
+        if let Some(Hazard::NoReplay(reason)) = self.find_hazard(reach, None) {
+            return self.refuse_replay(reason);
+        }
+        let blocker = self.replay_blocker();
+        if let Some(recovery) = &mut self.recovery {
+            let step = recovery.on_reach_read(blocker, &mut self.actions);
+            self.carry_out(step);
+        }
+    }
+
+    /// `new_server` is that of a connection which replaces a lost one.
+    fn find_hazard(
+        &self,
+        reach: Option<&Reach>,
+        new_server: Option<&ServerInfo>,
+    ) -> Option<Hazard> {
+        let nothing = Some(Effects::empty());
+        let effects = |names: &UsedNames| {
+            if names.is_empty() { nothing } else { reach.map(|reach| names.effects(reach)) }
+        };
+        let old_server = self.forwarder.backend().server();
+        find_hazard(ReachFacts {
+            of_txn: effects(self.recovery.as_ref()?.names()),
+            of_lost_connection: new_server.map_or(nothing, |_| effects(self.forwarder.names())),
+            is_same_server: new_server.is_none_or(|server| server.has_run_since(old_server)),
+            is_read_in_doubt: self.forwarder.txn().is_read_in_doubt(),
+        })
+    }
+
+    fn refuse_replay(&mut self, reason: GiveUpReason) {
+        if let GiveUpReason::Forbidden(reason) = reason {
+            self.env.observe(SessionEvent::Unprotected(reason));
+        }
+        self.give_up(reason);
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the client's session has on the server.
 
+mod names;
 mod parameters;
 mod pins;
 mod prepared;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use pgretry_sql::{Edit, StatementInfo};
 
+pub(crate) use self::names::UsedNames;
 pub(crate) use self::parameters::{Parameters, ParseSettings};
 pub(crate) use self::pins::Pins;
 pub(crate) use self::prepared::Prepared;

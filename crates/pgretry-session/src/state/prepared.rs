@@ -1,13 +1,15 @@
 //! A prepared statement, and what the client was told of its types.
 
 use std::hash::{DefaultHasher, Hasher};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use pgretry_sql::StatementInfo;
 
 use crate::protocol::frame::Frame;
 use crate::protocol::reply::fields;
-use crate::protocol::request::cut_name;
+use crate::protocol::request::{Request, cut_name};
 use crate::protocol::tag::ReplyTag;
 
 #[derive(Debug)]
@@ -18,6 +20,8 @@ pub(crate) struct Prepared {
     info: Arc<StatementInfo>,
     parameters: OnceLock<u64>,
     columns: OnceLock<u64>,
+    /// The period in which it was last used, plus 1.
+    used_in: AtomicU64,
 }
 
 /// Each Parse makes another statement, even of the same text.
@@ -37,6 +41,7 @@ impl Prepared {
             info: info.into(),
             parameters: OnceLock::new(),
             columns: OnceLock::new(),
+            used_in: AtomicU64::new(0),
         })
     }
 
@@ -50,6 +55,21 @@ impl Prepared {
 
     pub(crate) fn info(&self) -> &Arc<StatementInfo> {
         &self.info
+    }
+
+    pub(crate) fn sql(&self) -> Option<&[u8]> {
+        match Request::read(self.source.as_ref()?) {
+            Ok(Request::Parse { sql, .. } | Request::Query(sql)) => sql,
+            _ => None,
+        }
+    }
+
+    /// Returns whether this is its first use in `period`.
+    pub(super) fn mark_used(&self, period: u32) -> bool {
+        let period = u64::from(period) + 1;
+        let is_first = self.used_in.load(Relaxed) != period;
+        self.used_in.store(period, Relaxed);
+        is_first
     }
 
     pub(crate) fn size(&self) -> usize {

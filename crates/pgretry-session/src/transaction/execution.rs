@@ -137,6 +137,11 @@ impl Execution {
         should_be_open && status == TxStatus::Idle
     }
 
+    /// The kinds of state that it lets go of if it commits.
+    pub(crate) fn released(&self) -> Effects {
+        if self.has_rolled_back { Effects::empty() } else { self.unpinned - self.effects.all() }
+    }
+
     /// Applies what the transaction leaves in the session. A pin that it both lets go of and takes
     /// counts as taken, in whichever order it did so.
     pub(crate) fn finish(
@@ -151,10 +156,8 @@ impl Execution {
             Outcome::NotCommitted => return,
             Outcome::Unknown => {}
             Outcome::Committed => {
+                pins.remove(self.released());
                 session.commit(self.settings);
-                if !self.has_rolled_back {
-                    pins.remove(self.unpinned - self.effects.all());
-                }
             }
         }
         let mut taken = self.effects.all() & Effects::ANY_PIN;

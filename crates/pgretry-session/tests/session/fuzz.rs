@@ -8,7 +8,9 @@ use pgretry_session::{
     Action, ActionResult, Framer, Opening, Piece, Sender, ServerInfo, SessionOptions,
 };
 
-use crate::support::{TestEnv, marker, probe, replies, requests, settled};
+use crate::support::{
+    TestEnv, connected, marker, probe, reaches_nothing, replies, requests, settled,
+};
 
 fn for_each_seed(test: impl Fn(&mut Rng)) {
     let seconds = std::env::var("PGRETRY_FUZZ_SECONDS").map_or(0, |text| text.parse().unwrap());
@@ -110,11 +112,12 @@ fn a_session_survives_anything_from_either_side() {
                     Action::PlanCommit(_) => marker("MARK", 0),
                     Action::Settle { .. } => settled(Answer::Final(outcome)),
                     Action::CheckPostmaster => ActionResult::PostmasterChecked { started: None },
+                    Action::ReadReach => reaches_nothing(),
                     Action::TakeTurn { .. } => ActionResult::TurnTaken,
                     Action::CheckNode => {
                         ActionResult::NodeChecked { accepts_writes: random.bool() }
                     }
-                    Action::Connect { .. } => ActionResult::Connected(ServerInfo::default()),
+                    Action::Connect { .. } => connected(ServerInfo::default()),
                 };
                 assert!(session.complete(id, result));
             }

@@ -13,8 +13,8 @@ use pgretry_session::{
 };
 
 use crate::support::{
-    Messages, TestEnv, marker, probe, refused, replies, requests, show_reply, show_request,
-    token_of,
+    Messages, TestEnv, connected, marker, probe, reaches_nothing, refused, replies, requests,
+    show_reply, show_request, token_of,
 };
 
 fn play(script: &str) {
@@ -60,6 +60,12 @@ impl Player<'_> {
         {
             let deadline = session.deadline().unwrap_or_else(|| panic!("no sleep: {line}"));
             self.env.pass_time_until(deadline);
+            self.action = session.poll_action();
+        }
+        if let Some((id, _)) =
+            self.action.take_if(|(_, action)| matches!(action, Action::ReadReach))
+        {
+            session.complete(id, reaches_nothing());
             self.action = session.poll_action();
         }
         match (verb, self.action.as_ref().map(|(_, action)| action)) {
@@ -133,7 +139,7 @@ impl Player<'_> {
             ("postmaster", Action::CheckPostmaster) => {
                 ActionResult::PostmasterChecked { started: Some(rest.into()) }
             }
-            ("connect", Action::Connect { .. }) => ActionResult::Connected(server(rest)),
+            ("connect", Action::Connect { .. }) => connected(server(rest)),
             ("settle", Action::Settle { evidence, .. }) => {
                 let (outcome, value) = rest.split_once(" by ").unzip();
                 assert_eq!(evidence.probed(), value);

@@ -101,6 +101,15 @@ pub(crate) fn settled(answer: Answer) -> ActionResult<'static> {
     ActionResult::Settled { answer, ticket: None }
 }
 
+/// To a database with no trigger, view or routine.
+pub(crate) fn connected(server: ServerInfo) -> ActionResult<'static> {
+    ActionResult::Connected(server, Some(Default::default()))
+}
+
+pub(crate) fn reaches_nothing() -> ActionResult<'static> {
+    ActionResult::ReachRead(Some(Default::default()))
+}
+
 pub(crate) fn refused() -> ActionResult<'static> {
     ActionResult::NotConnected { cause: Cause::ConnectionLost, message: "refused".into() }
 }

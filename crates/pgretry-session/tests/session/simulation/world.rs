@@ -10,7 +10,10 @@ use pgretry_session::{
 };
 
 use super::server::{Backend, Database};
-use crate::support::{Messages, TestEnv, marker, probe, refused, settled, show_reply, token_of};
+use crate::support::{
+    Messages, TestEnv, connected, marker, probe, reaches_nothing, refused, settled, show_reply,
+    token_of,
+};
 
 /// After this many steps in which nothing has happened the link breaks, and after twice as many the
 /// client hangs up. Only an answer that never comes may cause that.
@@ -153,10 +156,10 @@ impl<'r> World<'r> {
         let replies: Vec<_> = self.connection.replies.drain(..length).collect();
         self.session.server_sent(&replies);
         self.inject_faults();
-        // The worst time for an old answer: these replies may have led to a new question.
+        // The worst times for an old plan: a new commit may be due, or one may be in doubt.
         let is_worst_time = replies.ends_with(b"Z\0\0\0\x05T")
             && [&b"DONE"[..], b"INSERT", b"COPY"].iter().any(|tag| contains(&replies, tag));
-        let has_answered = self.finish_tasks(is_worst_time);
+        let has_answered = self.finish_tasks(is_worst_time || !self.session.has_server());
         let is_quiet = self.connection.requests.is_empty()
             && self.connection.replies.is_empty()
             && count + length == 0
@@ -217,8 +220,11 @@ impl<'r> World<'r> {
     }
 
     /// Answers some of the tasks, also those that the session has long since given up.
-    fn finish_tasks(&mut self, also_hung: bool) -> bool {
-        let is_due = |task: &mut Task| also_hung || self.random.f64() < task.pace;
+    fn finish_tasks(&mut self, all_plans: bool) -> bool {
+        let is_due = |task: &mut Task| {
+            (all_plans && matches!(task.action, Action::PlanCommit(_)))
+                || self.random.f64() < task.pace
+        };
         let due: Vec<_> = self.tasks.extract_if(.., is_due).collect();
         let has_answered = !due.is_empty();
         for task in due {
@@ -233,6 +239,7 @@ impl<'r> World<'r> {
         let result = match action {
             Action::LookUpRoutines(_) => ActionResult::RoutinesLookedUp,
             Action::CheckPostmaster => ActionResult::PostmasterChecked { started: None },
+            Action::ReadReach => reaches_nothing(),
             Action::TakeTurn { .. } => ActionResult::TurnTaken,
             Action::CheckNode => {
                 ActionResult::NodeChecked { accepts_writes: !self.connection.backend.is_read_only }
@@ -254,7 +261,7 @@ impl<'r> World<'r> {
             }
             Action::Settle { evidence, .. } => settled(self.ask_ledger(token_of(&evidence))),
             Action::Connect { .. } if fails(5.0) => refused(),
-            Action::Connect { .. } => ActionResult::Connected(ServerInfo::default()),
+            Action::Connect { .. } => connected(ServerInfo::default()),
         };
         self.session.complete(id, result);
     }
