@@ -95,7 +95,8 @@ impl DatabaseLogin {
             let connect = async { Ok(conn.insert(AdminConn::spare(route).await?) as &mut dyn Sql) };
             self.read_reach(node, since, connect).await
         };
-        self.probe(node, asking).await
+        // Its failure costs only this replay, so it must not stop other sessions' look-ups.
+        self.ask_repeatedly(asking).await
     }
 
     pub(crate) async fn read_reach<'c>(
@@ -120,6 +121,17 @@ impl DatabaseLogin {
         if lock(&self.gave_up).is_some_and(|(on, at)| on == node && at.elapsed() < PAUSE) {
             return None;
         }
+        let answer = self.ask_repeatedly(ask).await;
+        if answer.is_none() {
+            *lock(&self.gave_up) = Some((node, Instant::now()));
+        }
+        answer
+    }
+
+    async fn ask_repeatedly<T, F>(&self, ask: impl Fn() -> F) -> Option<T>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
         for _ in 0..TRIES {
             match ask().await {
                 Ok(answer) => return Some(answer),
@@ -128,7 +140,6 @@ impl DatabaseLogin {
                 Err(_) => break,
             }
         }
-        *lock(&self.gave_up) = Some((node, Instant::now()));
         None
     }
 }

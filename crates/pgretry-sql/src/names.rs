@@ -95,7 +95,14 @@ fn scan(
         match token.kind {
             Kind::Word | Kind::QuotedName | Kind::Operator => {
                 let is_called = tokens.peek().is_some_and(|next| next.text == b"(");
-                visit(token.text, if is_called { usage | Usage::CALLED } else { usage });
+                // Drivers make up such names without end, and none of them reaches anything.
+                if !previous
+                    .is_some_and(|p| p.is_any(&["SAVEPOINT", "DEALLOCATE", "DECLARE", "CLOSE"]))
+                    || is_called
+                    || depth.is_some()
+                {
+                    visit(token.text, if is_called { usage | Usage::CALLED } else { usage });
+                }
                 if token.is_any(&WRITING) && !previous.is_some_and(|p| p.is_any(&["FOR", "KEY"])) {
                     usage = Usage::WRITTEN;
                     mentions.writes = true;

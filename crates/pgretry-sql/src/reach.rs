@@ -70,7 +70,7 @@ impl ReachBuilder {
         if access == Access::Call {
             // Whether a stored `set_config` is local is not known.
             let effects = if name == "set_config" { Some(Effects::PINS) } else { built_in(name) };
-            self.add_effects(name, access, effects.unwrap_or_default());
+            self.add_effects(from.0, from.1, effects.unwrap_or_default());
         }
         self.link((NameId::of(from.0.as_bytes()), from.1), NameId::of(name.as_bytes()), access);
     }

@@ -177,8 +177,11 @@ pub fn effects_of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects) 
 fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects, depth: usize) -> Effects {
     let tokens = Lexer::new(source, Strings::Standard).filter(|token| !token.is_blank());
     let mut effects = of_each_call(tokens.clone(), other, &mut false);
+    let runs_strings = tokens.clone().any(|token| token.is_any(&["EXECUTE", "DO", "query_to_xml"]));
+    let first = tokens.clone().next().map(|token| token.start);
     let mut previous = None::<Token<'_>>;
     for (token, next) in tokens.clone().zip(tokens.skip(1).map(Some).chain([None])) {
+        let is_second = previous.map(|previous| previous.start) == first;
         let follows = |words| previous.is_some_and(|previous| previous.is_any(words));
         let starts = previous.is_none() || follows(&[";", "BEGIN", "THEN", "ELSE", "LOOP"]);
         let is_local = next.is_some_and(|next| next.is_any(&["LOCAL", "CONSTRAINTS"]));
@@ -186,7 +189,7 @@ fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects, depth: usize
             effects |= Effects::CALLS_DDL;
         } else if (starts && token.is_any(&["PREPARE", "DEALLOCATE"]))
             // An audit routine only stores the id.
-            || (token.is("pg_backend_pid") && follows(&["RETURN", "SELECT"]))
+            || (token.is("pg_backend_pid") && (follows(&["RETURN"]) || (is_second && follows(&["SELECT"]))))
         {
             effects |= Effects::PINS_AT_ONCE;
         } else if starts && token.is("LOAD") {
@@ -205,8 +208,11 @@ fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects, depth: usize
             effects |= Effects::LOCKS;
         } else if starts && token.is("NOTIFY") {
             effects |= Effects::NOTIFIES;
-        } else if let (Some(text), 1..) = (unquoted(&token), depth) {
-            effects |= of_source(text, other, depth - 1);
+        } else if let (Some(text), 1..) = (unquoted(&token).filter(|_| runs_strings), depth) {
+            // As in `'UPDATE ' || name || ' SET ..'`, where SET starts no statement.
+            let continues = follows(&["||"])
+                && text.get(..5).is_some_and(|start| start.eq_ignore_ascii_case(b" SET "));
+            effects |= of_source(if continues { &text[5..] } else { text }, other, depth - 1);
         }
         previous = Some(token);
     }

@@ -12,6 +12,7 @@ use crate::sql::Sql;
 
 const BATCH: u64 = 1000;
 const MAX_BATCH: u64 = 64 * BATCH;
+/// On distributed engines the expiry index starts with the bucket. The others have more buckets.
 const BUCKETS: &str = "bucket IN (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)";
 
 pub(super) async fn delete_expired(
@@ -22,7 +23,7 @@ pub(super) async fn delete_expired(
     deleted: &mut u64,
 ) -> Result<(), Fault> {
     conn.role.clone_from(&installed.role);
-    for target in targets(tables, installed, true) {
+    for target in targets(tables, installed, engine, true) {
         // Each batch starts where the last ended. An old snapshot elsewhere keeps the deleted rows
         // in the index, and stepping over them all again would take quadratic time.
         let mut from = i64::MIN + 1;
@@ -66,8 +67,9 @@ pub async fn count_expired(
     engine: Engine,
     limit: u64,
 ) -> Result<Option<u64>, Fault> {
-    let counts: Vec<_> =
-        targets(tables, installed, false).map(|target| target.count_sql(engine, limit)).collect();
+    let counts: Vec<_> = targets(tables, installed, engine, false)
+        .map(|target| target.count_sql(engine, limit))
+        .collect();
     if counts.is_empty() {
         return Ok(None);
     }
@@ -84,6 +86,7 @@ struct PruneTarget<'t> {
 fn targets<'t>(
     tables: &'t Tables,
     installed: &Installed,
+    engine: Engine,
     even_if_locked: bool,
 ) -> impl Iterator<Item = PruneTarget<'t>> {
     // The grace covers clocks that disagree after a failover.
@@ -94,7 +97,11 @@ fn targets<'t>(
     let keys = PruneTarget {
         table: &tables.keys,
         key: "key, scope",
-        expired: format!("{BUCKETS} AND {expired}"),
+        expired: if engine.is_distributed() {
+            format!("{BUCKETS} AND {expired}")
+        } else {
+            expired.clone()
+        },
     };
     let ledger = PruneTarget { table: &tables.ledger, key: "expires, token", expired };
     let ledger =

@@ -170,6 +170,8 @@ BEGIN
     RETURN NEXT;
 END $$;
 
+COMMENT ON FUNCTION "pgretry".look_up_key(pg_catalog.text, pg_catalog.text) IS 'pgretry:plain';
+
 -- The outcome is committed, not_committed or unknown. An answer only holds once its fence has
 -- committed, so this commits by itself, and cannot be called inside a transaction. That rules out a
 -- SET clause, so names are qualified outside the fence's transaction.

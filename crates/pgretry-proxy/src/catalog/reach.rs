@@ -13,6 +13,10 @@ use super::routines::declared;
 
 const READ: &str = include_str!("reach.sql");
 
+/// The connection may be a client's, with settings that would fail these queries.
+const SETTINGS: &str =
+    "SET LOCAL client_encoding = 'UTF8'; SET LOCAL statement_timeout = 0; SET LOCAL jit = off;";
+
 /// Those that [`READ`] depends on, each with a column that holds the OID of a user's object.
 const CATALOGS: [(&str, &str); 11] = [
     ("pg_attrdef", "oid"),
@@ -56,11 +60,11 @@ impl ReachCache {
         let conn = connect.await?;
         let checked_at = Instant::now();
         // The version is read first, so a change in between makes the next one differ.
-        let version = conn.secure_text(&version_sql()).await?;
+        let version = conn.secure_text(&format!("{SETTINGS} {}", version_sql())).await?;
         let reach = match cached.as_ref().filter(|reading| reading.version == version) {
             Some(reading) => reading.reach.clone(),
             None => {
-                let reply = conn.secure_text(&format!("SET LOCAL jit = off; {READ}")).await?;
+                let reply = conn.secure_text(&format!("{SETTINGS} {READ}")).await?;
                 let building = tokio::task::spawn_blocking(|| build(&json(reply)));
                 let reach = building.await.ok().flatten();
                 Arc::new(reach.ok_or_else(|| Fault::odd_reply("the catalog"))?)

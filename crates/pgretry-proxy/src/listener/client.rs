@@ -167,7 +167,9 @@ async fn run_session(
     if !is_owed_error {
         return Ok(FinalError(last_replies));
     }
-    client.write_all(&last_replies).await?;
+    timeout(CLOSE_TIMEOUT, client.write_all(&last_replies))
+        .await
+        .map_err(|_| FinalError::default())??;
     drop(timeout(LAST_REQUEST_TIME, client.read(&mut [0])).await);
     Ok(shutting_down())
 }

@@ -115,6 +115,43 @@ async fn a_schema_that_only_writes_rows_loses_nothing() {
 }
 
 #[tokio::test]
+async fn an_ordinary_trigger_costs_neither_a_replay_nor_a_session() {
+    for body in [
+        "EXECUTE 'UPDATE ' || 'log' || ' SET a = 1'",
+        "IF 'load' IN ('reset', 'listen') THEN RAISE 'Prepare first'; END IF",
+        "INSERT INTO log SELECT pg_backend_pid()",
+        "PERFORM set_config('app.step', '1', true)",
+    ] {
+        let unused = "CREATE VIEW unused AS SELECT set_config('a.b', '1', true)";
+        let unused = if body.contains("set_config") { unused } else { "" };
+        let fixture =
+            fixture_with(body, &format!("CREATE TABLE log (a int); {TRIGGER}; {unused}")).await;
+
+        let replies = after_a_cut(&fixture, "Q INSERT INTO x VALUES (1); SELECT clash()").await;
+
+        assert_eq!((&*replies, fixture.direct.count("x").await), (GOES_ON, 1), "{body}");
+    }
+}
+
+#[tokio::test]
+async fn names_that_a_driver_makes_up_do_not_count() {
+    let fixture = fixture_with("LISTEN c", "").await;
+    let savepoints: String =
+        (0..5000).map(|n| format!("SAVEPOINT s{n}; RELEASE SAVEPOINT s{n};")).collect();
+    assert_eq!(after_a_cut(&fixture, &format!("Q BEGIN; {savepoints} COMMIT")).await, GOES_ON);
+    let aliases: String = (0..5000).map(|n| format!("SELECT 1 AS a{n} WHERE false;")).collect();
+    assert_eq!(after_a_cut(&fixture, &format!("Q {aliases}")).await, ENDS);
+}
+
+#[tokio::test]
+async fn the_catalog_is_read_whatever_the_clients_encoding() {
+    let fixture = fixture_with("/* a → b */ NULL", TRIGGER).await;
+    let latin1 = format!("ALTER DATABASE {} SET client_encoding = LATIN1", fixture.database);
+    fixture.direct.run(&latin1).await;
+    assert_eq!(after_a_cut(&fixture, "Q INSERT INTO x VALUES (1)").await, GOES_ON);
+}
+
+#[tokio::test]
 async fn each_kind_of_hidden_state_counts_and_the_reading_is_fresh() {
     let insert = "Q INSERT INTO x VALUES (1)";
     let fixture = fixture_with("NULL", TRIGGER).await;

@@ -8,7 +8,7 @@ const ROWS: i64 = 30_000;
 #[tokio::test]
 async fn each_expired_row_is_read_a_few_times_at_most() {
     let ledger = ("commit_ledger", "EXPIRES, md5(i::text)::uuid, true");
-    let keys = ("idempotency_keys", "i, '', NULL, md5(i::text)::uuid, i % 16, EXPIRES, 'null'");
+    let keys = ("idempotency_keys", "i, '', NULL, md5(i::text)::uuid, i % 48, EXPIRES, 'null'");
     // Spread over many seconds, and all in one.
     let cases = [ledger, keys].into_iter().flat_map(|table| [(table, "i / 50"), (table, "1")]);
     for_each_case(cases, async |fixture, ((table, row), expires)| {
