@@ -57,7 +57,6 @@ enum Part {
     /// The proxy's time and memory at ten times the clients, statements and rows
     Scale,
     /// The library's throughput against the bare driver's
-    #[value(alias = "cost")]
     Library,
     /// Round trips, system calls, allocations and CPU time for a call
     Counts,
