@@ -1,14 +1,11 @@
 //! Carrying out a session's actions.
 
-use std::sync::Arc;
-
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use pgretry_cluster::error::Fault;
 use pgretry_session::{Action, ActionResult};
-use pgretry_sql::Reach;
 
-use super::connector::{Connected, Connector};
+use super::connector::{Connector, Replacement};
 use super::context::SessionContext;
 use super::witness;
 
@@ -16,7 +13,7 @@ use super::witness;
 pub(super) enum Finished {
     Result(ActionResult<'static>),
     /// The driver keeps the connection, and the session hears only of its server.
-    Connect(Box<Result<(Connected, Option<Arc<Reach>>), Fault>>),
+    Connect(Box<Result<Replacement, Fault>>),
 }
 
 pub(super) fn start<'a>(

@@ -37,6 +37,14 @@ pub(crate) struct Connector<'a> {
 
 pub(crate) type Connected = (Upstream, ServerInfo);
 
+/// A connection in the place of a lost one.
+pub(super) struct Replacement {
+    pub(super) upstream: Upstream,
+    pub(super) server: ServerInfo,
+    /// `None` if its catalog could not be read.
+    pub(super) reach: Option<Arc<Reach>>,
+}
+
 impl<'a> Connector<'a> {
     pub(crate) fn new(
         context: &'a SessionContext,
@@ -102,16 +110,13 @@ impl<'a> Connector<'a> {
     }
 
     /// Replaces a lost connection, and reads on the new one what names can reach.
-    pub(crate) async fn replace(
-        &self,
-        is_probe: bool,
-    ) -> Result<(Connected, Option<Arc<Reach>>), Fault> {
+    pub(super) async fn replace(&self, is_probe: bool) -> Result<Replacement, Fault> {
         let since = Instant::now();
         let (mut upstream, server) = self.reconnect(is_probe).await?;
         let conn = async { Ok(&mut upstream as &mut dyn Sql) };
         let reach =
             self.unless_refused(self.context.login.read_reach(server.node, since, conn).await)?;
-        Ok(((upstream, server), reach))
+        Ok(Replacement { upstream, server, reach })
     }
 
     async fn reconnect(&self, is_probe: bool) -> Result<Connected, Fault> {

@@ -15,7 +15,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::span::Entered;
 
 use super::actions::{self, Finished};
-use super::connector::Connector;
+use super::connector::{Connector, Replacement};
 use super::context::SessionContext;
 use super::timer::Timer;
 use crate::net::Stream;
@@ -179,7 +179,7 @@ impl<'a> SessionDriver<'a> {
         match finished {
             Finished::Result(result) => drop(self.session.complete(id, result)),
             Finished::Connect(result) => match *result {
-                Ok(((upstream, server), reach)) => {
+                Ok(Replacement { upstream, server, reach }) => {
                     let node = server.node;
                     if self.session.complete(id, ActionResult::Connected(server, reach)) {
                         self.context.set_node(node);
