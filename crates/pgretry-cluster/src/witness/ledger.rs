@@ -1,6 +1,6 @@
 //! The ledger: a token that commits with the work, and a fence that takes its place.
 //!
-//! A commit whose [`Durability`] is not the default adds a second row with its token, which expires
+//! A commit whose durability is not the default adds a second row with its token, which expires
 //! that number of seconds later. That needs no column, so tables of every format can hold it.
 
 use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate, witness};

@@ -21,6 +21,7 @@ use super::tls::tls_fault;
 
 /// An sqlx connection or transaction, as pgretry's own SQL uses it.
 #[derive(Debug)]
+#[cfg_attr(not(feature = "sqlx-0_9"), allow(unreachable_pub))]
 pub struct Sqlx<C>(pub(super) C);
 
 pub(super) async fn checkout(pool: &PgPool) -> Result<Box<Sqlx<PoolConnection<Postgres>>>, Fault> {
