@@ -359,7 +359,14 @@ impl Session<'_> {
         let ended = recovery.end(matches!(reason, Differs | MayWrite | Stopped));
         let is_retried = self.judge(&ended.cause).class().is_retried();
         let forwarder = &mut self.forwarder;
-        let is_unknown = reason.is_unknown(forwarder.txn().is_read_in_doubt());
+        let is_read_in_doubt = forwarder.txn().is_read_in_doubt();
+        // A pinned session ends anyway, so unless it awaits its commit it gets the server's own FATAL.
+        let is_killed = reason == GiveUpReason::Forbidden(Reason::Pinned)
+            && forwarder.has_lost_state()
+            && ended.cause.may_be_kill()
+            && (is_read_in_doubt || !ended.snapshot.is_at_end());
+        let reason = if is_killed { GiveUpReason::Killed } else { reason };
+        let is_unknown = reason.is_unknown(is_read_in_doubt);
         let detail = if reason == Differs { forwarder.explain_difference() } else { None };
         let lacks_state = forwarder.has_lost_state() && !ended.snapshot.is_at_end();
         let error = error_for(GiveUpFacts {

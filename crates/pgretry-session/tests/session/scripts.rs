@@ -845,6 +845,17 @@ fn a_kill_is_told_from_a_restart() {
 }
 
 #[test]
+fn a_pinned_session_that_is_killed_gets_the_servers_own_error() {
+    let pinned = "> Q SELECT pg_backend_pid()\n<< C SELECT 1 | Z I\n< C SELECT 1 | Z I";
+    let killed = "<< E 57P01 FATAL";
+    play(&format!("{pinned}\n> Q SELECT pg_sleep(9)\n{killed}\n< E 57P01 FATAL\nover"));
+    play(&format!(
+        "{pinned}\n> Q BEGIN; DELETE FROM t; COMMIT\n<< C BEGIN | C DELETE 1 | Z T\nmark\n{killed}
+        settle unknown\n< C BEGIN | C DELETE 1 | E 08007 | Z I | E 08006 FATAL"
+    ));
+}
+
+#[test]
 fn an_idle_session_ends_at_a_kill_and_outlives_a_restart() {
     let idle = "cut\n> Q SHOW a\nconnect first\n>> Q SHOW a\n<< C SHOW | Z I\n< C SHOW | Z I";
     let ended = format!("{idle}\n<< E 57P01 FATAL");
