@@ -4,6 +4,13 @@ use crate::policy::Policy;
 
 /// The rolling window moves in this many steps.
 const SLICES: usize = 10;
+/// For this long after a writer is found, a failure is put down to the node that it has replaced.
+const CHANGEOVER: Duration = Duration::from_secs(1);
+/// The open period that follows a probe which fails in that time.
+const CHANGEOVER_OPEN_FOR: Duration = Duration::from_millis(100);
+/// Calls that have waited for the cluster return this far apart, and all within [`RETURN_SPREAD`].
+const RETURN_GAP: Duration = Duration::from_millis(4);
+const RETURN_SPREAD: Duration = Duration::from_millis(400);
 
 /// Whether calls are reaching the database.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +53,11 @@ pub struct Breaker {
     period: u64,
     probes: u64,
     change: Option<BreakerState>,
+    probes_early: bool,
+    /// How often a writer has been found.
+    writers: u64,
+    changeover_ends: Duration,
+    next_return: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -96,7 +108,67 @@ impl Breaker {
             period: 0,
             probes: 0,
             change: None,
+            probes_early: settings.breaker_early_probe,
+            writers: 0,
+            changeover_ends: Duration::ZERO,
+            next_return: Duration::ZERO,
         }
+    }
+
+    /// Takes another policy's settings. It keeps its state, and counts anew.
+    pub fn use_policy(&mut self, policy: &Policy) {
+        let Self { threshold, min_attempts, slice_length, open_for, slices, probes_early, .. } =
+            Self::new(policy);
+        *self =
+            Self { threshold, min_attempts, slice_length, open_for, slices, probes_early, ..*self };
+    }
+
+    /// Reports a writer that is new, or back. This ends the open period, if the policy allows, and
+    /// the backoff of each call that is next asked for its step.
+    pub fn writer_found(&mut self, now: Duration) {
+        self.writers += 1;
+        self.changeover_ends = now.saturating_add(CHANGEOVER);
+        self.slices = Default::default();
+        if let Circuit::Open { until } = &mut self.state
+            && self.probes_early
+        {
+            *until = now.min(*until);
+        }
+    }
+
+    /// Reports that the probe has logged in to the writer. If that was only just found, the login
+    /// is proof enough, and nobody need wait for the probe's work, which may be slow.
+    pub fn probe_connected(&mut self, now: Duration) {
+        if matches!(self.state, Circuit::HalfOpen { .. }) && self.may_hurry(now) {
+            self.enter(Circuit::Closed, now);
+        }
+    }
+
+    /// Whether only time, and no news of a writer, lets a call through.
+    pub fn sits_out(&self, now: Duration) -> bool {
+        !self.probes_early && self.state(now) != BreakerState::Closed
+    }
+
+    pub(crate) fn writers_found(&self) -> u64 {
+        self.writers
+    }
+
+    pub(crate) fn is_changing_over(&self, now: Duration) -> bool {
+        now < self.changeover_ends
+    }
+
+    fn may_hurry(&self, now: Duration) -> bool {
+        self.probes_early && self.is_changing_over(now)
+    }
+
+    /// How much longer a call that has waited for the cluster stays away, for a `random` in `0..1`.
+    pub(crate) fn book_return(&mut self, now: Duration, random: f64) -> Duration {
+        let pause = self.next_return.saturating_sub(now);
+        if pause >= RETURN_SPREAD {
+            return RETURN_SPREAD.mul_f64(random);
+        }
+        self.next_return = now.saturating_add(pause + RETURN_GAP);
+        pause
     }
 
     /// The state at `now`.
@@ -146,6 +218,7 @@ impl Breaker {
         let holds_the_slot = pass.probe == Some(self.probes);
         match (pass.probe, health) {
             (None, HealthSignal::NotShown) => {}
+            (None, HealthSignal::Failing) if self.is_changing_over(now) => {}
             (None, _) => self.count(health == HealthSignal::Failing, now),
             // Also past its lease: work that takes longer than the lease must be able to close it.
             (Some(_), HealthSignal::Answering) => self.enter(Circuit::Closed, now),
@@ -185,7 +258,8 @@ impl Breaker {
     }
 
     fn open(&mut self, now: Duration) {
-        self.enter(Circuit::Open { until: now.saturating_add(self.open_for) }, now);
+        let longest = if self.may_hurry(now) { CHANGEOVER_OPEN_FOR } else { Duration::MAX };
+        self.enter(Circuit::Open { until: now.saturating_add(self.open_for.min(longest)) }, now);
     }
 
     fn enter(&mut self, state: Circuit, now: Duration) {

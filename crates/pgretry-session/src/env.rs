@@ -19,6 +19,9 @@ pub trait SessionEnv: Sync {
     /// What calling a routine of this name may do, or `None` if the catalog must be asked.
     fn routine(&self, name: &str) -> Option<Effects>;
 
+    /// What is wrong with each node, for a client that the open breaker has kept from finding out.
+    fn describe_outage(&self) -> String;
+
     /// Takes room for replay logs from what the process has. Returns whether there was enough.
     fn reserve(&self, bytes: usize) -> bool;
 

@@ -44,4 +44,4 @@ pub use protocol::request::text_request;
 pub use protocol::startup::{Opening, Startup};
 pub use protocol::tag::{ReplyTag, RequestTag};
 pub use reason::{KeyRefusal, Reason};
-pub use session::Session;
+pub use session::{Owed, Session};

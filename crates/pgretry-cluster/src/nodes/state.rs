@@ -68,6 +68,15 @@ impl Cluster {
         self.outages[node].address.as_deref()
     }
 
+    /// Each node's address and latest error, or else `otherwise`.
+    pub fn describe_nodes(&self, otherwise: &str) -> String {
+        let nodes = self.outages.iter().map(|node| {
+            let why = node.latest_error().unwrap_or_else(|| otherwise.to_owned());
+            format!("{}: {why}", node.address.as_deref().unwrap_or_default())
+        });
+        nodes.collect::<Vec<_>>().join("; ")
+    }
+
     /// The time as the core counts it.
     pub fn now(&self) -> Duration {
         self.origin.elapsed()

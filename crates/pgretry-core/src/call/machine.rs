@@ -59,6 +59,10 @@ pub struct Call<'p> {
     /// An attempt was in doubt whose witness may have missed its commit.
     may_be_missed: bool,
     stale_statement: bool,
+    /// How many of the writers that have been found it knows of.
+    writers_known: Option<u64>,
+    /// It has waited for the cluster, as many others may have.
+    is_returning: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -99,6 +103,8 @@ impl<'p> Call<'p> {
             left_orphan: false,
             may_be_missed: false,
             stale_statement: false,
+            writers_known: None,
+            is_returning: false,
         }
     }
 
@@ -128,14 +134,19 @@ impl<'p> Call<'p> {
         let is_closed = breaker.state(now) == BreakerState::Closed;
         let pass = is_closed.then(|| breaker.admit(now).ok()).flatten();
         self.attempts = 1;
+        // The work may have been sent before the latest writer was found.
+        self.writers_known =
+            Some(breaker.writers_found().saturating_sub(breaker.is_changing_over(now).into()));
         self.state = CallState::Attempting { pass };
     }
 
     /// What to do at `now`.
     ///
     /// An attempt that was never reported may have committed, so asking again before reporting it
-    /// ends the call with an unknown outcome.
+    /// ends the call with an unknown outcome. Ask again during a sleep if
+    /// [a writer is found](Breaker::writer_found).
     pub fn next(&mut self, now: Duration, breaker: &mut Breaker) -> Step {
+        self.hear_of_writer(now, breaker);
         match self.state {
             CallState::Finished(ending) => Step::Finish(ending),
             CallState::Due { at } if now < at => Step::Sleep(at - now),
@@ -247,9 +258,30 @@ impl<'p> Call<'p> {
         }
     }
 
+    fn hear_of_writer(&mut self, now: Duration, breaker: &Breaker) {
+        let found = breaker.writers_found();
+        if self.writers_known.replace(found).is_none_or(|known| known == found) {
+            return;
+        }
+        match &mut self.state {
+            CallState::Due { at } => *at = now,
+            CallState::Resolving(resolution) => resolution.ask_at = now,
+            CallState::Attempting { .. } | CallState::Finished(_) => {}
+        }
+        self.is_returning = true;
+    }
+
     fn start_attempt(&mut self, now: Duration, breaker: &mut Breaker) -> Step {
         if let Some(stop) = self.too_late(now) {
             return self.finish(stop);
+        }
+        if std::mem::take(&mut self.is_returning) && breaker.state(now) == BreakerState::Closed {
+            let pause = breaker.book_return(now, self.random.f64());
+            let at = now.saturating_add(pause);
+            if !pause.is_zero() && self.too_late(at).is_none() {
+                self.state = CallState::Due { at };
+                return Step::Sleep(pause);
+            }
         }
         // The enclosing call has been admitted, and may be the probe.
         let pass = match (!self.plan.nested).then(|| breaker.admit(now)).transpose() {
@@ -287,6 +319,7 @@ impl<'p> Call<'p> {
             return self.finish(Stop::BreakerOpen { retry_after });
         }
         self.state = CallState::Due { at };
+        self.is_returning = true;
         Step::Sleep(pause)
     }
 

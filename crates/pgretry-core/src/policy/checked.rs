@@ -8,6 +8,8 @@ use crate::backoff::Backoff;
 use crate::engine::Engine;
 use crate::rules::{Cause, Class, CustomRule, Rule, Rules, Verdict};
 
+const OWN_COMMIT_TIMEOUT: Duration = Duration::from_secs(15);
+
 /// Attempts, delays, time limits, the breaker's settings and the rule table.
 ///
 /// [`PolicyBuilder`] lists the settings and their defaults. With the `serde` feature a policy can
@@ -62,6 +64,7 @@ impl Policy {
             checkout_timeout,
             step_timeout,
             commit_timeout,
+            silence_timeout,
             resolution_timeout,
             key_wait,
             key_retention,
@@ -70,7 +73,9 @@ impl Policy {
         Limits {
             checkout_timeout,
             step_timeout,
-            commit_timeout,
+            commit_timeout: commit_timeout.unwrap_or(OWN_COMMIT_TIMEOUT),
+            work_commit_timeout: commit_timeout,
+            silence_timeout,
             resolution_timeout,
             key_wait,
             key_retention,
@@ -108,8 +113,13 @@ pub struct Limits {
     pub checkout_timeout: Duration,
     /// See [`PolicyBuilder::step_timeout`].
     pub step_timeout: Duration,
-    /// See [`PolicyBuilder::commit_timeout`].
+    /// The limit on pgretry's own commits: [`PolicyBuilder::commit_timeout`] if that is set, and
+    /// otherwise 15 s.
     pub commit_timeout: Duration,
+    /// The limit on the work's commit. See [`PolicyBuilder::commit_timeout`].
+    pub work_commit_timeout: Option<Duration>,
+    /// See [`PolicyBuilder::silence_timeout`].
+    pub silence_timeout: Duration,
     /// See [`PolicyBuilder::resolution_timeout`].
     pub resolution_timeout: Duration,
     /// See [`PolicyBuilder::key_wait`].

@@ -41,13 +41,21 @@ impl Policy {
     /// Text of more than 64 KiB, bad TOML, an unknown key, or whatever [`PolicyBuilder::build`]
     /// refuses. The message gives the line and column, or names both settings that disagree.
     pub fn from_toml(text: &str) -> Result<Self, PolicyError> {
+        Self::from_toml_over(PolicyBuilder::default(), text)
+    }
+
+    /// As [`from_toml`](Self::from_toml), with other defaults.
+    #[doc(hidden)]
+    pub fn from_toml_over(defaults: PolicyBuilder, text: &str) -> Result<Self, PolicyError> {
         if text.len() > MAX_BYTES {
             return Err(PolicyError {
                 message: format!("a policy may be at most {} KiB long", MAX_BYTES / 1024),
             });
         }
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        let File(builder) = toml::from_str(text).map_err(|error| located(text, &error))?;
+        let read =
+            toml::Deserializer::parse(text).and_then(|toml| toml.deserialize_map(File(defaults)));
+        let File(builder) = read.map_err(|error| located(text, &error))?;
         builder.build()
     }
 }

@@ -33,3 +33,7 @@ pub(super) fn delay(value: Duration) -> Result<(), String> {
 pub(super) fn limit(value: Duration) -> Result<(), String> {
     require(value >= Duration::from_millis(1), "at least 1ms", value).and(delay(value))
 }
+
+pub(super) fn switch(_: bool) -> Result<(), String> {
+    Ok(())
+}

@@ -99,9 +99,13 @@ settings! {
     /// The limit on each small step of pgretry's own: a direct connection, BEGIN, ROLLBACK, or a
     /// look at a node. Default: 5 s.
     step_timeout(Duration): Duration = Duration::from_secs(5), limit;
-    /// The longest wait for the reply to COMMIT, after which it is in doubt. Raise it if deferred
-    /// constraints or triggers take longer. Default: 15 s.
-    commit_timeout(Duration): Duration = Duration::from_secs(15), limit;
+    /// The longest wait for the reply to COMMIT, after which it is in doubt. Default: none, since
+    /// a commit may be slow, and the watch finds a node that has gone.
+    commit_timeout(Duration): Option<Duration> = None, limit;
+    /// Work leaves a node that has answered nobody for this long while another accepts writes, or
+    /// for three times as long if none does. It also leaves a link that has been silent for this long
+    /// while its backend was idle. Default: 10 s.
+    silence_timeout(Duration): Duration = Duration::from_secs(10), limit;
     /// How long to try to settle a commit in doubt before giving out a ticket. Default: 60 s.
     resolution_timeout(Duration): Duration = Duration::from_secs(60), limit;
 
@@ -114,6 +118,9 @@ settings! {
     /// How long the breaker stays open before one probe. Set it to at least your cluster's failover
     /// time, typically 5 to 30 s. Default: 5 s.
     breaker_open_for(Duration): Duration = Duration::from_secs(5), limit;
+    /// Whether the probe goes as soon as the watch has found a writer. Without this, the breaker
+    /// stays open for its full time. Default: true.
+    breaker_early_probe(bool): bool = true, switch;
 
     /// How long a keyed call waits for another that holds its key. Default: 5 s.
     key_wait(Duration): Duration = Duration::from_secs(5), limit;

@@ -45,6 +45,12 @@ impl Value for u32 {
     }
 }
 
+impl Value for bool {
+    fn parse<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::deserialize(deserializer)
+    }
+}
+
 impl Value for f64 {
     fn parse<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::deserialize(deserializer)

@@ -60,7 +60,7 @@ fn a_delay_after_a_conflict_may_be_zero() {
 fn other_times_run_from_a_millisecond_to_ten_years() {
     assert_range!(
         transient_first_delay, transient_max_delay, retry_window, attempt_timeout, deadline,
-        checkout_timeout, step_timeout, commit_timeout, resolution_timeout, breaker_window,
+        checkout_timeout, step_timeout, commit_timeout, silence_timeout, resolution_timeout, breaker_window,
         breaker_open_for, key_wait, key_retention;
         takes [ms(1), LONGEST]; refuses [ms(0), Duration::from_micros(999), Duration::MAX]
     );
@@ -84,5 +84,6 @@ fn each_of_pgretrys_own_steps_has_a_limit_by_default() {
     let limits = Policy::default().limits();
     let steps = [limits.checkout_timeout, limits.step_timeout, limits.commit_timeout];
     assert_eq!(steps, [10, 5, 15].map(secs));
+    assert_eq!(limits.work_commit_timeout, None);
     assert_eq!([limits.key_wait, limits.key_retention], [5, 86_400].map(secs));
 }

@@ -129,6 +129,10 @@ impl SessionEnv for SessionContext {
         self.login.routines.get(name)
     }
 
+    fn describe_outage(&self) -> String {
+        self.state.cluster.describe_nodes("the circuit breaker is open")
+    }
+
     fn reserve(&self, bytes: usize) -> bool {
         let left = &self.state.replay_memory_left;
         left.try_update(Relaxed, Relaxed, |room| room.checked_sub(bytes)).is_ok()

@@ -65,7 +65,7 @@ impl Forwarder<'_> {
             WitnessPlan::Probe(sql, evidence) => {
                 let Some(commit) = &mut self.commit else { return };
                 commit.send_probe(&sql, evidence, &mut self.backend);
-                self.backend.set_deadline(Some(self.after(self.policy.limits().step_timeout)));
+                self.limit_commit();
             }
         }
     }
@@ -79,11 +79,17 @@ impl Forwarder<'_> {
 
     fn send_commit(&mut self, marker: &[String], protection: Protection) {
         if let Protection::Witnessed(_) = protection {
-            self.backend.set_deadline(Some(self.after(self.policy.limits().commit_timeout)));
+            self.limit_commit();
         }
         if let Some(commit) = &mut self.commit {
             commit.send(marker, protection, &mut self.backend, &mut self.requests);
         }
+    }
+
+    /// Slow is not dead, so there is no limit unless the user has set one.
+    fn limit_commit(&mut self) {
+        let limit = self.policy.limits().work_commit_timeout;
+        self.backend.set_deadline(limit.map(|limit| self.after(limit)));
     }
 
     pub(super) fn unprotected(&self, reason: Reason) -> Protection {

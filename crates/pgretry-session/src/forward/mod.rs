@@ -310,6 +310,10 @@ impl<'e> Forwarder<'e> {
         self.pins.is_pinned() && self.backend.is_absent()
     }
 
+    pub(crate) fn use_policy(&mut self, policy: &'e Policy) {
+        self.policy = policy;
+    }
+
     /// Why a replay has differed, if a generated id may be the cause.
     pub(crate) fn explain_difference(&mut self) -> Option<String> {
         self.ids.explain_difference(self.env)

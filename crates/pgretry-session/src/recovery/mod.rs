@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use pgretry_core::{
     Answer, Attempt, AttemptFailure, Breaker, Call, Cause, Effect, Ending, Outcome, Phase, Plan,
-    Policy, Step,
+    Policy, Step, Stop,
 };
 use tracing::trace;
 
@@ -173,6 +173,13 @@ impl<'e> Recovery<'e> {
         }
     }
 
+    /// Has the call asked again whether its sleep is over.
+    pub(crate) fn wake(&mut self) {
+        if let RecoveryState::Backoff { .. } = self.state {
+            self.enter(RecoveryState::Deciding);
+        }
+    }
+
     pub(crate) fn catch_up_by(&self) -> Option<Duration> {
         match self.state {
             RecoveryState::Connecting { catch_up_by, .. }
@@ -256,7 +263,10 @@ impl<'e> Recovery<'e> {
         let step = with_breaker(self.env, |now, breaker| self.call.next(now, breaker));
         let state = match (step, blocker.filter(|_| !self.is_in_doubt())) {
             (Some(Step::Finish(Ending::Committed)), _) => return RecoveryStep::Succeed,
-            (Some(Step::Finish(Ending::Failed { outcome: Outcome::NotCommitted, .. })), _) => {
+            (Some(Step::Finish(Ending::Failed { outcome: Outcome::NotCommitted, stop })), _) => {
+                if !has_server && matches!(stop, Stop::BreakerOpen { .. }) {
+                    self.connect_error.get_or_insert_with(|| self.env.describe_outage());
+                }
                 return RecoveryStep::GiveUp(GiveUpReason::Stopped);
             }
             (Some(Step::Finish(_)) | None, _) => {

@@ -50,6 +50,17 @@ pub struct Session<'e> {
     is_over: bool,
 }
 
+/// What a session waits for from its server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owed {
+    /// Replies that the server may hold back, or room for more of a request.
+    Progress,
+    /// ReadyForQuery, for requests that have been written in full.
+    Ready,
+    /// The same, for a transaction's end.
+    Commit,
+}
+
 /// What has happened.
 impl<'e> Session<'e> {
     /// Starts when `server` has let the client in. The client gets its parameters, `backend_key` as
@@ -99,7 +110,20 @@ impl<'e> Session<'e> {
         }
     }
 
-    /// The connection to the server has ended.
+    /// A writer has been found, which may end a backoff.
+    pub fn wake(&mut self) {
+        if let Some(recovery) = &mut self.recovery {
+            recovery.wake();
+        }
+    }
+
+    /// Takes a reloaded policy. A recovery under way keeps its attempts and its window.
+    pub fn use_policy(&mut self, policy: &'e Policy) {
+        self.policy = policy;
+        self.forwarder.use_policy(policy);
+    }
+
+    /// The connection to the server has ended, or the watch says to leave it.
     pub fn server_closed(&mut self) {
         if self.has_server() && !self.is_over {
             self.on_lost(FailureCause::Lost);
@@ -237,6 +261,21 @@ impl Session<'_> {
         self.forwarder.requests().taken() == 0
             && self.forwarder.txn().start_status() == TxStatus::Idle
             && self.recovery.is_none()
+    }
+
+    /// What is unanswered, for the watch. Nothing is while a slow client holds the replies up.
+    pub fn owed(&self) -> Option<Owed> {
+        let backend = self.forwarder.backend();
+        let is_written = self.is_between_requests();
+        if !self.has_server() || !self.wants_server_bytes() || (backend.is_quiet() && is_written) {
+            None
+        } else if !is_written || !backend.queue().awaits_ready() || backend.is_copying_in() {
+            Some(Owed::Progress)
+        } else if self.forwarder.commit_stage() == Some(CommitStage::SentWitnessed) {
+            Some(Owed::Commit)
+        } else {
+            Some(Owed::Ready)
+        }
     }
 
     /// Whether to read from the client.

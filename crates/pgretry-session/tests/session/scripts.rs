@@ -35,8 +35,11 @@ fn server(name: &str) -> ServerInfo {
 }
 
 fn play_with(options: SessionOptions, script: &str) {
-    let env = TestEnv::new();
-    let mut player = Player { env: &env, session: env.session(options), action: None, token: 0 };
+    play_in(&TestEnv::new(), options, script);
+}
+
+fn play_in(env: &TestEnv, options: SessionOptions, script: &str) {
+    let mut player = Player { env, session: env.session(options), action: None, token: 0 };
     for line in script.lines().map(str::trim).filter(|line| !line.is_empty()) {
         player.play(line);
     }
@@ -367,8 +370,10 @@ fn a_probe_is_read_before_commit_travels_alone() {
 }
 
 #[test]
-fn a_commit_that_is_silent_for_too_long_is_settled() {
-    play(&format!("{OPEN}\n> Q COMMIT\nmark\nsettle committed\n< C COMMIT | Z I"));
+fn a_commit_that_is_silent_past_the_users_limit_is_settled() {
+    let policy = pgretry_core::Policy::builder().commit_timeout(std::time::Duration::from_secs(15));
+    let script = format!("{OPEN}\n> Q COMMIT\nmark\nsettle committed\n< C COMMIT | Z I");
+    play_in(&TestEnv::with_policy(policy.build().unwrap()), SessionOptions::default(), &script);
 }
 
 #[test]

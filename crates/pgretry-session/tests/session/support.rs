@@ -25,7 +25,10 @@ pub(crate) const ROOM: usize = 16 << 20;
 
 impl TestEnv {
     pub(crate) fn new() -> Self {
-        let policy = Policy::default();
+        Self::with_policy(Policy::default())
+    }
+
+    pub(crate) fn with_policy(policy: Policy) -> Self {
         let breaker = Mutex::new(Breaker::new(&policy));
         Self {
             policy,
@@ -55,6 +58,10 @@ impl TestEnv {
 impl SessionEnv for TestEnv {
     fn now(&self) -> Duration {
         *self.now.lock().unwrap()
+    }
+
+    fn describe_outage(&self) -> String {
+        "db1:5432: refused".to_owned()
     }
 
     fn with_breaker(&self, act: &mut dyn FnMut(Duration, &mut Breaker)) {

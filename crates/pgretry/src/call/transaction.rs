@@ -134,7 +134,10 @@ async fn begin_to_end<D: Driver>(
         Ok(prelude) => {
             let guarded = prelude.is_some();
             *state = LeaseState::InUse(Stopping::Wait);
-            let committed = within(limits.commit_timeout, D::commit(open, prelude)).await;
+            let committed = match limits.work_commit_timeout {
+                Some(limit) => within(limit, D::commit(open, prelude)).await,
+                None => D::commit(open, prelude).await,
+            };
             match committed {
                 Ok(()) if !guarded && pooled.sql().in_transaction() == Some(true) => {
                     Err(Left::Dirty(nested_left_open()))
