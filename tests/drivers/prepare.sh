@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What `./dev clients` and `./dev suites` both need. Source it from the project's root.
+# What the checks that are written in Python need. Source it from the project's root.
 
 export PYTHONPYCACHEPREFIX=$PWD/target/pycache
 

@@ -13,7 +13,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 PROGRAMS = Path(__file__).resolve().parent.parent
 BUILT = PROGRAMS.parents[1] / "target/clients"
@@ -37,12 +39,16 @@ class HarnessError(Exception):
     """The experiment did not happen as planned, so it proves nothing."""
 
 
-def wait_until(what: str, condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + MAX_WAIT
-    while not condition():
+def wait_until(
+    what: str, condition: Callable[[], T | None], pause: float = 0.02, limit: float = MAX_WAIT
+) -> T:
+    """Gives the condition's first true value."""
+    deadline = time.monotonic() + limit
+    while not (value := condition()):
         if time.monotonic() > deadline:
-            raise HarnessError(f"waited {MAX_WAIT} s until {what}")
-        time.sleep(0.02)
+            raise HarnessError(f"waited {limit} s until {what}")
+        time.sleep(pause)
+    return value
 
 
 def process_env(port: int | None = None) -> dict[str, str]:

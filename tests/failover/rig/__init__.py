@@ -1,0 +1,1 @@
+"""Races pgretry and its alternatives through the faults of a real Patroni cluster."""

@@ -1,0 +1,120 @@
+"""The options of `./dev failover`, and the sharing of its trials among clusters."""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+from rig.faults import FAULTS
+from rig.race import TRIALS_FILE
+from rig.record import Route, Trial
+from rig.report import report
+from rig.sandbox import OUTPUT, run_inside
+from rig.score import score
+
+STAGGER = 6
+"""Seconds between the starts of two clusters, which is when they use the most CPU."""
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def fault_names(text: str) -> list[str]:
+    if unknown := [name for name in text.split(",") if name not in FAULTS]:
+        raise argparse.ArgumentTypeError(f"no such fault: {unknown[0]}")
+    return list(dict.fromkeys(text.split(",")))
+
+
+def options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "./dev failover",
+        description="Races pgretry and its alternatives through the faults of a Patroni cluster.",
+        epilog="PGRETRY_BINARY and PGRETRY_LIBRARY_CLIENT name programs to judge, in place of "
+        "building them.",
+    )
+    add = parser.add_argument
+    add("--faults", type=fault_names, default=[*FAULTS], help=f"some of {','.join(FAULTS)}")
+    add("--runs", type=positive, default=1, help="how often each fault strikes (1)")
+    add("--jobs", type=positive, default=3, help="how many clusters run at once (3)")
+    add("--json", type=Path, metavar="FILE", help="write the scores and every request")
+    add("--svg", type=Path, metavar="FILE", help="draw a timeline")
+    return parser.parse_args()
+
+
+def share(faults: list[str], jobs: int) -> list[list[str]]:
+    """Gives each cluster about the same time's work."""
+    shares: list[list[str]] = [[] for _ in range(min(jobs, len(faults)))]
+    for fault in sorted(faults, key=lambda fault: -FAULTS[fault].seconds):
+        min(shares, key=lambda share: sum(FAULTS[f].seconds for f in share)).append(fault)
+    # Each starts at another point, so that the clusters do not meet the same fault together.
+    return [share[n % len(share) :] + share[: n % len(share)] for n, share in enumerate(shares)]
+
+
+def run_share(logs: Path, job: int, faults: list[str]) -> tuple[list[Trial], list[str]]:
+    """Gives the trials, and those that broke down. After such a one, a new cluster goes on."""
+    time.sleep(job * STAGGER)
+    trials: list[Trial] = []
+    broken: list[str] = []
+    while faults:
+        folder = logs / f"cluster-{job + 1}.{len(broken) + 1}"
+        run_inside("rig.race", [str(folder), *faults])
+        saved = folder / TRIALS_FILE
+        done = json.loads(saved.read_text()) if saved.exists() else []
+        trials += map(Trial.from_json, done)
+        broken += [f"{fault} in {folder}" for fault in faults[len(done) :][:1]]
+        faults = faults[len(done) + 1 :]
+    return trials, broken
+
+
+def race(logs: Path, chosen: argparse.Namespace) -> bool:
+    shares = share(chosen.faults * chosen.runs, chosen.jobs)
+    with ThreadPoolExecutor(len(shares)) as pool:
+        results = list(pool.map(lambda job: run_share(logs, *job), enumerate(shares)))
+    trials = [trial for done, _ in results for trial in done]
+    broken = [trial for _, broken in results for trial in broken]
+
+    scores = []
+    for fault in chosen.faults:
+        if runs := [trial for trial in trials if trial.fault == fault]:
+            by_route = [score(route, runs) for route in Route]
+            print(*report(runs, by_route), sep="\n")
+            scores += by_route
+    if chosen.json:
+        saved = {"scores": [*map(asdict, scores)], "trials": [*map(asdict, trials)]}
+        chosen.json.write_text(json.dumps(saved | {"broken": broken}))
+
+    failures = [f"the rig broke down at {trial}" for trial in broken]
+    failures += [
+        f"{s.fault}, {s.route}: {len(s.wrong)} wrong, {s.stuck} stuck"
+        for s in scores
+        if s.breaks_the_promise
+    ]
+    print(f"\nThe logs are in {logs}.", *(f"FAILED: {failure}" for failure in failures), sep="\n")
+    return not failures
+
+
+def main() -> bool:
+    # The sandboxes end with this process, so there is nothing to clean up.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    chosen = options()
+    logs = OUTPUT / "logs"
+    shutil.rmtree(logs, ignore_errors=True)
+    logs.mkdir(parents=True)
+    # Copies, so that a build during the run does not change what is judged.
+    for variable in ("PGRETRY_BINARY", "PGRETRY_LIBRARY_CLIENT"):
+        if program := os.environ.get(variable):
+            os.environ[variable] = shutil.copy(program, str(OUTPUT))
+    return race(logs, chosen)
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)
