@@ -14,7 +14,7 @@ use crate::output::{self, BAD, DOUBTFUL, Format, GOOD, excerpt, labelled, withou
 pub(crate) struct Problem {
     pub(crate) kind: &'static str,
     pub(crate) message: String,
-    sqlstate: Option<String>,
+    pub(crate) sqlstate: Option<String>,
     detail: Option<String>,
     hint: Option<String>,
     pub(crate) line: Option<usize>,

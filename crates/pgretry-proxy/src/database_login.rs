@@ -60,11 +60,12 @@ pub(crate) struct DatabaseLogin {
 
 impl DatabaseLogin {
     pub(crate) fn new(database: Database, credential: Arc<Credential>) -> Self {
+        let database = Arc::new(database);
         Self {
-            database: database.into(),
+            reach: ReachCache::new(database.clone()),
+            database,
             credential,
             routines: Routines::default(),
-            reach: ReachCache::default(),
             role_switches: HiddenRoleSwitches::default(),
             turns: Turns::default(),
             gave_up: Mutex::default(),
@@ -105,11 +106,14 @@ impl DatabaseLogin {
         since: Instant,
         connect: impl Future<Output = Result<&'c mut dyn Sql, Fault>>,
     ) -> Result<Arc<Reach>, Fault> {
-        // Their catalogs have no `xmin`, and differ in more.
-        if self.database.known_info(node).is_some_and(|info| info.node.engine.is_distributed()) {
-            return Ok(Arc::default());
-        }
         within(self.database.cluster.limits.commit_timeout, self.reach.read(node, since, connect))
+            .await
+    }
+
+    /// Notes the code that a new session can run, on that session's connection.
+    #[expect(dead_code, reason = "the connector does not call it yet")]
+    pub(crate) async fn read_at_login(&self, node: usize, conn: &mut dyn Sql) -> Result<(), Fault> {
+        within(self.database.cluster.limits.commit_timeout, self.reach.read_at_login(node, conn))
             .await
     }
 

@@ -17,7 +17,7 @@ mod stop;
 mod upstream;
 
 pub use auth::{Access, Users};
-pub use catalog::{RoutineScan, scan_routines};
+pub use catalog::{CatalogQuery, RoutineScan, scan_routines};
 pub use config::Config;
 pub use listener::{Monitor, Proxy};
 pub use pgretry_session::Keep;

@@ -3,9 +3,12 @@
 use super::calls::{FunctionCall, only_calls};
 use super::control::Control;
 use super::effects::Effects;
+use super::lexer::Strings;
 use super::routines::{self, is_locking, name_of};
 use super::setting::{Assignments, Setting, access};
+use super::source::effects_of_source;
 use super::statements::Statement;
+use super::template::string_value;
 use super::token::Kind;
 
 /// What a statement does to the state that a new connection needs.
@@ -154,10 +157,9 @@ impl StatementInfo {
             b"DO" => Self::with(
                 statement
                     .tokens()
-                    .filter_map(|t| routines::unquoted(&t))
-                    .fold(alone, |effects, source| {
-                        effects | routines::effects_of_source(source, routine)
-                    }),
+                    .filter(|token| routines::unquoted(token).is_some())
+                    .map(|token| string_value(&token, Strings::Standard))
+                    .fold(alone, |effects, source| effects | effects_of_source(&source, routine)),
             ),
             first => {
                 let own = match first {

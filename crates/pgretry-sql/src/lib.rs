@@ -2,7 +2,8 @@
 //!
 //! This crate is internal to pgretry and has no stable API. Depend on `pgretry` instead.
 //!
-//! SQL is read as bytes, in time linear and memory constant in its length. The bytes must be in an
+//! SQL is read as bytes, in time linear in its length. Memory is constant, except for the code of a
+//! routine or a DO block. The bytes must be in an
 //! encoding that a server can have, such as UTF-8, in which a byte below 128 is always ASCII.
 
 mod bytes;
@@ -22,7 +23,9 @@ mod reach;
 mod routines;
 mod setting;
 mod shape;
+mod source;
 mod statements;
+mod template;
 mod token;
 
 pub use calls::FunctionCall;
@@ -32,12 +35,12 @@ pub use effects::Effects;
 pub use expressions::{FIRST_USER_OID, any_expression_matches_sql};
 pub use insert::{Insert, MAX_COLUMNS, Supplied};
 pub use lexer::{Lexer, Strings};
-pub use names::{Mentions, NameHasher, NameId, NameMap, Usage, names_in_sql};
+pub use names::unnamed;
 pub use nextval::Nextval;
 pub use partial_commit::{changes_schema, commits_inside, commits_inside_on, copies};
-pub use reach::{Access, Reach, ReachBuilder};
-pub use routines::effects_of_source;
+pub use reach::{Access, Reach, ReachBuilder, UsedNames};
 pub use setting::Setting;
 pub use shape::shape;
+pub use source::{Source, effects_of_source};
 pub use statements::{Statement, Statements, Terminator};
 pub use token::{Kind, Token};

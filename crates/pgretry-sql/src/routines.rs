@@ -1,7 +1,6 @@
 //! What calling a routine may do.
 
 use super::effects::Effects;
-use super::lexer::{Lexer, Strings};
 use super::token::{Kind, Token};
 
 /// Keywords that a parenthesis may follow, and common routines that change nothing, though some
@@ -29,12 +28,13 @@ const EXTERNAL_AND_HELD: &str = " dblink_connect dblink_connect_u pg_backup_star
 /// The server keeps this many bytes of a name.
 pub(super) const MAX_NAME_LEN: usize = 63;
 
-/// Dynamic SQL in a routine's source is read to this depth of quoting.
-pub(super) const MAX_QUOTE_DEPTH: usize = 3;
-
 /// What is known of a routine without the catalog.
 pub(super) fn built_in(name: &str) -> Option<Effects> {
-    let listed = |list: &str| list.split(' ').any(|word| word == name);
+    let listed = |list: &str| {
+        let is_word =
+            |at: usize| list[..at].ends_with(' ') && list[at + name.len()..].starts_with(' ');
+        list.match_indices(name).any(|(at, _)| is_word(at))
+    };
     let is_lock = name.starts_with("pg_advisory_") || name.starts_with("pg_try_advisory_");
     let external = Effects::WRITES | Effects::EXTERNAL | Effects::STANDS_ALONE;
     Some(match name {
@@ -87,7 +87,7 @@ pub(super) fn of_calls<'a>(
     }
 }
 
-fn of_each_call<'a>(
+pub(super) fn of_each_call<'a>(
     mut tokens: impl Iterator<Item = Token<'a>> + Clone,
     other: &mut dyn FnMut(&str) -> Effects,
     names_process: &mut bool,
@@ -165,58 +165,6 @@ fn is_local<'a>(arguments: impl Iterator<Item = Token<'a>>) -> bool {
         after_comma = token.is(",");
     }
     false
-}
-
-/// What a routine with this source may do, beyond reading and writing rows.
-///
-/// `other` is asked about each routine that it calls and that is not built in.
-pub fn effects_of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects) -> Effects {
-    of_source(source, other, MAX_QUOTE_DEPTH)
-}
-
-fn of_source(source: &[u8], other: &mut dyn FnMut(&str) -> Effects, depth: usize) -> Effects {
-    let tokens = Lexer::new(source, Strings::Standard).filter(|token| !token.is_blank());
-    let mut effects = of_each_call(tokens.clone(), other, &mut false);
-    let runs_strings = tokens.clone().any(|token| token.is_any(&["EXECUTE", "DO", "query_to_xml"]));
-    let first = tokens.clone().next().map(|token| token.start);
-    let mut previous = None::<Token<'_>>;
-    for (token, next) in tokens.clone().zip(tokens.skip(1).map(Some).chain([None])) {
-        let is_second = previous.map(|previous| previous.start) == first;
-        let follows = |words| previous.is_some_and(|previous| previous.is_any(words));
-        let starts = previous.is_none() || follows(&[";", "BEGIN", "THEN", "ELSE", "LOOP"]);
-        let is_local = next.is_some_and(|next| next.is_any(&["LOCAL", "CONSTRAINTS"]));
-        if starts && token.is_any(&["ALTER", "DROP", "TRUNCATE"]) {
-            effects |= Effects::CALLS_DDL;
-        } else if (starts && token.is_any(&["PREPARE", "DEALLOCATE"]))
-            // An audit routine only stores the id.
-            || (token.is("pg_backend_pid") && (follows(&["RETURN"]) || (is_second && follows(&["SELECT"]))))
-        {
-            effects |= Effects::PINS_AT_ONCE;
-        } else if starts && token.is("LOAD") {
-            effects |= Effects::PINS_FOR_GOOD;
-        } else if (starts && token.is_any(&["LISTEN", "RESET"]))
-            || (starts && token.is("SET") && !is_local)
-            || (token.is_any(&["TEMP", "TEMPORARY"])
-                && follows(&["CREATE", "LOCAL", "GLOBAL", "REPLACE"]))
-            || (token.is("HOLD") && follows(&["WITH"]))
-            || token.is("pg_temp")
-        {
-            effects |= Effects::PINS;
-        } else if starts && token.is("SET") {
-            effects |= Effects::SWITCHES_ROLE;
-        } else if (starts && token.is("LOCK")) || previous.is_some_and(|p| is_locking(&p, &token)) {
-            effects |= Effects::LOCKS;
-        } else if starts && token.is("NOTIFY") {
-            effects |= Effects::NOTIFIES;
-        } else if let (Some(text), 1..) = (unquoted(&token).filter(|_| runs_strings), depth) {
-            // As in `'UPDATE ' || name || ' SET ..'`, where SET starts no statement.
-            let continues = follows(&["||"])
-                && text.get(..5).is_some_and(|start| start.eq_ignore_ascii_case(b" SET "));
-            effects |= of_source(if continues { &text[5..] } else { text }, other, depth - 1);
-        }
-        previous = Some(token);
-    }
-    effects
 }
 
 /// What stands between a string's quotes, with its escapes as they are.

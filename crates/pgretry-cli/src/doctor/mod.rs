@@ -60,7 +60,7 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
                     Server::read(node, report.engine, &args.database.schema, patience).await;
                 let mut findings = findings::of_node(&report, server.as_ref());
                 if report.writable && server.is_ok() {
-                    let asked = proxy::ask(&settings, index, node).await;
+                    let asked = proxy::ask(&settings, index, report.engine, node).await;
                     findings.extend(proxy::findings(&report, &asked));
                     scan = asked.ok();
                 }

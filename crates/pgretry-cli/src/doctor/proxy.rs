@@ -15,10 +15,11 @@ const MAX_NAMED: usize = 20;
 pub(super) async fn ask(
     settings: &Settings,
     index: usize,
+    engine: Engine,
     node: &Node,
 ) -> anyhow::Result<RoutineScan> {
     let (config, login) = (servers(settings)?, Login::new(settings)?);
-    scan_routines(&config, index, &login, node.password()).await.map_err(anyhow::Error::msg)
+    scan_routines(&config, index, engine, &login, node.password()).await.map_err(anyhow::Error::msg)
 }
 
 /// None is a problem, since the application may not use the proxy.
@@ -43,7 +44,7 @@ pub(super) fn findings(report: &NodeReport, scan: &anyhow::Result<RoutineScan>) 
         ));
     }
     if scan.pinning.is_empty() {
-        findings.push(ok(TOPIC, "no routine that it has read pins a session"));
+        findings.push(ok(TOPIC, "no routine pins a session"));
     } else {
         findings.push(warning(
             TOPIC,
@@ -57,10 +58,6 @@ pub(super) fn findings(report: &NodeReport, scan: &anyhow::Result<RoutineScan>) 
             format!("a transaction is not replayed once it calls {}", list(&scan.unreplayable)),
             "retry those transactions in the application after 40001",
         ));
-    }
-    if scan.unread > 0 {
-        let message = format!("{} more routines were not read", scan.unread);
-        findings.push(warning(TOPIC, message, "watch pgretry_proxy_transactions_total"));
     }
     findings
 }

@@ -51,7 +51,8 @@ impl DdlCheck {
         Hook::async_fn(move |client, _| {
             let engine = engine.clone();
             Box::pin(async move {
-                if let Some(found) = ask_engine(client).await.map_err(HookError::Backend)? {
+                let found = ask_engine(client).await.map_err(HookError::Backend)?;
+                if let Some(found) = found.filter(may_refuse_ddl) {
                     engine.get_or_init(|| found);
                 }
                 Ok(())
@@ -81,13 +82,13 @@ impl DdlCheck {
     }
 }
 
-async fn ask_engine(client: &Client) -> Result<Option<Engine>, Error> {
+pub(super) async fn ask_engine(client: &Client) -> Result<Option<Engine>, Error> {
     let row = match client.query_typed_one(ENGINE, &[]).await {
         // The library, too, then goes by --engine.
         Err(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => return Ok(None),
         row => row?,
     };
-    Ok(Some(Engine::recognise(row.try_get(0)?, row.try_get(1)?)).filter(may_refuse_ddl))
+    Ok(Some(Engine::recognise(row.try_get(0)?, row.try_get(1)?)))
 }
 
 fn may_refuse_ddl(engine: &Engine) -> bool {

@@ -7,6 +7,7 @@ mod ddl;
 mod interrupt;
 mod params;
 mod report;
+mod rerun;
 mod rows;
 mod script;
 mod source;
@@ -17,7 +18,7 @@ mod work;
 
 use std::mem;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -30,6 +31,7 @@ use self::ddl::DdlCheck;
 use self::interrupt::Interrupted;
 use self::params::Params;
 use self::report::Report;
+use self::rerun::RerunCheck;
 use self::script::Script;
 use self::work::{Failed, Work};
 use crate::connect::Node;
@@ -37,6 +39,7 @@ use crate::database::{self, DatabaseArgs};
 use crate::exit::Exit;
 use crate::input::{self, KIB, MIB};
 use crate::output::{self, Format};
+use crate::problem::Problem;
 use crate::signals::Interrupts;
 
 const MAX_RESULTS: usize = 16 * MIB;
@@ -95,6 +98,8 @@ pub(crate) struct Args {
 #[derive(Default)]
 struct Heard {
     retries: AtomicU32,
+    /// Of the latest failure that led to a retry.
+    sqlstate: Mutex<Option<String>>,
     ticket: OnceLock<Ticket>,
 }
 
@@ -104,16 +109,17 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
     let nodes = args.database.server.nodes()?;
     let heard = Arc::new(Heard::default());
     let ddl = DdlCheck::of(&script, &args.database, &nodes, args.witness)?;
-    let db = args.db(&nodes, ddl.as_ref(), heard.clone())?;
+    let rerun = RerunCheck::default();
+    let db = args.db(&nodes, ddl.as_ref(), &rerun, heard.clone())?;
     let call = args.options(&db, &script)?;
     let has_key = args.key.is_some();
     let room = if has_key { MAX_STORED_RESULTS } else { MAX_RESULTS };
-    let work = Work::new(&script, &args.params, ddl, room)?;
+    let work = Work::new(&script, &args.params, ddl, rerun, room)?;
 
     let mut interrupts = Interrupts::catch()?;
     let ended = tokio::select! {
         biased;
-        report = apply(call, args.key.as_deref(), &work, &nodes) => Some(report?),
+        report = apply(call, args.key.as_deref(), &work, &nodes, &heard) => Some(report?),
         () = interrupts.next() => None,
     };
     let report = match ended {
@@ -136,6 +142,7 @@ async fn apply(
     key: Option<&str>,
     work: &Work<'_>,
     nodes: &[Node],
+    heard: &Heard,
 ) -> anyhow::Result<Report> {
     let ended = match key {
         Some(key) => {
@@ -149,6 +156,13 @@ async fn apply(
     };
     if let Err(Error::Work { error: Failed::Refused(why), .. }) = ended {
         bail!(why);
+    }
+    if let Err(error @ Error::Work { error: why @ Failed::NotRerun(_), .. }) = &ended {
+        // The last attempt ran nothing, and the error is that of the one before it.
+        heard.retries.fetch_sub(1, Relaxed);
+        let mut problem = Problem::new("not_rerun", why.to_string());
+        problem.sqlstate = heard.sqlstate.lock().unwrap_or_else(PoisonError::into_inner).take();
+        return Ok(Report { problem: Some(problem), ..Report::new(error.outcome()) });
     }
     ended.or_else(|error| match error.failure().map(|failure| failure.kind()) {
         Some(FailureKind::InvalidKey) => bail!("{error}"),
@@ -164,12 +178,17 @@ impl Args {
         &self,
         nodes: &[Node],
         ddl: Option<&DdlCheck>,
+        rerun: &RerunCheck,
         heard: Arc<Heard>,
     ) -> anyhow::Result<Db<Pool, Failed>> {
         let listener = move |event: Event<'_>| {
             database::note_retry(event);
             match event {
-                Event::Retry { .. } => drop(heard.retries.fetch_add(1, Relaxed)),
+                Event::Retry { sqlstate, .. } => {
+                    heard.retries.fetch_add(1, Relaxed);
+                    *heard.sqlstate.lock().unwrap_or_else(PoisonError::into_inner) =
+                        sqlstate.map(str::to_owned);
+                }
                 Event::UnknownOutcome { ticket: Some(ticket), .. } => {
                     heard.ticket.get_or_init(|| ticket.clone());
                 }
@@ -180,6 +199,7 @@ impl Args {
             Some(check) => pool.post_create(check.engine_hook()),
             None => pool,
         });
+        let pools = pools.map(|pool| pool.post_create(rerun.hook(self.database.engine)));
         let builder = self.database.builder(pools)?;
         Ok(builder.witness(self.witness).on_event(listener).build()?.with_error())
     }

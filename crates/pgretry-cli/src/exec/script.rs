@@ -34,6 +34,10 @@ pub(super) fn parse(text: String) -> anyhow::Result<Script> {
 }
 
 impl Script {
+    pub(super) fn text(&self) -> &str {
+        &self.text
+    }
+
     /// Without the outer BEGIN and COMMIT.
     pub(super) fn statements(&self) -> impl Iterator<Item = Statement<'_>> + Send {
         Statements::new(&self.text).skip(self.has_begin.into()).take(self.length)
@@ -59,7 +63,7 @@ impl Script {
 
 /// Refuses what is not SQL, or is cut short.
 fn check_whole(statement: &Statement<'_>) -> anyhow::Result<()> {
-    let Statement { sql, line, lexed } = statement;
+    let Statement { sql, line, lexed, .. } = statement;
     if sql.contains('\\')
         && let Some(backslash) = lexed.tokens().find(|token| token.is("\\"))
     {

@@ -7,6 +7,8 @@ pub(super) struct Statement<'a> {
     pub(super) sql: &'a str,
     pub(super) line: usize,
     pub(super) lexed: sql::Statement<'a>,
+    /// How its strings are read.
+    pub(super) strings: Strings,
 }
 
 /// Follows the script's own `SET standard_conforming_strings`, as psql does.
@@ -15,12 +17,13 @@ pub(super) struct Statements<'a> {
     lexed: sql::Statements<'a>,
     /// The offset and the line of the latest statement.
     latest: (usize, usize),
+    strings: Strings,
 }
 
 impl<'a> Statements<'a> {
     pub(super) fn new(text: &'a str) -> Self {
         let lexed = sql::Statements::new(text.as_bytes(), Strings::Standard);
-        Self { text, lexed, latest: (0, 1) }
+        Self { text, lexed, latest: (0, 1), strings: Strings::Standard }
     }
 }
 
@@ -32,9 +35,10 @@ impl<'a> Iterator for Statements<'a> {
         let ((offset, line), span) = (self.latest, lexed.span());
         let line = line + self.text[offset..span.start].matches('\n').count();
         self.latest = (span.start, line);
-        let statement = Statement { sql: &self.text[span], line, lexed };
+        let statement = Statement { sql: &self.text[span], line, lexed, strings: self.strings };
         if let Some(strings) = statement.strings_set() {
             self.lexed.set_strings(strings);
+            self.strings = strings;
         }
         Some(statement)
     }

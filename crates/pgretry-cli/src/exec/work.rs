@@ -14,6 +14,7 @@ use super::bound::{self, Started};
 use super::cells::Cells;
 use super::ddl::DdlCheck;
 use super::params::{Bound, Params};
+use super::rerun::RerunCheck;
 use super::rows::{Reply, Results};
 use super::script::Script;
 
@@ -23,6 +24,7 @@ pub(super) struct Work<'a> {
     params: &'a Params,
     defaults: Vec<SessionDefault>,
     ddl: Option<DdlCheck>,
+    rerun: RerunCheck,
     room: usize,
     progress: Mutex<Progress>,
 }
@@ -40,6 +42,8 @@ pub(super) struct Progress {
 pub(super) enum Failed {
     /// The script cannot run safely on this server, and none of it has.
     Refused(String),
+    /// An earlier attempt has failed, and this is why the script is not run again.
+    NotRerun(String),
     /// What comes before the script, named as the user knows it.
     Preparation(&'static str, Error),
     /// With its line in the script.
@@ -52,10 +56,11 @@ impl<'a> Work<'a> {
         script: &'a Script,
         params: &'a Params,
         ddl: Option<DdlCheck>,
+        rerun: RerunCheck,
         room: usize,
     ) -> anyhow::Result<Self> {
         let defaults = pgretry_connect::session_defaults()?;
-        Ok(Self { script, params, defaults, ddl, room, progress: Mutex::default() })
+        Ok(Self { script, params, defaults, ddl, rerun, room, progress: Mutex::default() })
     }
 
     pub(super) fn progress(&self) -> MutexGuard<'_, Progress> {
@@ -70,9 +75,13 @@ impl<'a> Work<'a> {
     }
 
     async fn run_all(&self, tx: &Transaction<'_>) -> Result<Results, Failed> {
+        if let Some(why) = self.rerun.refusal(self.script) {
+            return Err(Failed::NotRerun(why));
+        }
         self.prepare(tx.client()).await?;
         let mut results = Results::with_room(self.room);
-        for statement in self.script.statements() {
+        for (index, statement) in self.script.statements().enumerate() {
+            self.rerun.note_sent(index);
             let bound = self.params.bind(&statement);
             let ran = run(tx, &bound, statement.command(), &mut results).await;
             ran.map_err(|error| {
@@ -174,6 +183,7 @@ impl fmt::Display for Failed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Refused(why) => f.write_str(why),
+            Self::NotRerun(why) => write!(f, "the SQL is not run again, since {why}"),
             Self::Preparation(what, _) => f.write_str(what),
             Self::Statement(line, _) => write!(f, "line {line}"),
         }
@@ -183,7 +193,7 @@ impl fmt::Display for Failed {
 impl error::Error for Failed {
     fn source(&self) -> Option<&(dyn error::Error + 'static)> {
         match self {
-            Self::Refused(_) => None,
+            Self::Refused(_) | Self::NotRerun(_) => None,
             Self::Preparation(_, error) | Self::Statement(_, error) => Some(error),
         }
     }

@@ -42,8 +42,9 @@ async fn it_names_the_witness_and_changes_nothing() {
     assert_eq!(levels(&report, "ledger"), json!(["warning"]));
     let sent = relay.statements();
     let reads = |sql: &String| {
-        let sql = sql.trim_start_matches("SET LOCAL search_path = pg_catalog, pg_temp; ");
-        ["SELECT", "WITH t AS (SELECT", "BEGIN", "ROLLBACK"]
+        let mut statements = sql.split(';').map(str::trim_start);
+        let sql = statements.find(|sql| !sql.starts_with("SET LOCAL")).unwrap_or("SELECT");
+        ["SELECT", "WITH t AS (SELECT", "WITH RECURSIVE marked", "BEGIN", "ROLLBACK"]
             .iter()
             .any(|word| sql.starts_with(word))
     };

@@ -13,6 +13,7 @@ mod ledger;
 mod look_alikes;
 #[cfg(target_os = "linux")]
 mod memory;
+mod outside;
 mod params;
 mod privileges;
 mod proxy;

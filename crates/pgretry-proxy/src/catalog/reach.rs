@@ -1,40 +1,38 @@
-//! Reading what each name of a database can reach, which a session needs before it hides a fault.
+//! Keeping what each name of a database can reach, which a session needs before it hides a fault.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use pgretry_cluster::database::Database;
 use pgretry_cluster::error::Fault;
-use pgretry_cluster::sql::{Sql, json};
-use pgretry_sql::{Access, Effects, FIRST_USER_OID, Reach, ReachBuilder};
-use serde_json::Value;
+use pgretry_cluster::sql::Sql;
+use pgretry_sql::Reach;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::routines::declared;
+use super::query::CatalogQuery;
 
-const READ: &str = include_str!("reach.sql");
-
-/// The connection may be a client's, with settings that would fail these queries.
-const SETTINGS: &str =
-    "SET LOCAL client_encoding = 'UTF8'; SET LOCAL statement_timeout = 0; SET LOCAL jit = off;";
-
-/// Those that [`READ`] depends on, each with a column that holds the OID of a user's object.
-const CATALOGS: [(&str, &str); 11] = [
-    ("pg_attrdef", "oid"),
-    ("pg_class", "oid"),
-    ("pg_constraint", "oid"),
-    ("pg_description", "objoid"),
-    ("pg_inherits", "inhrelid"),
-    ("pg_operator", "oid"),
-    ("pg_policy", "oid"),
-    ("pg_proc", "oid"),
-    ("pg_rewrite", "oid"),
-    ("pg_trigger", "oid"),
-    ("pg_type", "oid"),
-];
+/// Logins spend at most one part in this many of the proxy's time on the catalog.
+const LOGIN_SHARE: u32 = 100;
+/// They can save up their share of this much time.
+const SAVED_UP: Duration = Duration::from_secs(60);
 
 /// The latest reading. Sessions take turns, so those that failed together share one.
+pub(crate) struct ReachCache {
+    database: Arc<Database>,
+    state: Mutex<State>,
+    /// A login has asked for a reading, and has had its answer.
+    was_tried: AtomicBool,
+}
+
 #[derive(Default)]
-pub(crate) struct ReachCache(Mutex<Option<Reading>>);
+struct State {
+    reading: Option<Reading>,
+    /// Logins have used up their share of the time until [`SAVED_UP`] before this.
+    spent_until: Option<Instant>,
+}
 
 struct Reading {
     reach: Arc<Reach>,
@@ -45,6 +43,10 @@ struct Reading {
 }
 
 impl ReachCache {
+    pub(crate) fn new(database: Arc<Database>) -> Self {
+        Self { database, state: Mutex::default(), was_tried: AtomicBool::new(false) }
+    }
+
     /// As it was on `node` at some time after `since`. `connect` is awaited only if a question is due.
     pub(crate) async fn read<'c>(
         &self,
@@ -52,81 +54,70 @@ impl ReachCache {
         since: Instant,
         connect: impl Future<Output = Result<&'c mut dyn Sql, Fault>>,
     ) -> Result<Arc<Reach>, Fault> {
-        let mut cached = self.0.lock().await;
-        cached.take_if(|reading| reading.node != node);
-        if let Some(reading) = cached.as_ref().filter(|reading| reading.checked_at >= since) {
-            return Ok(reading.reach.clone());
+        let latest = &mut self.state.lock().await.reading;
+        match latest.as_ref().filter(|reading| reading.node == node && reading.checked_at >= since)
+        {
+            Some(reading) => Ok(reading.reach.clone()),
+            None => self.refresh(latest, node, connect.await?).await,
         }
-        let conn = connect.await?;
+    }
+
+    /// Reads before a session starts, since code that is replaced or dropped later leaves no trace.
+    /// Only the first logins wait for another session's reading.
+    pub(crate) async fn read_at_login(&self, node: usize, conn: &mut dyn Sql) -> Result<(), Fault> {
+        let is_first = !self.was_tried.load(Relaxed);
+        let state =
+            if is_first { Some(self.state.lock().await) } else { self.state.try_lock().ok() };
+        let began = Instant::now();
+        let Some(mut state) = state else { return Ok(()) };
+        let spent_until = state.spent_until.map_or(began, |until| until.max(began));
+        if spent_until > began + SAVED_UP || (is_first && self.was_tried.load(Relaxed)) {
+            return Ok(());
+        }
+        // If this fails or is dropped, the next logins are spared.
+        state.spent_until = Some(began + SAVED_UP * 2);
+        let read = self.refresh(&mut state.reading, node, conn).await;
+        self.was_tried.store(true, Relaxed);
+        read?;
+        state.spent_until = Some(spent_until + (began.elapsed() * LOGIN_SHARE).min(SAVED_UP * 2));
+        Ok(())
+    }
+
+    async fn refresh(
+        &self,
+        latest: &mut Option<Reading>,
+        node: usize,
+        conn: &mut dyn Sql,
+    ) -> Result<Arc<Reach>, Fault> {
+        let engine = self.database.known_info(node).map(|info| info.node.engine);
+        let query =
+            CatalogQuery(engine.or(self.database.cluster.config.engine).unwrap_or_default());
         let checked_at = Instant::now();
         // The version is read first, so a change in between makes the next one differ.
-        let version = conn.secure_text(&format!("{SETTINGS} {}", version_sql())).await?;
-        let reach = match cached.as_ref().filter(|reading| reading.version == version) {
+        let version = match query.version_sql() {
+            Some(sql) => conn.secure_text(&sql).await?,
+            None => None,
+        };
+        let is_current =
+            |old: &&Reading| old.node == node && version.is_some() && old.version == version;
+        let reach = match latest.as_ref().filter(is_current) {
             Some(reading) => reading.reach.clone(),
             None => {
-                let reply = conn.secure_text(&format!("{SETTINGS} {READ}")).await?;
-                let building = tokio::task::spawn_blocking(|| build(&json(reply)));
+                let reply = conn.secure_text(&query.sql()).await?.unwrap_or_default();
+                let now = self.database.cluster.now();
+                let earlier = latest.as_ref().map(|old| (old.reach.clone(), old.node == node));
+                let building = tokio::task::spawn_blocking(move || {
+                    let builder = CatalogQuery::parse(&reply)?;
+                    Some(match earlier {
+                        Some((old, is_same_node)) => builder.build_after(&old, is_same_node, now),
+                        None => builder.build(),
+                    })
+                });
                 let reach = building.await.ok().flatten();
                 Arc::new(reach.ok_or_else(|| Fault::odd_reply("the catalog"))?)
             }
         };
-        *cached = Some(Reading { reach: reach.clone(), node, version, checked_at });
+        *latest = Some(Reading { reach: reach.clone(), node, version, checked_at });
         Ok(reach)
     }
-}
-
-/// Gives a text that changes with any row of the [`CATALOGS`].
-fn version_sql() -> String {
-    let rows = CATALOGS.map(|(catalog, oid)| {
-        format!("SELECT xmin FROM {catalog} WHERE {oid} >= {FIRST_USER_OID}")
-    });
-    format!(
-        "SELECT concat(count(*), ' ', sum(hashtext(xmin::text))) FROM ({}) objects",
-        rows.join(" UNION ALL ")
-    )
-}
-
-fn build(catalog: &Value) -> Option<Reach> {
-    let catalog = catalog.as_object()?;
-    let list = |name| catalog.get(name).and_then(Value::as_array).into_iter().flatten();
-    let mut builder = ReachBuilder::default();
-    for edge in list("edges") {
-        let (name, target) = (edge[0].as_str()?, edge[2].as_str()?);
-        let accesses: &[(Access, Access)] = match edge[1].as_str()? {
-            "any" => &[(Access::Read, Access::Read), (Access::Write, Access::Write)],
-            "read" => &[(Access::Read, Access::Read)],
-            "write" => &[(Access::Write, Access::Write)],
-            "call" => &[(Access::Call, Access::Write)],
-            _ => &[(Access::Call, Access::Read)],
-        };
-        for &(from, to) in accesses {
-            builder
-                .add_edge((name, from), (target, if edge[3] == true { Access::Call } else { to }));
-        }
-    }
-    for routine in list("routines") {
-        let (name, is_volatile) = (routine[0].as_str()?, routine[1] == true);
-        let is_native = routine[2] == "c" || routine[2] == "internal";
-        match (routine[4].as_str().and_then(declared), routine[3].as_str()) {
-            (Some(effects), _) => {
-                builder.add_native(name, is_volatile);
-                builder.add_effects(name, Access::Call, effects);
-            }
-            // The edges say what a body in standard SQL uses.
-            (_, Some("")) => builder.add_native(name, is_volatile),
-            (_, Some(source)) => builder.add_source(name, source),
-            (_, None) if is_native || !is_volatile => builder.add_native(name, is_volatile),
-            (_, None) => {
-                builder.add_opaque(name);
-                builder.add_effects(name, Access::Call, Effects::UNREAD_ROUTINE);
-            }
-        }
-    }
-    for name in list("foreign") {
-        builder.add_effects(name.as_str()?, Access::Write, Effects::WRITES | Effects::EXTERNAL);
-    }
-    for name in list("unlogged") {
-        builder.add_effects(name.as_str()?, Access::Read, Effects::USES_UNLOGGED);
-    }
-    Some(builder.build())
 }

@@ -11,6 +11,8 @@ use pgretry_cluster::sql::{Sql, json, literal};
 use pgretry_sql::{Effects, effects_of_source};
 use tokio::time::Instant;
 
+use super::query::declared;
+
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
 /// For a name that could not be looked up, or that no routine has yet.
 const BRIEFLY: Duration = Duration::from_secs(5);
@@ -119,18 +121,6 @@ async fn read_one(conn: &mut dyn Sql, name: &str) -> Result<Routine, Fault> {
     routine.calls.sort();
     routine.calls.dedup();
     Ok(routine)
-}
-
-/// What a routine's comment says of it, in place of its source.
-pub(super) fn declared(comment: &str) -> Option<Effects> {
-    let external = Effects::WRITES | Effects::EXTERNAL | Effects::STANDS_ALONE;
-    let marks = [
-        ("pgretry:pins", Effects::PINS_AT_ONCE),
-        ("pgretry:external", external),
-        ("pgretry:plain", Effects::empty()),
-    ];
-    let found = marks.into_iter().filter(|(mark, _)| comment.contains(mark));
-    found.map(|(_, effects)| effects).reduce(Effects::union)
 }
 
 /// The effects of a routine and of all that it calls.

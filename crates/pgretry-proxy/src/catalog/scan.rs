@@ -1,30 +1,28 @@
 //! What the proxy would make of one node, for `pgretry doctor`.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pgretry_cluster::error::{Fault, within};
 use pgretry_cluster::sql::{DbConnection, Sql, json};
 use pgretry_connect::Login;
+use pgretry_core::Engine;
 use pgretry_session::{Reason, Startup};
 use pgretry_sql::Effects;
 
-use super::routines::Routines;
+use super::query::CatalogQuery;
 use crate::config::Config;
 use crate::upstream::{
     ClientTrust, Credential, CredentialKey, Endpoint, MissingCredential, Passwords, Upstream,
     describe,
 };
 
-/// Each routine costs a round trip, and a database can have thousands.
-const READING_TIME: Duration = Duration::from_secs(5);
-
 /// Of a routine in C, only a comment can tell anything.
 const ROUTINE_NAMES: &str = "SELECT coalesce(json_agg(DISTINCT proname::text), '[]')::text \
     FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = pronamespace \
     JOIN pg_catalog.pg_language l ON l.oid = prolang \
     WHERE (lanname NOT IN ('c', 'internal') OR obj_description(p.oid, 'pg_proc') LIKE '%pgretry:%') \
-    AND nspname NOT IN ('pg_catalog', 'information_schema')";
+    AND nspname NOT IN ('pg_catalog', 'information_schema', 'crdb_internal')";
 
 /// What [`scan_routines`] found.
 #[derive(Clone, Debug, Default)]
@@ -37,8 +35,6 @@ pub struct RoutineScan {
     pub pinning: Vec<String>,
     /// The others that keep a transaction from being replayed.
     pub unreplayable: Vec<String>,
-    /// How many there was no time for.
-    pub unread: usize,
 }
 
 /// Logs in to one of the nodes as the proxy would, and judges each routine as it would.
@@ -49,6 +45,7 @@ pub struct RoutineScan {
 pub async fn scan_routines(
     config: &Config,
     index: usize,
+    engine: Engine,
     login: &Login,
     password: Option<Vec<u8>>,
 ) -> Result<RoutineScan, String> {
@@ -71,7 +68,7 @@ pub async fn scan_routines(
                 Err(_) => ClientTrust::Always,
             };
         };
-        let scan = judge_routines(&mut upstream).await?;
+        let scan = judge_routines(&mut upstream, engine).await?;
         Box::new(upstream).release(Duration::ZERO);
         Ok(RoutineScan {
             needs_own_user: trust != ClientTrust::Never,
@@ -82,18 +79,14 @@ pub async fn scan_routines(
     within(config.policy.limits().commit_timeout, scanning).await.map_err(|fault| describe(&fault))
 }
 
-async fn judge_routines(upstream: &mut Upstream) -> Result<RoutineScan, Fault> {
+async fn judge_routines(upstream: &mut Upstream, engine: Engine) -> Result<RoutineScan, Fault> {
     let names = json(upstream.secure_text(ROUTINE_NAMES).await?);
     let names = names.as_array().ok_or_else(|| Fault::odd_reply("the routines"))?;
-    let mut scan = RoutineScan { unread: names.len(), ..RoutineScan::default() };
-    let routines = Routines::default();
-    let start = Instant::now();
-    for name in
-        names.iter().take_while(|_| start.elapsed() < READING_TIME).filter_map(|name| name.as_str())
-    {
-        routines.look_up(upstream, &[name.to_owned()]).await?;
-        scan.unread -= 1;
-        let effects = routines.get(name).unwrap_or_default();
+    let reply = upstream.secure_text(&CatalogQuery(engine).sql()).await?.unwrap_or_default();
+    let reach = CatalogQuery::parse(&reply).ok_or_else(|| Fault::odd_reply("the catalog"))?.build();
+    let mut scan = RoutineScan::default();
+    for name in names.iter().filter_map(|name| name.as_str()) {
+        let effects = reach.of_routine(name);
         if effects.intersects(Effects::ANY_PIN) {
             scan.pinning.push(name.to_owned());
         } else if Reason::against_replay(effects).is_some() {

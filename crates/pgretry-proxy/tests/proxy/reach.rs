@@ -1,5 +1,10 @@
 //! Code that runs without being named: no fault is hidden if it may have left state or an outside effect.
 
+mod dynamic;
+mod engines;
+mod generated;
+mod unnamed;
+
 use pgretry_lab::{Cluster, Fault, Point};
 use pgretry_testkit::{Queries, connect_to, shared_cluster};
 
@@ -92,13 +97,30 @@ async fn after_a_cut(fixture: &ProxyFixture, request: &str) -> String {
     client.ask("Q SELECT 1").await
 }
 
+/// The same, for a request that the server shows to have taken an advisory lock.
+async fn after_losing_a_lock(fixture: &ProxyFixture, request: &str) -> String {
+    let mut client = fixture.client().await;
+    client.ask(request).await;
+    let held = "pg_locks JOIN pg_database d ON d.oid = database \
+        WHERE locktype = 'advisory' AND datname = current_database() AND pid <> pg_backend_pid()";
+    assert!(fixture.direct.count(held).await > 0, "{request} took no lock: {}", client.error);
+    fixture.cut().await;
+    client.ask("Q SELECT 1").await
+}
+
+/// Has the proxy forget what the database's code used to be.
+async fn restart_proxy(fixture: &mut ProxyFixture) {
+    fixture.proxy = start(config([fixture.relay.addr()])).await;
+}
+
+const TAKES_LOCK: &str = "PERFORM pg_advisory_lock_shared(1)";
 const ENDS: &str = "E 08006 FATAL | closed";
 const GOES_ON: &str = "T | D 1 | C SELECT 1 | Z I";
 
 #[tokio::test]
 async fn a_session_that_may_hold_a_lock_ends_with_its_connection() {
     for (schema, request) in hiding_places() {
-        let fixture = fixture_with("PERFORM pg_advisory_lock_shared(1)", &schema).await;
+        let fixture = fixture_with(TAKES_LOCK, &schema).await;
         assert_eq!(after_a_cut(&fixture, request).await, ENDS, "{schema}");
         assert_eq!(after_a_cut(&fixture, "Q INSERT INTO t VALUES (1)").await, GOES_ON, "{schema}");
     }
@@ -154,15 +176,19 @@ async fn the_catalog_is_read_whatever_the_clients_encoding() {
 #[tokio::test]
 async fn each_kind_of_hidden_state_counts_and_the_reading_is_fresh() {
     let insert = "Q INSERT INTO x VALUES (1)";
-    let fixture = fixture_with("NULL", TRIGGER).await;
+    let copy =
+        "CREATE FUNCTION copy_x() RETURNS void LANGUAGE sql AS 'SELECT a INTO TEMP y FROM x'";
+    let mut fixture = fixture_with("NULL", &format!("{TRIGGER}; {copy}")).await;
     for body in [
         "SET ROLE pg_monitor",
         "PERFORM set_config('app.tenant', '7', false)",
         "EXECUTE format('SELECT %s(1)', 'pg_advisory_lock')",
         "CREATE TEMP TABLE scratch ()",
+        "PERFORM copy_x()",
         "LISTEN c",
     ] {
         fixture.direct.run(&routines("NULL")).await;
+        restart_proxy(&mut fixture).await;
         assert_eq!(after_a_cut(&fixture, insert).await, GOES_ON);
         fixture.direct.run(&routines(body)).await;
         assert_eq!(after_a_cut(&fixture, insert).await, ENDS, "{body}");
@@ -208,14 +234,19 @@ async fn a_write_to_another_server_is_not_made_twice() {
         "CREATE EXTENSION postgres_fdw;
          CREATE SERVER s FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{port}', dbname '{}');
          CREATE USER MAPPING FOR postgres SERVER s OPTIONS (user 'postgres');
-         CREATE FOREIGN TABLE f (id int) SERVER s OPTIONS (table_name 't')",
+         CREATE FOREIGN TABLE f (id int) SERVER s OPTIONS (table_name 't');
+         CREATE FOREIGN TABLE plain (id int) SERVER s OPTIONS (table_name 't');
+         COMMENT ON FOREIGN TABLE plain IS 'pgretry:plain'",
         fixture.database
     );
     fixture.direct.run(&foreign).await;
     client.ask("Q ROLLBACK").await;
-    for (sql, is_replayed) in
-        [("INSERT INTO f VALUES (2)", false), ("TABLE f; INSERT INTO t VALUES (3)", true)]
-    {
+    for (sql, is_replayed) in [
+        ("INSERT INTO f VALUES (2)", false),
+        ("INSERT INTO plain VALUES (2)", false),
+        ("TABLE f; INSERT INTO t VALUES (2)", false),
+        ("TABLE plain; INSERT INTO t VALUES (3)", true),
+    ] {
         let cut = fixture.relay.inject(Point::Commit, Fault::CutBefore);
         let replies = client.ask(&format!("Q BEGIN; {sql}; COMMIT")).await;
         assert_eq!(

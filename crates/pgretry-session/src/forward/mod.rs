@@ -211,7 +211,7 @@ impl<'e> Forwarder<'e> {
             backend: Backend::new(server),
             state: SessionState::default(),
             pins: Pins::default(),
-            names: UsedNames::default(),
+            names: UsedNames::since(env.now()),
             may_be_in_role: false,
             txn: Transaction::default(),
             execution: Execution::default(),
@@ -348,6 +348,7 @@ impl<'e> Forwarder<'e> {
         };
         self.start_execution(next).finish(outcome, &mut self.state, &mut self.pins, self.env);
         self.txn = Transaction::new(self.state.clone(), status);
+        self.names.on_txn_ended(self.env.now());
         self.ids.clear();
         self.requests.clear();
         self.replies.clear();
@@ -433,6 +434,7 @@ impl<'e> Forwarder<'e> {
         if !server.has_run_since(self.backend.server()) {
             self.ids.on_other_server();
         }
+        self.names.on_connected(self.env.now());
         self.backend.connect(server);
     }
 

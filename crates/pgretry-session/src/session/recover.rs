@@ -178,6 +178,7 @@ impl<'e> Session<'e> {
         }
         if let Some(recovery) = &mut self.recovery {
             self.forwarder.add_names_of_txn(recovery.names_mut());
+            recovery.names_mut().date_from_txn(self.forwarder.names());
             let evidence = self.forwarder.commit().and_then(PendingCommit::evidence);
             let failure = AttemptFailure::new(&verdict, point.phase()).spares_breaker(was_idle);
             recovery.on_failure(point, evidence, failure, cause.as_cause());

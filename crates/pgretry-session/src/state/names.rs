@@ -1,48 +1,55 @@
-//! The names that a session or a transaction has used. After a failure, the catalog says what they
-//! can have run.
+//! The names that a session or a transaction has used, and since when.
 
-use pgretry_sql::{Effects, NameId, NameMap, Reach, Strings, Usage, names_in_sql};
+use std::time::Duration;
+
+use pgretry_sql::{Effects, Reach, Strings};
 
 use super::Prepared;
 
-/// With more names than this, a session is taken to have reached all that its database has.
-const MAX_NAMES: usize = 4096;
-
 #[derive(Default)]
 pub(crate) struct UsedNames {
-    /// Each with the effects that the session has since undone.
-    names: NameMap<(Usage, Effects)>,
-    /// Likewise, if it has used what cannot be read.
-    opaque: Option<Effects>,
-    /// How often it has undone any.
+    names: pgretry_sql::UsedNames,
+    /// Code that was gone by this time has not run.
+    since: Duration,
+    /// For the session's names: the open transaction began after this time.
+    txn_since: Duration,
+    /// How often the session has undone any effects.
     releases: u32,
 }
 
 impl UsedNames {
+    /// For a connection that has run nothing before `now`.
+    pub(crate) fn since(now: Duration) -> Self {
+        Self { since: now, txn_since: now, ..Self::default() }
+    }
+
+    /// The session has a new connection, and has lost nothing with the old one.
+    pub(crate) fn on_connected(&mut self, now: Duration) {
+        self.since = now;
+    }
+
+    pub(crate) fn on_txn_ended(&mut self, now: Duration) {
+        self.txn_since = now;
+    }
+
+    /// These are the names of the open transaction of `session`.
+    pub(crate) fn date_from_txn(&mut self, session: &Self) {
+        self.since = session.txn_since;
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
-        self.names.is_empty() && self.opaque.is_none()
+        self.names.is_empty()
     }
 
     pub(crate) fn contains(&self, name: &[u8]) -> bool {
-        self.names.contains_key(&NameId::of(name))
+        self.names.contains(name)
     }
 
     /// `sql` is `None` if it was too long to read.
     pub(crate) fn add_sql(&mut self, sql: Option<&[u8]>, strings: Strings) {
-        let Self { names, opaque, .. } = self;
-        let mut add = |name: &[u8], usage| {
-            let id = NameId::of(name);
-            if let Some((known, undone)) = names.get_mut(&id) {
-                *known |= usage;
-                *undone = Effects::empty();
-            } else if names.len() < MAX_NAMES {
-                names.insert(id, (usage, Effects::empty()));
-            } else {
-                *opaque = Some(Effects::empty());
-            }
-        };
-        if sql.is_none_or(|sql| names_in_sql(sql, strings, &mut add).is_opaque) {
-            self.opaque = Some(Effects::empty());
+        match sql {
+            Some(sql) => self.names.add_sql(sql, strings),
+            None => self.names.add_unread(),
         }
     }
 
@@ -56,15 +63,10 @@ impl UsedNames {
     /// The session has let go of these kinds of state, whatever took them.
     pub(crate) fn release(&mut self, pins: Effects) {
         self.releases = self.releases.wrapping_add(1);
-        for undone in self.names.values_mut().map(|(_, undone)| undone).chain(&mut self.opaque) {
-            *undone |= pins;
-        }
+        self.names.release(pins);
     }
 
     pub(crate) fn effects(&self, reach: &Reach) -> Effects {
-        let opaque = self.opaque.map_or(Effects::empty(), |undone| reach.of_anything() - undone);
-        self.names.iter().fold(opaque, |effects, (name, (usage, undone))| {
-            effects | (reach.of(*name, *usage) - *undone)
-        })
+        self.names.effects(reach, self.since)
     }
 }

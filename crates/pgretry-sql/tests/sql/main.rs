@@ -5,3 +5,4 @@ mod fuzz;
 mod lexer;
 mod partial_commit;
 mod shape;
+mod templates;
