@@ -98,7 +98,7 @@ class Server:
     """A running PostgreSQL."""
 
     def __init__(self, bindir: Path, data: Path, settings: tuple[str, ...], log: Path) -> None:
-        self.bindir, self.data, self.port = bindir, data, free_port()
+        self.bindir, self.data, self.log, self.port = bindir, data, log, free_port()
         command = [f"{bindir}/postgres", f"-D{data}", f"-p{self.port}"]
         with log.open("a") as file:
             self.process = subprocess.Popen(
@@ -114,6 +114,16 @@ class Server:
     def sql(self, text: str) -> str:
         psql = self.bindir / "psql"
         return output_of(psql, "-XAtq", "-F", " ", "-c", text, env=process_env(self.port))
+
+    def crash(self) -> None:
+        """The postmaster ends every session, and then recovers from the WAL."""
+        crashes = self.crashes()
+        writer = self.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
+        os.kill(int(writer), signal.SIGKILL)
+        wait_until("the server had recovered", lambda: self.crashes() > crashes and self.is_ready())
+
+    def crashes(self) -> int:
+        return self.log.read_text().count("automatic recovery in progress")
 
     def kill(self) -> None:
         """Kills the postmaster and its children, which get no time to tell their clients."""

@@ -1,8 +1,6 @@
 """A long run of pgbench through link faults, server crashes and restarts of the proxy."""
 
-import os
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -54,12 +52,6 @@ def wait_for_payments(server: Server, count: int) -> None:
                 paid, progressed = now, time.monotonic()
 
 
-def crash(server: Server) -> None:
-    """The postmaster then ends every session, and recovers from the WAL."""
-    writer = server.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
-    os.kill(int(writer), signal.SIGKILL)
-
-
 def number_after(label: str, text: str) -> int:
     if not (found := re.search(rf"{label}:\s+(\d+)", text)):
         raise HarnessError(f"no '{label}' in: {text}")
@@ -81,7 +73,7 @@ def run_proxy(env: Environment, server: Server, port: int, number: int, payments
             for part in range(1, CRASHES_EACH + 2):
                 wait_for_payments(server, number * payments + part * payments // (CRASHES_EACH + 1))
                 if part <= CRASHES_EACH:
-                    crash(server)
+                    server.crash()
             peak = number_after("VmHWM", Path(f"/proc/{proxy.process.pid}/status").read_text())
             summary = proxy.stop()
             report = pgbench.communicate(timeout=MAX_WAIT)[0]
@@ -104,7 +96,7 @@ def main(payments: int) -> bool:
             told = sum(run_proxy(env, server, relay.port, n, each) for n in range(PROXIES))
             faults = relay.stop()["faults"]
         rows, doubled, balance = map(int, server.sql(AUDIT).split())
-        crashes = (env.logs / "primary.log").read_text().count("automatic recovery in progress")
+        crashes = server.crashes()
     print(f"link faults {faults}, crashes {crashes}")
     print(f"told paid {told}, rows {rows}, paid twice {doubled}, sum of balances {balance}")
     return told == rows == balance and not doubled and faults > 0 and crashes > 0

@@ -17,6 +17,7 @@ from rig.record import Route, Trial
 from rig.report import report
 from rig.sandbox import OUTPUT, run_inside
 from rig.score import score
+from rig.timeline import timeline
 
 STAGGER = 6
 """Seconds between the starts of two clusters, which is when they use the most CPU."""
@@ -42,12 +43,27 @@ def options() -> argparse.Namespace:
         "building them.",
     )
     add = parser.add_argument
+    add("what", nargs="?", choices=["controls"], help="run the controls in place of the faults")
     add("--faults", type=fault_names, default=[*FAULTS], help=f"some of {','.join(FAULTS)}")
     add("--runs", type=positive, default=1, help="how often each fault strikes (1)")
     add("--jobs", type=positive, default=3, help="how many clusters run at once (3)")
     add("--json", type=Path, metavar="FILE", help="write the scores and every request")
     add("--svg", type=Path, metavar="FILE", help="draw a timeline")
-    return parser.parse_args()
+    add(
+        "--statement",
+        type=positive,
+        default=300,
+        metavar="SECONDS",
+        help="the length of the controls' long statement (300)",
+    )
+    chosen = parser.parse_args()
+    for name in ("faults", "runs", "jobs", "json", "svg") if chosen.what else ("statement",):
+        if getattr(chosen, name) != parser.get_default(name):
+            parser.error(f"--{name} is {'not' if chosen.what else 'only'} for the controls")
+    for file in filter(None, (chosen.json, chosen.svg)):
+        if not file.parent.is_dir():
+            parser.error(f"there is no folder {file.parent}")
+    return chosen
 
 
 def share(faults: list[str], jobs: int) -> list[list[str]]:
@@ -82,12 +98,15 @@ def race(logs: Path, chosen: argparse.Namespace) -> bool:
     trials = [trial for done, _ in results for trial in done]
     broken = [trial for _, broken in results for trial in broken]
 
+    by_fault = [[trial for trial in trials if trial.fault == fault] for fault in chosen.faults]
+    by_fault = [runs for runs in by_fault if runs]
     scores = []
-    for fault in chosen.faults:
-        if runs := [trial for trial in trials if trial.fault == fault]:
-            by_route = [score(route, runs) for route in Route]
-            print(*report(runs, by_route), sep="\n")
-            scores += by_route
+    for runs in by_fault:
+        by_route = [score(route, runs) for route in Route]
+        print(*report(runs, by_route), sep="\n")
+        scores += by_route
+    if chosen.svg:
+        chosen.svg.write_text(timeline(by_fault))
     if chosen.json:
         saved = {"scores": [*map(asdict, scores)], "trials": [*map(asdict, trials)]}
         chosen.json.write_text(json.dumps(saved | {"broken": broken}))
@@ -98,8 +117,19 @@ def race(logs: Path, chosen: argparse.Namespace) -> bool:
         for s in scores
         if s.breaks_the_promise
     ]
+    failures += [f"{trial.fault}: an anomaly of isolation" for trial in trials if trial.anomalies]
     print(f"\nThe logs are in {logs}.", *(f"FAILED: {failure}" for failure in failures), sep="\n")
     return not failures
+
+
+def controls(logs: Path, statement_seconds: int) -> bool:
+    def run_group(group: str) -> bool:
+        return run_inside("rig.controls", [str(logs / group), str(statement_seconds)]) == 0
+
+    with ThreadPoolExecutor() as pool:
+        passed = all(list(pool.map(run_group, ("slowness", "routing"))))
+    print(f"The logs are in {logs}.")
+    return passed
 
 
 def main() -> bool:
@@ -113,7 +143,7 @@ def main() -> bool:
     for variable in ("PGRETRY_BINARY", "PGRETRY_LIBRARY_CLIENT"):
         if program := os.environ.get(variable):
             os.environ[variable] = shutil.copy(program, str(OUTPUT))
-    return race(logs, chosen)
+    return controls(logs, chosen.statement) if chosen.what else race(logs, chosen)
 
 
 if __name__ == "__main__":

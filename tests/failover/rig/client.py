@@ -16,15 +16,17 @@ PAYMENTS = itertools.count(1)
 
 
 class Client(threading.Thread):
-    def __init__(self, route: Route, kind: Kind, session: Session) -> None:
+    def __init__(
+        self, route: Route, kind: Kind, session: Session, pause: tuple[float, float] = PAUSE
+    ) -> None:
         super().__init__(daemon=True)
-        self.route, self.kind, self.session = route, kind, session
+        self.route, self.kind, self.session, self.pause = route, kind, session, pause
         self.requests: list[Request] = []
         self.stopping = threading.Event()
         self.given_up_at: float | None = None
 
     def run(self) -> None:
-        while not self.stopping.wait(random.uniform(*PAUSE)):
+        while not self.stopping.wait(random.uniform(*self.pause)):
             now = time.monotonic()
             request = Request(next(PAYMENTS), now, now, Told.NOTHING)
             self.requests.append(request)
@@ -51,3 +53,27 @@ class Client(threading.Thread):
             start, end = round(request.start - origin, 3), round(end - origin, 3)
             requests.append(replace(request, start=start, end=end))
         return ClientRecord(self.route, self.kind, self.given_up_at is not None, requests)
+
+
+def without_success(clients: list[Client], since: float, patience: float) -> list[Client]:
+    """Waits for each client to have a success, and gives those that had none in time."""
+    while clients := [client for client in clients if not client.has_succeeded_since(since)]:
+        if time.monotonic() > since + patience:
+            break
+        time.sleep(0.1)
+    return clients
+
+
+def finish(clients: list[Client], patience: float) -> None:
+    """Stops the clients after one more success each. One that has none, or hangs, is stuck."""
+    clients = [client for client in clients if client.given_up_at is None]
+    for client in without_success(clients, time.monotonic(), patience):
+        client.give_up()
+    for client in clients:
+        client.stopping.set()
+    deadline = time.monotonic() + patience
+    for client in clients:
+        if client.given_up_at is None:
+            client.join(deadline - time.monotonic())
+            if client.is_alive():
+                client.give_up()

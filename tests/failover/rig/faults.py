@@ -7,14 +7,22 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from harness.environment import HarnessError, wait_until
+from rig.client import Client
 from rig.cluster import Cluster, Roles, commits_held, waiting_commits
 from rig.node import Node, send_signal
 from rig.probe import Commit, Probe
+from rig.record import Trial
 from rig.sandbox import CLIENTS, ETCD, NODES
 from rig.services import Proxy
 
 COMMITS_IN_DOUBT = 8
-"""About half of the clients that write, so that the rest are caught at other points."""
+"""Under half of the clients that write, so that the rest are caught at other points."""
+
+
+@dataclass(frozen=True)
+class Outage:
+    start: float
+    end: float
 
 
 class Target:
@@ -36,22 +44,21 @@ class Target:
             self.struck = time.monotonic()
             yield
 
-    def outage_until(self, what: str, counts: Callable[[Commit], bool]) -> "Outage":
+    def outage_until(self, what: str, counts: Callable[[Commit], bool]) -> Outage:
         first = wait_until(what, lambda: self.probe.first_after(self.struck, counts), pause=0.2)
         return Outage(self.probe.last_before(first.time).time, first.time)
 
-    def promotion(self) -> "Outage":
+    def promotion(self) -> Outage:
         return self.outage_until("another node committed", lambda c: c.node != self.before.node)
 
-    def restart(self) -> "Outage":
+    def restart(self) -> Outage:
         old = self.before.server_start
         return self.outage_until("a new server committed", lambda c: c.server_start != old)
 
-
-@dataclass(frozen=True)
-class Outage:
-    start: float
-    end: float
+    def trial(self, fault: str, cluster: str, outage: Outage, clients: Sequence[Client]) -> Trial:
+        start, end = round(outage.start - self.struck, 3), round(outage.end - self.struck, 3)
+        records = [client.record(self.struck) for client in clients]
+        return Trial(fault, cluster, self.commits_held, start, end, records)
 
 
 @contextmanager
@@ -110,9 +117,8 @@ def packets_dropped(target: Target, node: Node, *others: str) -> Iterator[None]:
 def lose_standby(target: Target) -> Iterator[Outage]:
     with packets_dropped(target, target.roles.synchronous, CLIENTS):
         outage = target.outage_until("a commit ended", lambda _: True)
-        if target.roles.primary.rows("SHOW synchronous_standby_names") == [
-            (target.roles.synchronous.name,)
-        ]:
+        [(standby,)] = target.roles.primary.rows("SHOW synchronous_standby_names")
+        if target.roles.synchronous.name in standby:
             raise HarnessError("a commit ended without its standby")
         yield outage
 
@@ -162,13 +168,13 @@ class Fault:
 
 
 FAULTS = {
-    "switchover": Fault("Switchover", switchover, 25),
-    "kill-postgres": Fault("PostgreSQL killed", kill_postgres, 20),
-    "kill-node": Fault("The node killed", kill_node, 45),
-    "rolling-restart": Fault("Rolling restart", rolling_restart, 25),
-    "lose-standby": Fault("Synchronous standby lost", lose_standby, 35),
-    "partition": Fault("Primary cut from standbys and etcd", partition, 45),
-    "freeze": Fault("Primary frozen", freeze, 55),
-    "silence": Fault("Primary's packets dropped", silence, 55),
+    "switchover": Fault("Switchover", switchover, 20),
+    "kill-postgres": Fault("PostgreSQL killed", kill_postgres, 10),
+    "kill-node": Fault("The node killed", kill_node, 40),
+    "rolling-restart": Fault("Rolling restart", rolling_restart, 10),
+    "lose-standby": Fault("Synchronous standby lost", lose_standby, 25),
+    "partition": Fault("Primary cut from standbys and etcd", partition, 50),
+    "freeze": Fault("Primary frozen", freeze, 50),
+    "silence": Fault("Primary's packets dropped", silence, 50),
     "kill-proxy": Fault("Proxy killed", kill_proxy, 5),
 }

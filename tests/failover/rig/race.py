@@ -1,18 +1,21 @@
 """Inside one sandbox: runs every route through each fault in turn, and saves the trials."""
 
 import json
+import random
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
 from harness.environment import HarnessError, wait_until
+from list_append.history import Level, Outcome
+from list_append.workload import Plan, Workload
 from rig import probe, sessions
-from rig.client import Client
+from rig.client import Client, finish, without_success
 from rig.cluster import Cluster
-from rig.credentials import loopback_url, server_url
+from rig.credentials import PASSWORD, loopback_url, server_url
 from rig.faults import FAULTS, Target
-from rig.node import Node
 from rig.record import Kind, Route, Trial
 from rig.sandbox import NODES, Sandbox
 from rig.services import (
@@ -24,14 +27,15 @@ from rig.services import (
     start_pgbouncer,
 )
 
-STUCK_AFTER = 20
-"""Seconds from the end of the outage."""
+STUCK_AFTER = 25
+"""Seconds from the end of the outage: more than HAProxy's delay and PgBouncer's pause together."""
+
+LIST_PLANS = (
+    Plan("serializable", Level.SERIALIZABLE, clients=3, pause=0.4, delay=0.03),
+    Plan("snapshot", Level.REPEATABLE_READ, clients=3, pause=0.4, delay=0.03),
+)
 
 TRIALS_FILE = "trials.json"
-STORED = """
-SELECT id, count(*) FILTER (WHERE part = 1), count(*) FILTER (WHERE part = 2)
-FROM payment GROUP BY id
-"""
 
 
 class Race:
@@ -39,7 +43,8 @@ class Race:
 
     def __init__(self, sandbox: Sandbox) -> None:
         self.name = sandbox.logs.name
-        self.cluster = Cluster(sandbox, sessions.SCHEMA + probe.SCHEMA)
+        lists = "".join(plan.schema for plan in LIST_PLANS)
+        self.cluster = Cluster(sandbox, sessions.SCHEMA + probe.SCHEMA + lists)
         self.probe = probe.Probe(self.cluster.nodes.values())
         start_haproxy(sandbox)
         start_pgbouncer(sandbox)
@@ -55,6 +60,9 @@ class Race:
             Route.HAPROXY: server_url(HAPROXY) + options,
             Route.PGBOUNCER: loopback_url(PGBOUNCER_PORT),
         }
+        conninfo = f"{self.urls[Route.PROXY]}&password={PASSWORD}"
+        self.lists = [Workload(plan, conninfo, random.getrandbits(32)) for plan in LIST_PLANS]
+        self.anomalies: set[str] = set()
 
     def new_clients(self, fault: str) -> list[Client]:
         pooled = [kind for kind in Kind if kind is not Kind.LOGIN]
@@ -69,6 +77,16 @@ class Race:
     def trial(self, fault: str) -> Trial:
         primary = self.cluster.wait_until_healthy().primary.name
         wait_until("HAProxy had found the primary", lambda: haproxy_targets() == [primary], 0.2)
+        commits_before = self.list_commits()
+        with ExitStack() as stack:
+            for workload in self.lists:
+                stack.enter_context(workload.running(patience=2))
+            trial = self.pay_through(fault)
+        trial.list_commits = self.list_commits() - commits_before
+        trial.anomalies = self.new_anomalies()
+        return trial
+
+    def pay_through(self, fault: str) -> Trial:
         clients = self.new_clients(fault)
         for client in clients:
             client.start()
@@ -81,43 +99,19 @@ class Race:
                 client.give_up()
         # The clients go on while the old primary comes back.
         self.cluster.wait_until_healthy()
-        finish([client for client in clients if client.given_up_at is None])
+        finish(clients, STUCK_AFTER)
+        return target.trial(fault, self.name, outage, clients)
 
-        origin = target.struck
-        start, end = round(outage.start - origin, 3), round(outage.end - origin, 3)
-        records = [client.record(origin) for client in clients]
-        return Trial(fault, self.name, target.commits_held, start, end, records)
+    def list_commits(self) -> int:
+        return sum(workload.count(Outcome.COMMITTED) for workload in self.lists)
 
-
-def without_success(clients: list[Client], since: float, patience: float) -> list[Client]:
-    """Waits for each client to have a success, and gives those that had none in time."""
-    while clients := [client for client in clients if not client.has_succeeded_since(since)]:
-        if time.monotonic() > since + patience:
-            break
-        time.sleep(0.1)
-    return clients
-
-
-def finish(clients: list[Client]) -> None:
-    for client in without_success(clients, time.monotonic(), STUCK_AFTER):
-        client.give_up()
-    for client in clients:
-        client.stopping.set()
-    deadline = time.monotonic() + STUCK_AFTER
-    for client in clients:
-        if client.given_up_at is None:
-            client.join(deadline - time.monotonic())
-            if client.is_alive():
-                client.give_up()
-
-
-def count_rows(primary: Node, trials: list[Trial]) -> None:
-    """For earlier trials too, since a later fault may lose a commit or let one through."""
-    stored = {payment: parts for payment, *parts in primary.rows(STORED)}
-    for trial in trials:
-        for request in (request for client in trial.clients for request in client.requests):
-            first, second = stored.get(request.id, (0, 0))
-            request.rows, request.is_partial = max(first, second), first != second
+    def new_anomalies(self) -> list[str]:
+        """Each history goes on through all of this cluster's faults."""
+        with self.cluster.wait_until_healthy().primary.connect() as db:
+            found = {f"{w.plan.level}, {a}" for w in self.lists for a in w.anomalies(db)}
+        new = sorted(found - self.anomalies)
+        self.anomalies |= found
+        return new
 
 
 def main(logs: Path, faults: list[str]) -> None:
@@ -126,7 +120,7 @@ def main(logs: Path, faults: list[str]) -> None:
     for fault in faults:
         began = time.monotonic()
         trials.append(race.trial(fault))
-        count_rows(race.cluster.wait_until_healthy().primary, trials)
+        sessions.count_rows(race.cluster.wait_until_healthy().primary, trials)
         (logs / TRIALS_FILE).write_text(json.dumps([asdict(trial) for trial in trials]))
         took = time.monotonic() - began
         print(f"{time.strftime('%T')} {race.name}: {fault} took {took:.0f} s", file=sys.stderr)

@@ -60,7 +60,8 @@ class Trial:
     outage_start: float
     outage_end: float
     clients: list[ClientRecord]
-    transactions_checked: int = 0
+    list_commits: int = 0
+    """In the list-append histories, whose anomalies follow."""
     anomalies: list[str] = field(default_factory=list)
 
     @staticmethod

@@ -34,6 +34,10 @@ def report(trials: Sequence[Trial], scores: Sequence[Score]) -> Iterator[str]:
     title = FAULTS[trials[0].fault].title
     yield f"\n{title}: runs {len(trials)}, outage {min(outages):.1f} to {max(outages):.1f} s\n"
     yield table(HEAD, [row(score) for score in scores])
+    anomalies = [f"{trial.cluster}, {found}" for trial in trials for found in trial.anomalies]
+    commits = sum(trial.list_commits for trial in trials)
+    yield f"List-append through the proxy: commits {commits}, anomalies {len(anomalies)}"
+    yield from (f"ANOMALY, {anomaly}" for anomaly in anomalies[:10])
     for score in scores:
         yield from (f"WRONG, {score.route}: {wrong}" for wrong in score.wrong)
         if score.route.is_pgretry:

@@ -13,7 +13,8 @@ from harness.audit import UNKNOWN
 from harness.connections import cut, describe
 from harness.environment import process_env
 from rig.credentials import AUTHORITY, PASSWORD
-from rig.record import Kind, Told
+from rig.node import Node
+from rig.record import Kind, Told, Trial
 from rig.sandbox import NODES, Sandbox
 
 # Nothing here prevents a double payment. The trigger lets a fault find commits under way.
@@ -29,6 +30,13 @@ PAY = "INSERT INTO payment VALUES (%s, 1), (%s, 2)"
 PAY_PART = "INSERT INTO payment VALUES (%s, %s)"
 READ = "SELECT count(*) FROM payment WHERE id = %s"
 TIME_BETWEEN_PARTS = 0.05
+STORED = """
+SELECT id, count(*) FILTER (WHERE part = 1), count(*) FILTER (WHERE part = 2)
+FROM payment GROUP BY id
+"""
+
+REFUSED_BY_PGBOUNCER = "server login has been failing"
+"""It lets a client in, and then ends the connection at the first request, which it never sent."""
 
 Answer = tuple[Told, str]
 
@@ -58,7 +66,8 @@ class Psycopg:
                 return Told.NOTHING, ""
             self.run(self.db, kind, payment)
         except psycopg.Error as error:
-            is_lost = self.may_lose_commits and self.is_committing and self.db and self.db.closed
+            was_sent = self.is_committing and REFUSED_BY_PGBOUNCER not in str(error)
+            is_lost = self.may_lose_commits and was_sent and self.db and self.db.closed
             if self.db and isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                 self.db.close()
             is_unknown = is_lost or error.sqlstate == UNKNOWN
@@ -116,3 +125,12 @@ class Library:
 
     def close(self) -> None:
         """The program outlives its clients, as the proxy does."""
+
+
+def count_rows(primary: Node, trials: list[Trial]) -> None:
+    """For earlier trials too, since a later fault may lose a commit or let one through."""
+    stored = {payment: parts for payment, *parts in primary.rows(STORED)}
+    for trial in trials:
+        for request in (request for client in trial.clients for request in client.requests):
+            first, second = stored.get(request.id, (0, 0))
+            request.rows, request.is_partial = max(first, second), first != second
