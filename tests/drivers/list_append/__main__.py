@@ -1,7 +1,6 @@
 """`./dev isolation`: histories through link faults, crashes and a failover, and their controls."""
 
 import argparse
-import logging
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -83,6 +82,9 @@ def run(env: Environment, stack: ExitStack, chosen: argparse.Namespace) -> bool:
     link_faults = cluster.stop()
     direct_links.stop()
 
+    for workload in (*proxied, blind):
+        workload.save(env.logs)
+
     serializable, snapshot, read_committed = proxied
     verdicts = Verdicts()
     with psycopg.connect(url(cluster.standby.port)) as db:
@@ -97,6 +99,7 @@ def run(env: Environment, stack: ExitStack, chosen: argparse.Namespace) -> bool:
     print(table(HEAD, verdicts.rows), *verdicts.evidence, sep="\n")
     print(f"Link faults {link_faults}, crashes {chosen.crashes},", end=" ")
     print(f"and a failover that {failover.value}, with {in_doubt} in doubt.")
+    print(f"The histories and logs are in {env.logs}.")
     return verdicts.passed
 
 
@@ -111,8 +114,6 @@ def main() -> bool:
     add("--crashes", type=int, default=5, help="of the primary, before the failover (5)")
     add("--seed", type=int, default=0, help="draws other transactions and faults (0)")
     chosen = parser.parse_args()
-    # psycopg warns of each pipeline that an error ends.
-    logging.getLogger("psycopg").setLevel(logging.ERROR)
     with open_environment(BUILT / "isolation-logs") as env, ExitStack() as stack:
         return run(env, stack, chosen)
 

@@ -1,6 +1,7 @@
 """Clients that run random transactions of reads and appends, and keep their history."""
 
 import itertools
+import logging
 import math
 import random
 import threading
@@ -8,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -23,6 +25,9 @@ TRANSACTIONS_PER_KEY = 10
 """After that many, the oldest key gives way to a new one, so that the lists stay short."""
 
 RECONNECT_PAUSE = 0.1
+
+# psycopg warns of each pipeline that an error ends.
+logging.getLogger("psycopg").setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Workload:
         self.plan, self.conninfo = plan, conninfo
         self.random = random.Random(seed)
         self.history: list[Transaction] = []
+        self.styles: list[Style] = []
         self.elements = itertools.count(1)
         self.lock = threading.Lock()
 
@@ -67,6 +73,7 @@ class Workload:
                 number, operations, time.monotonic(), math.inf, Outcome.UNKNOWN
             )
             self.history.append(transaction)
+            self.styles.append(style)
         return style, transaction
 
     @contextmanager
@@ -92,6 +99,14 @@ class Workload:
         history = [replace(transaction) for transaction in self.history]
         final: Lists = dict(db.execute(f"SELECT key, elements FROM {self.plan.table}").fetchall())
         return check(history, final, level or self.plan.level)
+
+    def save(self, logs: Path) -> None:
+        """With Unix times, to be read beside the other logs."""
+        offset = time.time() - time.monotonic()
+        with (logs / f"{self.plan.table}.history").open("w") as file:
+            for t, style in zip(self.history, self.styles, strict=True):
+                times = f"{t.start + offset:.3f} {t.end + offset:.3f}"
+                print(f"T{t.id}", times, style.__name__, t.outcome.value, *t.operations, file=file)
 
 
 class Client(threading.Thread):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import shutil
 import signal
 import sys
@@ -66,13 +67,12 @@ def options() -> argparse.Namespace:
     return chosen
 
 
-def share(faults: list[str], jobs: int) -> list[list[str]]:
-    """Gives each cluster about the same time's work."""
-    shares: list[list[str]] = [[] for _ in range(min(jobs, len(faults)))]
-    for fault in sorted(faults, key=lambda fault: -FAULTS[fault].seconds):
+def share(faults: list[str], runs: int, jobs: int) -> list[list[str]]:
+    """Gives each cluster about the same time's work, and the faults in an order of its own."""
+    shares: list[list[str]] = [[] for _ in range(min(jobs, len(faults) * runs))]
+    for fault in sorted(faults, key=lambda fault: -FAULTS[fault].seconds) * runs:
         min(shares, key=lambda share: sum(FAULTS[f].seconds for f in share)).append(fault)
-    # Each starts at another point, so that the clusters do not meet the same fault together.
-    return [share[n % len(share) :] + share[: n % len(share)] for n, share in enumerate(shares)]
+    return [random.Random(job).sample(share, len(share)) for job, share in enumerate(shares)]
 
 
 def run_share(logs: Path, job: int, faults: list[str]) -> tuple[list[Trial], list[str]]:
@@ -92,7 +92,7 @@ def run_share(logs: Path, job: int, faults: list[str]) -> tuple[list[Trial], lis
 
 
 def race(logs: Path, chosen: argparse.Namespace) -> bool:
-    shares = share(chosen.faults * chosen.runs, chosen.jobs)
+    shares = share(chosen.faults, chosen.runs, chosen.jobs)
     with ThreadPoolExecutor(len(shares)) as pool:
         results = list(pool.map(lambda job: run_share(logs, *job), enumerate(shares)))
     trials = [trial for done, _ in results for trial in done]
@@ -117,7 +117,7 @@ def race(logs: Path, chosen: argparse.Namespace) -> bool:
         for s in scores
         if s.breaks_the_promise
     ]
-    failures += [f"{trial.fault}: an anomaly of isolation" for trial in trials if trial.anomalies]
+    failures += [f"{t.fault}, {t.cluster}: an anomaly of isolation" for t in trials if t.anomalies]
     print(f"\nThe logs are in {logs}.", *(f"FAILED: {failure}" for failure in failures), sep="\n")
     return not failures
 

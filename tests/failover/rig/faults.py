@@ -58,7 +58,8 @@ class Target:
     def trial(self, fault: str, cluster: str, outage: Outage, clients: Sequence[Client]) -> Trial:
         start, end = round(outage.start - self.struck, 3), round(outage.end - self.struck, 3)
         records = [client.record(self.struck) for client in clients]
-        return Trial(fault, cluster, self.commits_held, start, end, records)
+        unix_time = round(self.struck + time.time() - time.monotonic(), 3)
+        return Trial(fault, cluster, unix_time, self.commits_held, start, end, records)
 
 
 @contextmanager

@@ -42,7 +42,7 @@ class Race:
     """The proxies and the library live through all the faults. Each fault has new clients."""
 
     def __init__(self, sandbox: Sandbox) -> None:
-        self.name = sandbox.logs.name
+        self.logs, self.name = sandbox.logs, sandbox.logs.name
         lists = "".join(plan.schema for plan in LIST_PLANS)
         self.cluster = Cluster(sandbox, sessions.SCHEMA + probe.SCHEMA + lists)
         self.probe = probe.Probe(self.cluster.nodes.values())
@@ -82,6 +82,8 @@ class Race:
             for workload in self.lists:
                 stack.enter_context(workload.running(patience=2))
             trial = self.pay_through(fault)
+        for workload in self.lists:
+            workload.save(self.logs)
         trial.list_commits = self.list_commits() - commits_before
         trial.anomalies = self.new_anomalies()
         return trial

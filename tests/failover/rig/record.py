@@ -56,6 +56,8 @@ class ClientRecord:
 class Trial:
     fault: str
     cluster: str
+    unix_time: float
+    """Of the fault, for finding it in the logs."""
     commits_held: int
     outage_start: float
     outage_end: float

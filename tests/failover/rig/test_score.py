@@ -25,7 +25,7 @@ def client(*requests: Request, route: Route = Route.PROXY, stuck: bool = False) 
 
 
 def trial(*clients: ClientRecord) -> Trial:
-    return Trial("freeze", "cluster", 8, 0, OUTAGE_END, list(clients))
+    return Trial("freeze", "cluster", 0, 8, 0, OUTAGE_END, list(clients))
 
 
 class Outcomes(unittest.TestCase):
