@@ -52,6 +52,9 @@ class Cluster:
             named = {member["role"]: self.nodes[member["name"]] for member in members}
             if named.keys() != {"leader", "sync_standby", "replica"}:
                 return None
+            # An old primary streams for a moment before it is rewound.
+            if len({member.get("timeline") for member in members}) > 1:
+                return None
             roles = Roles(named["leader"], named["sync_standby"], named["replica"])
             standbys = [name for (name,) in roles.primary.rows(STANDBYS, "postgres")]
         except (OSError, HTTPException, HarnessError, psycopg.OperationalError):
