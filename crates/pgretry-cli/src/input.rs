@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 pub(crate) use pgretry_connect::read::{KIB, MIB, bytes, check_size, text, text_file};
-use pgretry_core::{Engine, Policy};
+use pgretry_core::{Engine, Policy, PolicyBuilder};
 
 /// The `--policy` flag.
 #[derive(clap::Args)]
@@ -19,8 +19,13 @@ pub(crate) struct PolicyArgs {
 
 impl PolicyArgs {
     pub(crate) fn load(&self) -> anyhow::Result<Policy> {
-        let Some(path) = &self.policy else { return Ok(Policy::default()) };
-        Policy::from_toml(&text_file(path, 64 * KIB)?).with_context(|| path.display().to_string())
+        self.load_over(Policy::builder())
+    }
+
+    pub(crate) fn load_over(&self, defaults: PolicyBuilder) -> anyhow::Result<Policy> {
+        let Some(path) = &self.policy else { return Ok(defaults.build()?) };
+        Policy::from_toml_over(defaults, &text_file(path, 64 * KIB)?)
+            .with_context(|| path.display().to_string())
     }
 }
 

@@ -64,10 +64,14 @@ impl Login {
         let channel_binding = settings.choice("channel_binding", &bindings)?.unwrap_or_default();
         settings.choice("gssencmode", &[("disable", ()), ("prefer", ())])?;
         settings.choice("min_protocol_version", &[("3.0", ())])?;
-        // pgretry always looks for the node that accepts writes.
-        settings
-            .choice("target_session_attrs", &[("any", ()), ("read-write", ()), ("primary", ())])?;
+        Self::needs_primary(settings)?;
         Ok(channel_binding)
+    }
+
+    /// Whether even a lone standby is refused. Among several nodes, pgretry always takes the primary.
+    pub fn needs_primary(settings: &Settings) -> anyhow::Result<bool> {
+        let choices = [("any", false), ("read-write", true), ("primary", true)];
+        Ok(settings.choice("target_session_attrs", &choices)?.unwrap_or_default())
     }
 }
 

@@ -40,6 +40,11 @@ impl Health {
         self.served = None;
     }
 
+    /// Whether a connection has worked since `time`, and none has been lost after that.
+    pub fn has_served_since(&self, time: Duration) -> bool {
+        self.served > Some(time)
+    }
+
     /// The latest login went unanswered, and no connection has worked since.
     pub fn is_down(&self) -> bool {
         self.down

@@ -6,6 +6,7 @@
 //! - [`Policy`] holds the settings and the rule table, and judges an error: [`Policy::judge`].
 //! - [`Call`] is one call as a state machine: tell it what happened, and it says what to do next.
 //! - [`Breaker`] is the circuit breaker that the calls to one cluster share.
+//! - [`watch`] tells a node that has gone from one that is slow.
 //! - [`witness`] turns what a server says about a commit in doubt into an [`Answer`].
 //!
 //! Time is passed in as a [`Duration`](std::time::Duration) since any fixed origin, and randomness
@@ -31,6 +32,7 @@ mod rules;
 mod scope_rule;
 pub mod settling;
 pub mod sqlstate;
+pub mod watch;
 pub mod witness;
 
 pub use breaker::{Breaker, BreakerState};

@@ -7,6 +7,9 @@ dir=$1
 pid=
 while read -r line; do pid=$line; done
 
+# A frozen process would not hear the signals below.
+[ ! -e "$dir/frozen" ] || while read -r frozen; do kill -CONT "$frozen"; done <"$dir/frozen"
+
 if [ -n "$pid" ]; then
     # PostgreSQL ends its children and then removes its pid file. PgBouncer has neither.
     [ ! -d "$dir/data" ] || kill -QUIT "$pid"

@@ -7,7 +7,7 @@ use std::time::Duration;
 use pgretry_cluster::database::DEFAULT_SCHEMA;
 use pgretry_cluster::settings::Witness;
 use pgretry_connect::{ChannelBinding, Host, SocketOptions};
-use pgretry_core::{Engine, Policy};
+use pgretry_core::{Engine, Policy, PolicyBuilder};
 use pgretry_session::{Keep, SessionOptions};
 
 use crate::auth::Access;
@@ -22,6 +22,8 @@ pub struct Config {
     pub socket: Option<SocketOptions>,
     /// For the logins to them.
     pub channel_binding: ChannelBinding,
+    /// Whether a standby is refused even if it is the only node.
+    pub needs_primary: bool,
     /// How many threads of its own serve the clients. With none, the caller's runtime does.
     pub threads: usize,
     /// Where it also listens on a Unix socket.
@@ -73,6 +75,13 @@ impl Config {
         SessionOptions::default().log_limit
     }
 
+    /// The library's defaults, but patient enough for the loss of a node, which takes some operators
+    /// 100 s. A client cannot be told to try later, as a caller can.
+    pub fn default_policy() -> PolicyBuilder {
+        let window = Duration::from_secs(120);
+        Policy::builder().retry_window(window).resolution_timeout(window).transient_attempts(60)
+    }
+
     /// The defaults, for nodes without TLS.
     pub fn new(nodes: impl IntoIterator<Item = SocketAddr>) -> Self {
         let node = |at: SocketAddr| Node {
@@ -84,6 +93,7 @@ impl Config {
             nodes: nodes.into_iter().map(node).collect(),
             socket: None,
             channel_binding: ChannelBinding::Prefer,
+            needs_primary: false,
             socket_dir: None,
             access: Access::default(),
             threads: 0,
@@ -91,7 +101,7 @@ impl Config {
             login_timeout: Duration::from_secs(10),
             replay_memory: Self::DEFAULT_REPLAY_MEMORY,
             transaction_memory: Self::default_transaction_memory(),
-            policy: Policy::default(),
+            policy: Self::default_policy().build().unwrap_or_default(),
             schema: DEFAULT_SCHEMA.to_owned(),
             trusted_roles: Vec::new(),
             log_error_text: false,
@@ -104,5 +114,30 @@ impl Config {
             protect_autocommit: session.protect_autocommit,
             keep: session.keep,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pgretry_core::{AttemptFailure, Breaker, Call, Cause, Effect, Plan, Step};
+
+    use super::*;
+
+    #[test]
+    fn the_default_attempts_outlast_the_loss_of_a_node() {
+        let policy = Config::new([]).policy;
+        let (mut breaker, mut now) = (Breaker::new(&policy), Duration::ZERO);
+        let mut call = Call::new(&policy, Plan::new(Effect::AtMostOnce), now, 1);
+        loop {
+            match call.next(now, &mut breaker) {
+                Step::Attempt(_) => {
+                    let refused = AttemptFailure::of_shared_login(&policy, Cause::ConnectionLost);
+                    call.failed(refused, now, &mut breaker);
+                }
+                Step::Sleep(pause) => now += pause,
+                _ => break,
+            }
+        }
+        assert!(now.min(policy.limits().resolution_timeout).as_secs() > 110, "{now:?}");
     }
 }

@@ -54,6 +54,8 @@ pub(crate) struct DatabaseLogin {
     reach: ReachCache,
     pub(crate) role_switches: HiddenRoleSwitches,
     pub(crate) turns: Turns,
+    /// Held by the session on whose connection the database is being read.
+    pub(crate) reading: tokio::sync::Mutex<()>,
     /// On which node a probe last gave up, and when.
     gave_up: Mutex<Option<(usize, Instant)>>,
 }
@@ -68,6 +70,7 @@ impl DatabaseLogin {
             routines: Routines::default(),
             role_switches: HiddenRoleSwitches::default(),
             turns: Turns::default(),
+            reading: Default::default(),
             gave_up: Mutex::default(),
         }
     }

@@ -28,6 +28,7 @@ pub(crate) type Cancel = oneshot::Sender<()>;
 pub(crate) struct ProxyState {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) endpoints: Vec<Endpoint>,
+    pub(crate) needs_primary: bool,
     pub(crate) options: SessionOptions,
     pub(crate) spec: Spec,
     pub(crate) replay_memory_left: AtomicUsize,
@@ -87,6 +88,7 @@ impl ProxyState {
             cluster: Cluster::new(nodes.len(), config.policy, cluster_config, telemetry).into(),
             endpoints: nodes.into_iter().enumerate().map(endpoint).collect(),
             options: SessionOptions { replay, replay_locks, protect_autocommit, keep, log_limit },
+            needs_primary: config.needs_primary,
             spec: Spec::own("proxy"),
             replay_memory_left: config.replay_memory.into(),
             counters: Counters::new(config.max_clients),

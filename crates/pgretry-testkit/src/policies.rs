@@ -23,6 +23,7 @@ pub fn fast() -> PolicyBuilder {
         .checkout_timeout(Duration::from_secs(40))
         .step_timeout(Duration::from_secs(40))
         .commit_timeout(Duration::from_secs(40))
+        .silence_timeout(LONG_TIMEOUT)
 }
 
 /// As [`fast`], with enough attempts and time to outlast any outage or crowd of a test.

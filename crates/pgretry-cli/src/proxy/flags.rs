@@ -93,7 +93,7 @@ impl Flags {
             max_clients: self.max_clients as usize,
             replay_memory: self.replay_memory.0,
             transaction_memory: self.transaction_memory.0,
-            policy: database.policy.load()?,
+            policy: database.policy.load_over(Config::default_policy())?,
             schema: database.schema.clone(),
             trusted_roles: database.trusted_roles.clone(),
             log_error_text: self.logs.log_error_text,
@@ -121,6 +121,7 @@ pub(crate) fn servers(settings: &Settings) -> anyhow::Result<Config> {
         nodes: Host::all(settings)?.into_iter().map(node).collect::<anyhow::Result<_>>()?,
         socket: Some(SocketOptions::new(settings)?),
         channel_binding: Login::channel_binding(settings)?,
+        needs_primary: Login::needs_primary(settings)?,
         ..Config::new([])
     })
 }

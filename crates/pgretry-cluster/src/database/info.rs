@@ -9,7 +9,7 @@ use super::Installed;
 use super::expired::count_expired;
 use super::tables::Tables;
 use crate::error::Fault;
-use crate::nodes::{AdminConn, NodeInfo};
+use crate::nodes::{AdminConn, Look, NodeInfo};
 use crate::sql::{Sql, json};
 
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
@@ -26,6 +26,8 @@ pub struct DatabaseInfo {
     pub installed: Installed,
     /// Why the server could not be looked at. All else is then a guess.
     pub problem: Option<String>,
+    /// What the server was then, so that the watch can tell when it has been replaced.
+    pub(super) look: Option<Look>,
     /// There are rows to prune.
     pub(super) backlog: bool,
     /// The server's clock, and ours at that time.
@@ -43,6 +45,7 @@ impl DatabaseInfo {
         let reading = async {
             conn.begin_queries().await?;
             let node = NodeInfo::read(conn, declared, pooled.map(|info| &info.node)).await?;
+            let look = Some(conn.examine_after(&node).await?);
             let sql = format!(
                 "SELECT json_build_array(date_part('epoch', clock_timestamp()), {})::text",
                 tables.access_sql(pooled.map(|info| &info.installed))
@@ -54,7 +57,7 @@ impl DatabaseInfo {
             let expired =
                 count_expired(conn, tables, &installed, node.engine, BACKLOG_SAMPLE).await?;
             conn.end_queries().await?;
-            Ok(Self { node, installed, problem: None, backlog: expired > Some(0), clock })
+            Ok(Self { node, installed, look, problem: None, backlog: expired > Some(0), clock })
         };
         reading.await.map_err(|fault: Fault| fault.in_own_sql(REMEDY))
     }
@@ -68,6 +71,7 @@ impl DatabaseInfo {
             node: NodeInfo { engine, writable: true, xid_problem, ..NodeInfo::default() },
             installed: Installed::unknown(&problem),
             problem: Some(problem),
+            look: None,
             backlog: false,
             clock: (0.0, Instant::now()),
         }

@@ -17,7 +17,7 @@ use crate::error::{FailureKind, Fault, FaultKind};
 use crate::nodes::{AdminConn, Certainty, Cluster, Route, Routes, SingleFlight};
 use crate::plumbing::lock;
 use crate::settings::Witness;
-use crate::sql::ConnectionSource;
+use crate::sql::{ConnectionSource, DbConnection};
 use crate::telemetry::{WitnessLog, WitnessProbe};
 
 /// How often a first reading may be refused before the calls go on without it.
@@ -97,12 +97,38 @@ impl Database {
         let mut known = lock(&self.known[node].0);
         let (info, asked) = known.info.as_mut()?;
         let info = info.clone();
-        if asked.elapsed() > info.trusted_for() {
+        if asked.elapsed() > info.trusted_for() && self.allows_upkeep(node) {
             *asked = Instant::now();
             drop(known);
             drop(self.refresh(node));
         }
         Some(info)
+    }
+
+    fn allows_upkeep(&self, node: usize) -> bool {
+        let route = self.routes.to(node);
+        route.has_room() || route.has_pool()
+    }
+
+    /// Whether the node has no reading, or an old one that no login of pgretry's own may renew.
+    pub fn wants_reading(&self, node: usize) -> bool {
+        let known = lock(&self.known[node].0);
+        (known.info.as_ref())
+            .is_none_or(|(info, at)| at.elapsed() > info.trusted_for() && !self.allows_upkeep(node))
+    }
+
+    /// Takes the reading on a client's new connection, whose settings must be the login's own. The
+    /// connection is dropped afterwards, and is of no use after an error.
+    pub async fn read_on_lent(
+        &self,
+        node: usize,
+        conn: Box<dyn DbConnection>,
+    ) -> Result<(), Fault> {
+        let edition = lock(&self.known[node].0).edition;
+        let asked = self.cluster.now();
+        let info = self.read_info(&mut AdminConn::lent(self.routes.to(node), conn)).await?;
+        self.keep(node, info, asked, edition);
+        Ok(())
     }
 
     fn latest_info(&self, node: usize) -> Option<Arc<DatabaseInfo>> {
@@ -116,7 +142,15 @@ impl Database {
 
     /// A reading that is neither kept nor logged.
     pub async fn read_info(&self, conn: &mut AdminConn) -> Result<DatabaseInfo, Fault> {
-        DatabaseInfo::read(conn, &self.tables, self.cluster.config.engine, None).await
+        self.read_on(conn, None).await
+    }
+
+    async fn read_on(
+        &self,
+        conn: &mut AdminConn,
+        old: Option<&DatabaseInfo>,
+    ) -> Result<DatabaseInfo, Fault> {
+        DatabaseInfo::read(conn, &self.tables, self.cluster.config.engine, old).await
     }
 
     /// Starts a reading in the background.
@@ -130,15 +164,36 @@ impl Database {
 
     async fn read_and_keep(&self, node: usize) -> Result<Reading, Fault> {
         let route = self.routes.to(node);
-        let config = &self.cluster.config;
         let edition = lock(&self.known[node].0).edition;
-        let info = match self.latest_info(node).filter(|info| info.problem.is_none()) {
-            Some(old) => {
-                let mut conn = AdminConn::spare(route).await?;
-                DatabaseInfo::read(&mut conn, &self.tables, config.engine, Some(&old)).await?
+        let asked = self.cluster.now();
+        let reading = async {
+            match self.latest_info(node).filter(|info| info.problem.is_none()) {
+                Some(old) => {
+                    let conn = if route.has_room() {
+                        AdminConn::spare(route).await
+                    } else {
+                        AdminConn::pooled(route).await
+                    };
+                    self.read_on(&mut conn?, Some(&old)).await
+                }
+                None => self.read_first(route).await,
             }
-            None => self.read_first(route).await?,
         };
+        let info = self.cluster.unless_changed(node, reading).await?;
+        Ok((self.keep(node, info, asked, edition), edition))
+    }
+
+    fn keep(
+        &self,
+        node: usize,
+        info: DatabaseInfo,
+        asked: Duration,
+        edition: u64,
+    ) -> Arc<DatabaseInfo> {
+        let route = self.routes.to(node);
+        if let Some(look) = &info.look {
+            route.note_look(look, asked);
+        }
         self.report_witness(node, &info);
         *lock(&route.engine) = Some(info.node.engine);
         let info = Arc::new(info);
@@ -146,7 +201,7 @@ impl Database {
         if known.edition == edition {
             known.info = Some((info.clone(), Instant::now()));
         }
-        Ok((info, edition))
+        info
     }
 
     fn report_witness(&self, node: usize, info: &DatabaseInfo) {
@@ -245,7 +300,9 @@ impl Database {
         self.pruning.start_if_due(info, || {
             let database = self.clone();
             async move {
-                if let Err(fault) = database.prune(&mut 0).await {
+                if database.allows_upkeep(database.cluster.writer())
+                    && let Err(fault) = database.prune(&mut 0).await
+                {
                     let _entered = database.span.enter();
                     database.cluster.telemetry.could_not_prune(&fault);
                 }
@@ -256,7 +313,11 @@ impl Database {
     pub async fn prune(self: &Arc<Self>, deleted: &mut u64) -> Result<(), Fault> {
         let route = self.routes.to_writer(Certainty::Checked).await?;
         let info = self.info(route.node).await?;
-        let mut conn = AdminConn::separate(route).await?;
+        let mut conn = if route.has_room() {
+            AdminConn::separate(route).await
+        } else {
+            AdminConn::pooled(route).await
+        }?;
         if !Trust::require(&mut conn, &self.tables).await? {
             return Err(Fault::setup(self.tables.remedy("pruning failed")));
         }

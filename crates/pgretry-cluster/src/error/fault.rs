@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use pgretry_core::watch::Departure;
 use pgretry_core::{Cause, ServerError};
 
 use super::kind::FailureKind;
@@ -54,6 +55,17 @@ impl Fault {
         Self::refused(FailureKind::Setup, why)
     }
 
+    /// A connection that the watch has given up.
+    pub fn left(why: Departure) -> Self {
+        Self::new(FaultKind::Lost).because(std::io::Error::other(why.as_str()))
+    }
+
+    /// A primary that a later one has succeeded.
+    pub fn outdated() -> Self {
+        let why = "it is a primary on an earlier timeline";
+        Self::new(FaultKind::NodeReadOnly).because(std::io::Error::other(why))
+    }
+
     /// A reply to pgretry's own SQL that makes no sense.
     pub fn odd_reply(about: &str) -> Self {
         Self::setup(format!("the server's reply about {about} is not in the form expected"))
@@ -84,6 +96,17 @@ impl Fault {
         let server =
             self.server.map(|error| Arc::new(Arc::unwrap_or_clone(error).with_fatal(true)));
         Self { server, ..self }
+    }
+
+    /// The session has outlived this error, so its statement raised it. CONTEXT would show that, but
+    /// not every driver passes it on.
+    pub fn raised_by_statement(self) -> Self {
+        let with_context = |error| {
+            Arc::new(
+                ServerError::with_context(Arc::unwrap_or_clone(error), Some("")).with_fatal(false),
+            )
+        };
+        Self { server: self.server.map(with_context), ..self }
     }
 
     pub fn sqlstate(&self) -> Option<&str> {

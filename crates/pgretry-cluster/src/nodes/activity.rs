@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use pgretry_core::watch::{Backend, BackendState};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -87,6 +88,35 @@ pub(super) async fn stage_of_those_begun_in(
         if row[1] == "SyncRep" { StatementStage::AwaitingStandby } else { StatementStage::Running }
     };
     Ok(begun.map(stage).max().unwrap_or(StatementStage::Absent))
+}
+
+/// What each other session of our login does, for the watch.
+pub(super) async fn backends(sql: &mut dyn Sql) -> Result<Vec<Backend>, Fault> {
+    let query = format!(
+        "coalesce(json_agg(json_build_array(pid, state, wait_event, \
+         date_part('epoch', clock_timestamp() - state_change), \
+         date_part('epoch', clock_timestamp() - xact_start))), '[]')::text {OURS}"
+    );
+    let rows = ask_as_login(sql, &query).await?;
+    let age = |age: &Value| Duration::try_from_secs_f64(age.as_f64()?.max(0.0)).ok();
+    let backend = |row: &Value| {
+        let state = match (row[1].as_str(), row[2].as_str()) {
+            (_, Some("SyncRep")) => BackendState::AwaitingStandby,
+            (Some(state), Some("ClientRead")) if state.starts_with("idle") => BackendState::Idle,
+            (None | Some("disabled"), _) => BackendState::Hidden,
+            _ => BackendState::Active,
+        };
+        let pid = row[0].as_u64()?.try_into().ok()?;
+        Some(Backend {
+            pid,
+            state,
+            state_age: age(&row[3]).unwrap_or_default(),
+            transaction_age: age(&row[4]),
+        })
+    };
+    // A backend that is left out would count as gone.
+    let backends = rows.as_array().and_then(|rows| rows.iter().map(backend).collect());
+    backends.ok_or_else(|| Fault::odd_reply("its sessions"))
 }
 
 /// Changes each time that the server recovers from a crash; `None` after a clean start.

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::lease::{Lease, LeaseState, Stopping};
+use super::look::Look;
+use super::node_info::NodeInfo;
 use super::route::Route;
 use crate::error::{Fault, FaultKind, within};
 use crate::settings::Isolation;
@@ -14,6 +16,8 @@ use crate::sql::{Begin, DbConnection, SECURE_PATH, Sql, StepFuture};
 pub struct AdminConn {
     lease: Lease<dyn DbConnection>,
     transaction: AdminTransaction,
+    /// It keeps its slot on the server afterwards.
+    is_pooled: bool,
     /// The role that its transactions take, if the session may be in another.
     pub role: Option<String>,
 }
@@ -29,11 +33,32 @@ enum AdminTransaction {
 impl AdminConn {
     /// From the pool, whose hooks may give it its role and settings.
     pub async fn pooled(route: &Arc<Route>) -> Result<Self, Fault> {
-        Lease::acquire(route, route.source.pooled()).await.map(Self::new)
+        let lease = Lease::acquire(route, route.source.pooled()).await?;
+        Ok(Self { is_pooled: route.has_pool(), ..Self::new(lease) })
     }
 
-    /// Beside the pool, all of which may be blocked behind a transaction in doubt.
+    /// Beside the pool, all of which may be blocked behind a transaction in doubt. It never leads to
+    /// a primary that is known to have been succeeded, whose answers would be wrong.
     pub async fn separate(route: &Arc<Route>) -> Result<Self, Fault> {
+        let conn = Self::separate_unchecked(route).await?;
+        let has_failed_over = route.cluster.survey().has_failed_over();
+        if has_failed_over { conn.unless_outdated().await } else { Ok(conn) }
+    }
+
+    /// Closes it if it leads to a primary that has been succeeded.
+    pub async fn unless_outdated(mut self) -> Result<Self, Fault> {
+        let route = self.lease.route.clone();
+        let asked = route.cluster.now();
+        let look = self.examine().await?;
+        route.note_own_look(&look, asked);
+        if route.cluster.survey().is_outdated(&look.sighting) {
+            self.close();
+            return Err(Fault::outdated());
+        }
+        Ok(self)
+    }
+
+    pub(super) async fn separate_unchecked(route: &Arc<Route>) -> Result<Self, Fault> {
         match route.open_counted().await {
             Ok(session) => Ok(Self::new(Lease::new(route.clone(), Box::new(session)))),
             // The pool's connections may work although no new one can be had.
@@ -47,14 +72,35 @@ impl AdminConn {
     /// For a short question: the one kept beside the pool, or else an idle one of the pool.
     pub async fn spare(route: &Arc<Route>) -> Result<Self, Fault> {
         match route.borrow_kept().await {
-            Ok(session) => Ok(Self::new(Lease::new(route.clone(), Box::new(session)))),
+            Ok(session) => {
+                let mut conn = Self::new(Lease::new(route.clone(), Box::new(session)));
+                conn.lease.last_use = !route.has_room();
+                Ok(conn)
+            }
             Err(_) if route.source.usage().idle > 0 => Self::pooled(route).await,
             Err(fault) => Err(fault),
         }
     }
 
+    /// A client's own connection, outside a transaction, before the client has used it.
+    pub(crate) fn lent(route: &Arc<Route>, session: Box<dyn DbConnection>) -> Self {
+        Self { is_pooled: true, ..Self::new(Lease::new(route.clone(), session)) }
+    }
+
+    /// A look for which a fresh reading says what the role may ask.
+    pub(crate) async fn examine_after(&mut self, reading: &NodeInfo) -> Result<Look, Fault> {
+        self.lease.route.note_abilities(reading.abilities);
+        self.examine().await
+    }
+
+    pub(super) async fn examine(&mut self) -> Result<Look, Fault> {
+        let route = self.lease.route.clone();
+        let is_upkeep = !self.is_pooled;
+        route.examine(self, is_upkeep).await
+    }
+
     fn new(lease: Lease<dyn DbConnection>) -> Self {
-        Self { lease, transaction: AdminTransaction::None, role: None }
+        Self { lease, transaction: AdminTransaction::None, role: None, is_pooled: false }
     }
 
     async fn step<'a, T>(

@@ -138,7 +138,11 @@ impl<S: DbConnection + ?Sized> Drop for Lease<S> {
         let Some(session) = self.session.take() else {
             return;
         };
+        let cluster = &self.route.cluster;
+        let changed_at = cluster.survey().changed_at(self.route.node);
         match self.state {
+            // It may lead to a server that has been replaced.
+            _ if cluster.time_of(self.since) < changed_at => session.discard(),
             LeaseState::Clean if !self.last_use => {
                 self.route.connection_worked();
                 session.release(self.route.cluster.limits.step_timeout);

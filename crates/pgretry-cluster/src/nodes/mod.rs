@@ -2,22 +2,30 @@
 
 pub mod activity;
 mod admin_conn;
+mod changes;
 mod lease;
+mod look;
 mod node_info;
 mod outages;
 mod own_connections;
 mod pgd;
+mod room;
 mod route;
 mod routes;
+mod search;
 mod settler;
 mod single_flight;
 mod state;
 mod timer;
 mod turns;
+mod watch;
+mod watcher;
 
 pub use admin_conn::AdminConn;
+pub use changes::{Changes, Sleeper};
 pub use lease::{CLIENT_CHECK, Lease, LeaseState, Stopping};
-pub use node_info::{NodeInfo, accepts_writes};
+pub use look::Look;
+pub use node_info::NodeInfo;
 pub use route::Route;
 pub use routes::Certainty;
 pub(crate) use routes::Routes;

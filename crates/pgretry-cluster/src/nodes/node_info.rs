@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use pgretry_core::Engine;
 
+use super::look::{ABILITIES, Abilities};
 use super::pgd::Scopes;
 use crate::error::Fault;
 use crate::sql::{Begin, Guard, Sql, json};
@@ -25,6 +26,7 @@ pub struct NodeInfo {
     /// Why the xid witness cannot work here.
     pub(crate) xid_problem: Option<&'static str>,
     pub(crate) scopes: Scopes,
+    pub(crate) abilities: Abilities,
     pub timeouts: Timeouts,
     /// CockroachDB commits the open transaction before DDL, unless it is told not to.
     pub commits_before_ddl: bool,
@@ -50,6 +52,7 @@ impl NodeInfo {
     ) -> Result<Self, Fault> {
         let sql = format!(
             "SELECT json_build_object('version', version(), 'writable', {ACCEPTS_WRITES}, \
+             'abilities', json_build_array({ABILITIES}), \
              'pgd', EXISTS (SELECT 1 FROM pg_catalog.pg_extension WHERE extname = 'bdr'), \
              'aurora', EXISTS (SELECT 1 FROM pg_catalog.pg_proc WHERE proname = 'aurora_version'), \
              'settings', (SELECT json_object_agg(name, setting) FROM pg_catalog.pg_settings \
@@ -87,6 +90,7 @@ impl NodeInfo {
             writable: facts["writable"] == true,
             xid_problem,
             scopes,
+            abilities: Abilities::of(&facts["abilities"], declared),
             timeouts: Timeouts {
                 statement: timeout("statement_timeout", |pool| pool.statement),
                 lock: timeout("lock_timeout", |pool| pool.lock),
@@ -110,10 +114,4 @@ impl NodeInfo {
     pub fn guard(&self) -> Guard {
         if self.engine.is_distributed() { Guard::Setting } else { Guard::Savepoint }
     }
-}
-
-/// Ask outside a transaction.
-pub async fn accepts_writes(sql: &mut dyn Sql) -> Result<bool, Fault> {
-    let answer = sql.text(&format!("SELECT {ACCEPTS_WRITES}::pg_catalog.text"), &[]).await?;
-    Ok(answer.as_deref() == Some("true"))
 }

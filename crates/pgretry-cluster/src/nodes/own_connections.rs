@@ -48,6 +48,13 @@ impl Kept {
         };
         Ok(Borrowed { session, place })
     }
+
+    /// Closes it, unless it is in use.
+    pub(super) fn close(&self) {
+        if let Ok(mut place) = self.0.try_lock() {
+            *place = None;
+        }
+    }
 }
 
 impl DbConnection for Borrowed {

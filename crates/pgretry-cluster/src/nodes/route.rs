@@ -8,17 +8,20 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
+use pgretry_core::watch::Activity;
 use pgretry_core::{Class, Engine, Health};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::look::{Abilities, Look};
 use super::own_connections::{Borrowed, Counted, Kept};
+use super::room::Room;
 use super::single_flight::SingleFlight;
 use super::state::Cluster;
 use super::timer::EarlyTimer;
 use crate::error::{FailureKind, Fault, FaultKind, within};
 use crate::plumbing::lock;
-use crate::sql::{ConnectionSource, DbConnection, StepFuture};
+use crate::sql::{ConnectionSource, DbConnection, Sql, StepFuture};
 
 /// A checkout that takes longer is checked with a login, since sqlx and bb8 report a dead server
 /// only as a timeout.
@@ -28,6 +31,12 @@ const RECHECK_EVERY: Duration = Duration::from_secs(1);
 const RESOLVERS: usize = 8;
 /// How many closed connections may wait for the server to notice.
 const CLOSING: usize = 2;
+
+/// How long the watch leaves a login alone that the server has refused, since more tries could lock it.
+const AFTER_REFUSAL: Duration = Duration::from_secs(60);
+
+/// How often a pooled connection is checked after a failover.
+const CHECK_EVERY: Duration = Duration::from_millis(250);
 
 /// Why a server that is up would not let us log in, if it would not.
 type LoginRefusal = Option<Fault>;
@@ -47,6 +56,22 @@ pub struct Route {
     resolvers: Arc<Semaphore>,
     kept: Kept,
     timer: EarlyTimer,
+    seen: Mutex<Seen>,
+    /// The watch's latest reading of the role's backends.
+    pub(super) activity: Mutex<Option<Arc<Activity>>>,
+    pub(super) looking: SingleFlight<Look>,
+}
+
+/// What the looks of this role have shown.
+#[derive(Default)]
+struct Seen {
+    abilities: Option<Abilities>,
+    room: Room,
+    /// When the latest was asked, and whether the node then accepted writes.
+    latest: Option<(Duration, bool)>,
+    refused_at: Option<Duration>,
+    /// The node's latest change for which the pool's idle connections have been closed.
+    evicted_for: Duration,
 }
 
 impl Route {
@@ -67,6 +92,9 @@ impl Route {
             resolvers: Arc::new(Semaphore::new(RESOLVERS)),
             kept: Kept::default(),
             timer: EarlyTimer::default(),
+            seen: Mutex::default(),
+            activity: Mutex::default(),
+            looking: SingleFlight::default(),
         }
     }
 
@@ -82,7 +110,7 @@ impl Route {
         if self.health().is_down() {
             Box::pin(self.reach()).await?;
         }
-        if self.stale.swap(false, Relaxed) {
+        if self.stale.swap(false, Relaxed) | self.has_changed() {
             Box::pin(self.close_idle()).await;
         }
         self.timer.keep_running(self.cluster.now());
@@ -114,8 +142,15 @@ impl Route {
         }
     }
 
-    pub(super) fn connection_worked(&self) {
+    fn has_changed(&self) -> bool {
+        let changed_at = self.cluster.survey().changed_at(self.node);
+        !changed_at.is_zero()
+            && std::mem::replace(&mut lock(&self.seen).evicted_for, changed_at) != changed_at
+    }
+
+    pub fn connection_worked(&self) {
         let now = self.cluster.now();
+        self.cluster.note_heard(self.node);
         self.health().connection_worked(now);
         self.cluster.outages[self.node].answered(&self.cluster.telemetry, now);
     }
@@ -224,7 +259,8 @@ impl Route {
 
     async fn log_in(&self) -> Result<Box<dyn DbConnection>, Fault> {
         self.health().login_started(self.cluster.now());
-        let result = within(self.cluster.limits.step_timeout, self.source.direct()).await;
+        let login = within(self.cluster.limits.step_timeout, self.source.direct());
+        let result = self.cluster.unless_changed(self.node, login).await;
         self.report_login(result.as_ref().err());
         let answered = result.as_ref().err().is_none_or(|fault| self.is_refusal(fault));
         let mut health = self.health();
@@ -252,5 +288,136 @@ impl Route {
     /// The one connection beside the pool that short questions share.
     pub(super) async fn borrow_kept(&self) -> Result<Borrowed, Fault> {
         self.kept.borrow(self.log_in()).await
+    }
+}
+
+/// Looks at the node, by the watch and on connections that are open anyway.
+impl Route {
+    /// Asks outside a transaction. `is_upkeep` says that the connection is pgretry's own, and
+    /// short-lived.
+    pub async fn examine(&self, sql: &mut dyn Sql, is_upkeep: bool) -> Result<Look, Fault> {
+        let cluster = &self.cluster;
+        let is_denied = |f: &Fault| {
+            f.kind == FaultKind::Server
+                && self.is_permanent(f)
+                && !cluster.judge(f).spends_connection()
+        };
+        let known = lock(&self.seen).abilities;
+        let abilities = match known {
+            Some(abilities) => abilities,
+            None => match Abilities::read(sql, cluster.config.engine).await {
+                Err(fault) if is_denied(&fault) => Abilities::default(),
+                read => read?,
+            },
+        };
+        lock(&self.seen).abilities = Some(abilities);
+        let wants_room = lock(&self.seen).room.wants_count(cluster.now());
+        let look = match Look::read(sql, abilities, wants_room).await {
+            Err(fault)
+                if fault.kind == FaultKind::Server
+                    && !cluster.judge(&fault).spends_connection()
+                    && abilities != Abilities::default() =>
+            {
+                lock(&self.seen).abilities = is_denied(&fault).then(Abilities::default);
+                Look::read(sql, Abilities::default(), false).await?
+            }
+            look => look?,
+        };
+        if let Some(free) = look.room {
+            lock(&self.seen).room.counted(free, is_upkeep, cluster.now());
+        }
+        Ok(look)
+    }
+
+    pub(super) fn note_abilities(&self, abilities: Abilities) {
+        lock(&self.seen).abilities = Some(abilities);
+    }
+
+    /// Tells the cluster of a look that was begun at `asked`.
+    pub fn note_look(&self, look: &Look, asked: Duration) {
+        self.cluster.report(|survey, now| survey.saw(self.node, &look.sighting, asked, now));
+        lock(&self.seen).refused_at = None;
+        if self.cluster.only_node().is_some() && self.cluster.survey().is_primary(self.node) {
+            lock(&self.cluster.writer).failed = false;
+        }
+    }
+
+    /// The same for a look of pgretry's own, whose session has no settings of a client's.
+    pub(crate) fn note_own_look(&self, look: &Look, asked: Duration) {
+        let was_primary = self.cluster.survey().is_primary(self.node);
+        self.note_look(look, asked);
+        let writes =
+            look.sighting.accepts_writes && !self.cluster.survey().is_outdated(&look.sighting);
+        let before = lock(&self.seen).latest.replace((asked, writes));
+        // A primary can also be made read-only, and writable again, by a setting.
+        if writes && was_primary && before.is_some_and(|(_, wrote)| !wrote) {
+            self.cluster.announce_writer();
+        }
+    }
+
+    pub(super) fn note_failed_look(&self, fault: &Fault, asked: Duration) {
+        let Self { cluster, node, .. } = self;
+        if !self.is_refusal(fault) {
+            return cluster.report(|survey, now| survey.missed(*node, asked, now));
+        }
+        if cluster.judge(fault).is_at_capacity() {
+            self.note_full();
+        } else {
+            lock(&self.seen).refused_at = Some(asked);
+        }
+        cluster.report(|survey, _| survey.was_refused(*node));
+    }
+
+    /// A login has found no slot, so upkeep gives up what it holds.
+    pub fn note_full(&self) {
+        lock(&self.seen).room.counted(0, false, self.cluster.now());
+        self.kept.close();
+    }
+
+    /// Whether upkeep may log in without getting in a client's way.
+    pub fn has_room(&self) -> bool {
+        lock(&self.seen).room.is_ample()
+    }
+
+    /// Whether upkeep can do without a login of its own.
+    pub(crate) fn has_pool(&self) -> bool {
+        self.source.usage().open > 0
+    }
+
+    /// Without room, the watch takes a slot only for a rare and short look, or where no work is done.
+    pub(super) fn may_be_watched(&self) -> bool {
+        let Self { cluster, node, .. } = self;
+        let now = cluster.now();
+        let is_unused = lock(&cluster.writer).node != *node
+            || cluster.survey().is_in_doubt(*node, now)
+            || cluster.outages[*node].latest_error().is_some();
+        let seen = lock(&self.seen);
+        seen.refused_at.is_none_or(|at| now.saturating_sub(at) >= AFTER_REFUSAL)
+            && (seen.room.is_ample()
+                || is_unused
+                || seen.room.age(now) >= cluster.limits.silence_timeout)
+    }
+
+    /// Whether to look on a pooled connection before the pool is used, since a lone address may have
+    /// come to lead elsewhere. That is done after a failure. A pool also replaces an idle connection
+    /// without a word, so once there is an old primary it is done after any pause.
+    pub fn wants_check(&self) -> bool {
+        let cluster = &self.cluster;
+        if cluster.only_node().is_none() {
+            return false;
+        }
+        let has_failed = lock(&cluster.writer).failed;
+        let survey = cluster.survey();
+        let lately = || cluster.now().saturating_sub(CHECK_EVERY);
+        (has_failed && survey.has_timeline(self.node))
+            || (survey.has_failed_over() && !survey.was_primary_since(self.node, lately()))
+    }
+
+    pub(super) fn shows_activity(&self) -> bool {
+        lock(&self.seen).abilities.is_some_and(|abilities| abilities.activity)
+    }
+
+    pub(super) fn has_accepted_writes_since(&self, time: Duration) -> bool {
+        lock(&self.seen).latest.is_some_and(|(asked, writes)| writes && asked >= time)
     }
 }

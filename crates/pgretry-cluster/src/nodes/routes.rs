@@ -1,24 +1,21 @@
 //! One role's ways to one database, and which of them leads to the node that takes the calls.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
+use pgretry_core::watch::{Departure, Wait};
 use pgretry_core::{Class, Engine};
-use tokio::time::{Instant, timeout};
 
-use super::admin_conn::AdminConn;
-use super::node_info::accepts_writes;
+use super::look::Look;
 use super::route::Route;
+use super::search::{find_writer, look_at};
 use super::single_flight::SingleFlight;
 use super::state::{Cluster, Writer};
+use super::watch::Watch;
 use crate::error::{Fault, FaultKind};
-use crate::plumbing::lock;
+use crate::plumbing::{first_of, lock};
 use crate::sql::ConnectionSource;
 
-/// How long a node may stay silent before the next is tried beside it.
-const HEAD_START: Duration = Duration::from_secs(1);
 const FAIL_BACK_EVERY: Duration = Duration::from_secs(5);
 
 /// How sure a caller must be that a node accepts writes.
@@ -34,7 +31,8 @@ pub enum Certainty {
 
 pub struct Routes {
     cluster: Arc<Cluster>,
-    all: Vec<Arc<Route>>,
+    all: Arc<[Arc<Route>]>,
+    watch: Arc<Watch>,
     /// Not the cluster's, since one role's refused login must not fail another's call.
     search: SingleFlight<()>,
 }
@@ -43,8 +41,9 @@ impl Routes {
     /// `sources` has one for each of the cluster's nodes, in their order.
     pub fn new(cluster: Arc<Cluster>, sources: Vec<Box<dyn ConnectionSource>>) -> Self {
         let route = |(node, source)| Arc::new(Route::new(cluster.clone(), node, source));
-        let all = sources.into_iter().enumerate().map(route).collect();
-        Self { cluster, all, search: SingleFlight::default() }
+        let all: Arc<[_]> = sources.into_iter().enumerate().map(route).collect();
+        let watch = Arc::new(Watch::new(cluster.clone(), all.clone()));
+        Self { cluster, all, watch, search: SingleFlight::default() }
     }
 
     pub fn all(&self) -> &[Arc<Route>] {
@@ -59,14 +58,17 @@ impl Routes {
     pub async fn to_writer(self: &Arc<Self>, certainty: Certainty) -> Result<&Arc<Route>, Fault> {
         if let [only] = &self.all[..] {
             if certainty == Certainty::Fresh {
-                Box::pin(only.reach()).await?;
+                Box::pin(only.reach()).await.inspect_err(|fault| self.note_outage(fault))?;
+            }
+            if self.cluster.survey().leads_to_outdated(only.node) {
+                Box::pin(self.refuse_outdated(only)).await?;
             }
             return Ok(only);
         }
         let Writer { node, found, failed } = *lock(&self.cluster.writer);
         let must_wait = found.is_none()
             || certainty == Certainty::Fresh
-            || (failed && (certainty == Certainty::Checked || self.to(node).is_suspect()));
+            || (failed && (certainty == Certainty::Checked || self.is_doubtful(node)));
         let may_go_back = node != 0
             && found.is_some_and(|found| found.elapsed() > FAIL_BACK_EVERY)
             && self.prefers_first();
@@ -78,6 +80,10 @@ impl Routes {
             }
         }
         Ok(self.to(lock(&self.cluster.writer).node))
+    }
+
+    fn is_doubtful(&self, node: usize) -> bool {
+        self.to(node).is_suspect() || self.cluster.survey().is_missed(node)
     }
 
     /// Every PGD node accepts writes, so only a fixed order keeps processes on the same one.
@@ -95,6 +101,7 @@ impl Routes {
             let mut writer = lock(&self.cluster.writer);
             writer.failed |= node == writer.node && class != Class::Conflict;
         }
+        self.note_outage(fault);
         if fault.kind == FaultKind::Lost {
             self.cluster.health(node).connection_broke();
         }
@@ -103,38 +110,78 @@ impl Routes {
         }
     }
 
+    /// Has the watch look for a writer, if this fault may mean that there is none.
+    pub fn note_outage(&self, fault: &Fault) {
+        let verdict = self.cluster.judge(fault);
+        let is_of_node = matches!(
+            fault.kind,
+            FaultKind::Server | FaultKind::Lost | FaultKind::TimedOut | FaultKind::NodeReadOnly
+        );
+        if is_of_node
+            && verdict.class() == Class::Transient
+            && verdict.spends_connection()
+            && !verdict.is_at_capacity()
+        {
+            self.watch.note_failure();
+        }
+    }
+
+    /// Returns once the watch has evidence against the wait that `current` holds at the time.
+    pub async fn until_departure(&self, current: &Mutex<Option<Wait>>) -> Departure {
+        self.watch.until_departure(current).await
+    }
+
+    /// Runs a step that can simply be repeated, such as a login, until its node is left.
+    pub async fn watched<T>(
+        &self,
+        node: usize,
+        step: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let wait = Mutex::new(Some(Wait::for_connection(node, self.cluster.now())));
+        first_of(step, async { Err(Fault::left(self.until_departure(&wait).await)) }).await
+    }
+
+    /// What a new connection to the node finds.
+    pub async fn look_at(&self, node: usize) -> Result<Look, Fault> {
+        look_at(self.to(node)).await
+    }
+
+    /// A node that the latest search found to be a primary, for a role that is read-only everywhere.
+    pub fn primary(&self) -> Option<usize> {
+        let nodes = self.in_order().into_iter().map(|route| route.node);
+        nodes.into_iter().find(|node| self.cluster.survey().is_primary(*node))
+    }
+
+    fn in_order(&self) -> Vec<&Arc<Route>> {
+        let first = if self.prefers_first() { 0 } else { lock(&self.cluster.writer).node };
+        self.all.iter().cycle().skip(first).take(self.all.len()).collect()
+    }
+
     async fn find_writer(&self) -> Result<(), Fault> {
         let before = lock(&self.cluster.writer).node;
-        let first = if self.prefers_first() { 0 } else { before };
-        let mut untried = self.all.iter().cycle().skip(first).take(self.all.len());
-        let mut trying = FuturesUnordered::new();
-        let mut worst = None;
-        let found = loop {
-            trying.extend(untried.next().map(check_writable));
-            match timeout(HEAD_START, trying.next()).await {
-                Ok(Some(Ok(node))) => break node,
-                // One node that may come back is a reason to retry, whatever the others say.
-                Ok(Some(Err(fault))) => {
-                    worst = worst.filter(|f| self.cluster.class_of(f).is_retried()).or(Some(fault));
-                }
-                Ok(None) => return Err(worst.unwrap_or(Fault::new(FaultKind::Lost))),
-                Err(_) => {}
-            }
-        };
-        *lock(&self.cluster.writer) =
-            Writer { node: found, found: Some(Instant::now()), failed: false };
-        if found != before {
-            self.cluster.telemetry.moved_to(found, self.cluster.address(found));
+        let found = find_writer(&self.cluster, &self.in_order()).await;
+        found.inspect_err(|fault| self.note_outage(fault))?;
+        if lock(&self.cluster.writer).node != before {
             self.to(before).evict().await;
+        }
+        Ok(())
+    }
+
+    /// Looks whether an address that led to an outdated primary still does.
+    async fn refuse_outdated(&self, only: &Arc<Route>) -> Result<(), Fault> {
+        let cluster = &self.cluster;
+        drop(look_at(only).await);
+        if cluster.survey().leads_to_outdated(only.node) {
+            only.evict().await;
+            self.watch.note_failure();
+            return Err(Fault::outdated());
         }
         Ok(())
     }
 }
 
-async fn check_writable(route: &Arc<Route>) -> Result<usize, Fault> {
-    if accepts_writes(&mut AdminConn::separate(route).await?).await? {
-        Ok(route.node)
-    } else {
-        Err(Fault::new(FaultKind::NodeReadOnly))
+impl Drop for Routes {
+    fn drop(&mut self) {
+        self.watch.call_off();
     }
 }

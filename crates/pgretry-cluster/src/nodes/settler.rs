@@ -188,11 +188,12 @@ impl Drop for Closing {
     }
 }
 
-/// Stops the settler when it is dropped. The tickets' tasks keep all else alive.
+/// Stops the settler when it is dropped. The tasks of the tickets and the watch keep all else alive.
 pub struct SettlerOwner(pub Arc<Settler>);
 
 impl Drop for SettlerOwner {
     fn drop(&mut self) {
         self.0.stop();
+        self.0.telemetry.retire();
     }
 }

@@ -1,19 +1,29 @@
 //! What all calls to one cluster share, whatever their database and role.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use pgretry_core::settling::MAX_TICKETS;
+use pgretry_core::watch::{Departure, Findings, Survey};
 use pgretry_core::{Breaker, BreakerState, Class, Engine, Health, Limits, Policy, Verdict};
-use tokio::time::Instant;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep};
 
+use super::changes::Changes;
 use super::outages::Outages;
 use super::settler::Settler;
 use super::turns::Turns;
 use crate::error::Fault;
-use crate::plumbing::lock;
+use crate::plumbing::{first_of, lock};
 use crate::settings::ClusterConfig;
 use crate::telemetry::Telemetry;
+
+/// A younger wait is left alone. It may be for the new server, and listening would cost every call.
+pub(super) const MIN_WAIT: Duration = Duration::from_millis(300);
+/// How many roles may watch at once, each with its own connections.
+const WATCH_SEATS: usize = 2;
 
 pub struct Cluster {
     pub policy: Policy,
@@ -25,7 +35,12 @@ pub struct Cluster {
     pub outages: Vec<Outages>,
     pub turns: Turns,
     pub(super) writer: Mutex<Writer>,
+    pub(super) watch_seats: Semaphore,
     nodes: Vec<Mutex<Health>>,
+    /// Each node's having answered somebody, until the survey is told. It spares sessions a lock.
+    heard: Vec<AtomicBool>,
+    survey: Mutex<Survey>,
+    changes: watch::Sender<()>,
     breaker: Mutex<Breaker>,
     origin: Instant,
 }
@@ -50,6 +65,10 @@ impl Cluster {
             outages: (0..nodes).map(outages).collect(),
             limits: policy.limits(),
             breaker: Mutex::new(Breaker::new(&policy)),
+            survey: Mutex::new(Survey::new(nodes, &policy)),
+            heard: (0..nodes).map(|_| AtomicBool::default()).collect(),
+            changes: watch::Sender::default(),
+            watch_seats: Semaphore::new(WATCH_SEATS),
             policy,
             config,
             telemetry,
@@ -62,6 +81,15 @@ impl Cluster {
 
     pub(super) fn health(&self, node: usize) -> MutexGuard<'_, Health> {
         lock(&self.nodes[node])
+    }
+
+    /// The node that takes the calls, as far as is known.
+    pub fn writer(&self) -> usize {
+        lock(&self.writer).node
+    }
+
+    pub fn only_node(&self) -> Option<usize> {
+        (self.nodes.len() == 1).then_some(0)
     }
 
     pub fn address(&self, node: usize) -> Option<&str> {
@@ -82,8 +110,16 @@ impl Cluster {
         self.origin.elapsed()
     }
 
+    pub fn time_of(&self, instant: Instant) -> Duration {
+        instant.saturating_duration_since(self.origin)
+    }
+
     pub fn breaker_state(&self) -> BreakerState {
-        lock(&self.breaker).state(self.now())
+        self.peek_breaker(|now, breaker| breaker.state(now))
+    }
+
+    pub(super) fn peek_breaker<T>(&self, ask: impl FnOnce(Duration, &Breaker) -> T) -> T {
+        ask(self.now(), &lock(&self.breaker))
     }
 
     /// Takes a step that may change the breaker, and reports the change.
@@ -105,5 +141,103 @@ impl Cluster {
 
     pub fn class_of(&self, fault: &Fault) -> Class {
         self.judge(fault).class()
+    }
+}
+
+/// What the watch has found.
+impl Cluster {
+    /// For questions only, and not to be held.
+    pub fn survey(&self) -> MutexGuard<'_, Survey> {
+        lock(&self.survey)
+    }
+
+    pub fn changes(&self) -> Changes {
+        Changes(self.changes.subscribe())
+    }
+
+    /// Notes an answer from the node, to anybody.
+    pub fn note_heard(&self, node: usize) {
+        if !self.heard[node].load(Relaxed) {
+            self.heard[node].store(true, Relaxed);
+        }
+    }
+
+    pub(super) fn note_unanswered(&self, node: usize) {
+        self.report(|survey, now| {
+            if self.heard[node].swap(false, Relaxed) {
+                survey.heard(node);
+            }
+            survey.is_unanswered(node, now);
+        });
+    }
+
+    /// Logs what concerns one connection. What concerns its whole node has been logged already.
+    pub(super) fn note_departure(&self, node: usize, departure: Departure) {
+        if matches!(departure, Departure::BackendGone | Departure::LinkSilent) {
+            self.telemetry.left_connection(node, self.address(node), departure.as_str());
+        }
+    }
+
+    /// Tells the survey something, and acts on what it makes of that.
+    pub(super) fn report(&self, tell: impl FnOnce(&mut Survey, Duration)) {
+        let findings = {
+            let mut survey = self.survey();
+            tell(&mut survey, self.now());
+            survey.take_findings()
+        };
+        let Findings { has_writer, promoted, left, outdated, readmitted } = findings;
+        for &(node, why) in &left {
+            self.telemetry.left_node(node, self.address(node), why.as_str());
+        }
+        if let Some(node) = outdated {
+            self.telemetry.node_is_outdated(node, self.address(node));
+        }
+        if let Some(node) = readmitted {
+            self.telemetry.node_is_readmitted(node, self.address(node));
+        }
+        let mut writer = lock(&self.writer);
+        writer.failed |= outdated == Some(writer.node) || left.iter().any(|it| it.0 == writer.node);
+        drop(writer);
+        if let Some(node) = promoted {
+            self.use_writer(node);
+        }
+        if has_writer {
+            self.announce_writer();
+        } else if !left.is_empty() {
+            self.changes.send_replace(());
+        }
+    }
+
+    pub(super) fn announce_writer(&self) {
+        self.with_breaker(|now, breaker| breaker.writer_found(now));
+        self.changes.send_replace(());
+    }
+
+    pub(super) fn use_writer(&self, node: usize) {
+        let new = Writer { node, found: Some(Instant::now()), failed: false };
+        let before = std::mem::replace(&mut *lock(&self.writer), new).node;
+        if before != node {
+            self.survey().moved_from(before, self.now());
+            self.telemetry.moved_to(node, self.address(node));
+            self.changes.send_replace(());
+        }
+    }
+
+    /// Ends a step that others wait for once the node's address leads elsewhere, or the node is left.
+    pub(crate) async fn unless_changed<T>(
+        &self,
+        node: usize,
+        step: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let began = self.now();
+        let changed = async {
+            sleep(MIN_WAIT).await;
+            let mut changes = self.changes();
+            while self.survey().changed_at(node) <= began {
+                changes.next().await;
+            }
+            Err(Fault::left(Departure::Replaced))
+        };
+        first_of(step, changed).await
     }
 }

@@ -19,6 +19,11 @@ pub trait ConnectionSource: Send + Sync + 'static {
     /// Closes the idle connections.
     fn evict(&self) -> BoxFuture<'_, ()>;
 
+    /// Whether a login ends when its future is dropped, so that many may be tried.
+    fn can_abandon_login(&self) -> bool {
+        true
+    }
+
     /// `host:port`, for the log, if the pool tells.
     fn address(&self) -> Option<String> {
         None

@@ -71,6 +71,13 @@ impl Telemetry {
         self.tell(Event::Breaker { state });
     }
 
+    /// No call will come to close the breaker, so its alert would never end.
+    pub(crate) fn retire(&self) {
+        if self.breaker_open.swap(false, Relaxed) {
+            gauge!(meters::BREAKER_OPEN, "db" => self.db).set(0);
+        }
+    }
+
     pub fn option_has_no_effect(&self, option: &'static str, verb: &'static str) {
         if lock(&self.warned).insert((option, verb)) {
             warn!(target: TARGET, db = self.db, option, verb, "the option has no effect here");
@@ -99,6 +106,27 @@ impl Telemetry {
 
     pub(crate) fn moved_to(&self, node: usize, address: Option<&str>) {
         info!(target: TARGET, db = self.db, node, address, "calls go to another node");
+    }
+
+    pub(crate) fn left_node(&self, node: usize, address: Option<&str>, reason: &str) {
+        warn!(target: TARGET, db = self.db, node, address, reason, "work leaves a node");
+    }
+
+    pub(crate) fn left_connection(&self, node: usize, address: Option<&str>, reason: &str) {
+        warn!(target: TARGET, db = self.db, node, address, reason, "work leaves a connection");
+    }
+
+    pub(crate) fn node_is_outdated(&self, node: usize, address: Option<&str>) {
+        let db = self.db;
+        warn!(target: TARGET, db, node, address, "a primary on an earlier timeline gets no work");
+    }
+
+    pub(crate) fn node_is_readmitted(&self, node: usize, address: Option<&str>) {
+        error!(
+            target: TARGET,
+            { db = self.db, node, address },
+            "a primary on an earlier timeline gets the work, since no other has been seen for a retry window"
+        );
     }
 
     pub(crate) fn tickets_held(&self, change: i8) {
@@ -148,10 +176,7 @@ impl Telemetry {
 }
 
 impl Drop for Telemetry {
-    /// Nothing could close this breaker any more, so its alert would never end.
     fn drop(&mut self) {
-        if *self.breaker_open.get_mut() {
-            gauge!(meters::BREAKER_OPEN, "db" => self.db).set(0);
-        }
+        self.retire();
     }
 }

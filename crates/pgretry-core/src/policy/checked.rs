@@ -61,6 +61,7 @@ impl Policy {
     /// The settings that whoever does the I/O must apply.
     pub fn limits(&self) -> Limits {
         let PolicySettings {
+            retry_window,
             checkout_timeout,
             step_timeout,
             commit_timeout,
@@ -71,6 +72,7 @@ impl Policy {
             ..
         } = self.settings;
         Limits {
+            retry_window,
             checkout_timeout,
             step_timeout,
             commit_timeout: commit_timeout.unwrap_or(OWN_COMMIT_TIMEOUT),
@@ -109,6 +111,8 @@ impl Policy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
+    /// See [`PolicyBuilder::retry_window`].
+    pub retry_window: Duration,
     /// See [`PolicyBuilder::checkout_timeout`].
     pub checkout_timeout: Duration,
     /// See [`PolicyBuilder::step_timeout`].

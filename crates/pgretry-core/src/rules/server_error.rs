@@ -22,6 +22,9 @@ const STATEMENT_CLASSES: [&str; 9] = [
     class::PLPGSQL_ERROR,
 ];
 
+/// The classes and codes with which a server ends or refuses a session.
+const CONNECTION_CODES: [&str; 4] = [class::CONNECTION_EXCEPTION, "53300", "57P", "25P03"];
+
 /// What YugabyteDB adds as CONTEXT to any error that it meets with a stale catalog.
 const STALE_CATALOG: &str =
     "Catalog Version Mismatch: A DDL occurred while processing this query. Try again.";
@@ -96,13 +99,20 @@ impl ServerError {
             && !self.speaks_of(&["corrupt"])
     }
 
-    /// Whether a connection error is about a connection of the statement's own. A pooler sends no
-    /// CONTEXT, and the other engines report trouble between their own nodes in this way.
+    /// Whether an error with the code of a lost or refused connection is the statement's own. A pooler
+    /// sends no CONTEXT. The other engines report trouble between their own nodes in this way, so
+    /// there it must name a foreign server or a RAISE.
     pub(super) fn is_raised_by_statement(&self, engine: Engine) -> bool {
-        engine == Engine::Postgres
-            && !self.fatal
-            && self.context.is_some()
-            && sqlstate::in_class(&self.sqlstate, &[class::CONNECTION_EXCEPTION])
+        let names_source = |context: &str| {
+            let first = context.lines().next().unwrap_or_default();
+            first.starts_with("remote SQL command:")
+                || first.contains("dblink connection")
+                || first.ends_with(" at RAISE")
+        };
+        let is_about_connection = CONNECTION_CODES.iter().any(|it| self.sqlstate.starts_with(it));
+        !self.fatal
+            && is_about_connection
+            && self.context().is_some_and(|it| engine == Engine::Postgres || names_source(it))
     }
 
     fn speaks_of(&self, words: &[&str]) -> bool {

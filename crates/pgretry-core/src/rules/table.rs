@@ -622,12 +622,12 @@ pub(super) static CLIENT: [&Rule; 9] = [
 
 /// The rule for `error` in `rules`, which is [`SERVER`] or a policy's copy of it.
 pub(super) fn first_match<'r>(rules: &'r [Rule], error: &ServerError, engine: Engine) -> &'r Rule {
-    let by_context = |rule: &Rule| match rule.id() {
-        STALE_CATALOG => error.blames_stale_catalog(),
-        REMOTE_CONNECTION => error.is_raised_by_statement(engine),
-        _ => false,
-    };
-    rules.iter().find(|rule| rule.matches(error) || by_context(rule)).unwrap_or(&UNDOCUMENTED)
+    let by_context = |rule: &Rule| rule.id() == STALE_CATALOG && error.blames_stale_catalog();
+    let rule = rules.iter().find(|rule| rule.matches(error) || by_context(rule));
+    // The code of a lost connection says nothing of this one, if a statement has raised it.
+    let is_raised = rule.is_some_and(|rule| rule.spent) && error.is_raised_by_statement(engine);
+    let raised = is_raised.then(|| rules.iter().find(|rule| rule.id() == REMOTE_CONNECTION));
+    raised.flatten().or(rule).unwrap_or(&UNDOCUMENTED)
 }
 
 /// The state that an error leaves its connection in.

@@ -11,9 +11,11 @@ mod names;
 #[cfg(feature = "serde")]
 mod policy_file;
 mod resolution;
+mod returning;
 mod rules;
 mod settling;
 mod simulation;
 mod support;
 mod vendors;
+mod watch;
 mod witness;

@@ -350,14 +350,24 @@ fn xxa00_cannot_speak_of_work_that_was_not_sent_or_writes_nothing() {
 }
 
 #[test]
-fn only_a_living_postgresql_raises_a_connection_error_of_the_statements_own() {
+fn only_a_living_server_raises_a_connection_error_of_the_statements_own() {
     let policy = Policy::default();
     let bare = ServerError::new("08006", "connection failure");
     let raised = bare.clone().with_context(Some("remote SQL command: FETCH 100 FROM c1"));
     for (error, engine, rule) in [
         (raised.clone(), Engine::Postgres, "remote_connection"),
         (raised.clone().with_fatal(true), Engine::Postgres, "connection_exception"),
-        (raised, Engine::Pgd, "connection_exception"),
+        (raised, Engine::Pgd, "remote_connection"),
+        (
+            bare.clone().with_context(Some("SQL function \"f\"")),
+            Engine::Pgd,
+            "connection_exception",
+        ),
+        (
+            ServerError::new("57P01", "").with_context(Some("f")),
+            Engine::Postgres,
+            "remote_connection",
+        ),
         (bare, Engine::Postgres, "connection_exception"),
     ] {
         assert_eq!(policy.judge(Cause::Server(&error), engine).rule().id(), rule, "{error:?}");

@@ -1,4 +1,4 @@
-//! Killing a server, or a part of it.
+//! Killing or freezing a server, or a part of it.
 
 use std::fs;
 use std::process::Command;
@@ -9,6 +9,9 @@ use crate::programs::output_of;
 use crate::sandbox::signal;
 use crate::support::wait_until;
 
+/// Lists the frozen processes, also for the watchdog.
+const FROZEN: &str = "frozen";
+
 impl Cluster {
     /// Kills all the server's processes at once, so that WAL which it has not written out is lost.
     /// It stays down until [`restart`](Self::restart). Does nothing if it is down.
@@ -17,19 +20,43 @@ impl Cluster {
     /// If the processes do not end.
     pub async fn crash(&self) -> Result<()> {
         let Some(postmaster) = self.sandbox.pid() else { return Ok(()) };
-        // Each child leads a process group of its own, so they have to be listed. A stopped
-        // postmaster starts no more of them, and does not react to their deaths.
-        signal("STOP", &[postmaster])?;
-        let mut family: Vec<u32> =
-            processes().iter().filter(|p| p.parent == postmaster).map(|p| p.id).collect();
-        family.push(postmaster);
+        let family = stop_and_list(postmaster)?;
         signal("KILL", &family)?;
+        self.sandbox.write(FROZEN, b"")?;
         // A new server refuses to start while one of them is attached to the shared memory.
         wait_until("the server's processes have ended", || async {
             self.sandbox.pid() != Some(postmaster)
                 && !processes().iter().any(|process| family.contains(&process.id))
         })
         .await
+    }
+
+    /// Stops all the server's processes where they stand. Its connections stay open, new ones are
+    /// accepted by the system, and none is answered until [`thaw`](Self::thaw). Does nothing if it
+    /// is down.
+    ///
+    /// # Errors
+    /// If the processes cannot be signalled.
+    pub fn freeze(&self) -> Result<()> {
+        let Some(postmaster) = self.sandbox.pid() else { return Ok(()) };
+        let family = stop_and_list(postmaster)?;
+        let lines: String = family.iter().map(|pid| format!("{pid}\n")).collect();
+        self.sandbox.write(FROZEN, lines.as_bytes())?;
+        signal("STOP", &family)
+    }
+
+    /// Lets a frozen server go on. Does nothing if it is not frozen.
+    ///
+    /// # Errors
+    /// If the processes cannot be signalled.
+    pub fn thaw(&self) -> Result<()> {
+        let lines = fs::read_to_string(self.sandbox.dir().join(FROZEN)).unwrap_or_default();
+        let family: Vec<u32> = lines.lines().filter_map(|pid| pid.parse().ok()).collect();
+        if family.is_empty() {
+            return Ok(());
+        }
+        signal("CONT", &family)?;
+        self.sandbox.write(FROZEN, b"")
     }
 
     /// Kills one backend with SIGKILL. The postmaster survives, ends every session and runs crash
@@ -45,6 +72,14 @@ impl Cluster {
         wait_until("the server has ended its sessions", || async { witness.is_closed() }).await?;
         self.accepting().await
     }
+}
+
+/// Each child leads a process group of its own, so they have to be listed. A stopped postmaster
+/// starts no more of them, and does not react to their deaths.
+fn stop_and_list(postmaster: u32) -> Result<Vec<u32>> {
+    signal("STOP", &[postmaster])?;
+    let children = processes().into_iter().filter(|process| process.parent == postmaster);
+    Ok(children.map(|process| process.id).chain([postmaster]).collect())
 }
 
 struct Process {

@@ -120,6 +120,7 @@ impl Cluster {
     /// # Errors
     /// If it does not end.
     pub async fn stop(&self) -> Result<()> {
+        self.thaw()?;
         self.sandbox.end("INT").await
     }
 

@@ -30,7 +30,7 @@ pub(crate) use sql::Head;
 use crate::error::{Context, Result};
 use crate::support::lock;
 use crate::url::{host_and_port, with_addr};
-use shared::Shared;
+use shared::{Shared, Target};
 
 /// A relay between clients and one server, which injects faults at chosen points.
 ///
@@ -81,8 +81,8 @@ impl Relay {
     }
 
     async fn bind(upstream_url: &str, listen: SocketAddr, disguise: Disguise) -> Result<Self> {
-        let upstream = host_and_port(upstream_url)?;
-        let shared = Arc::new(Shared { upstream, disguise, ..Shared::default() });
+        let target = Target::at(host_and_port(upstream_url)?).into();
+        let shared = Arc::new(Shared { target, disguise, ..Shared::default() });
         let cannot_listen = format!("cannot listen on {listen}");
         let listener = TcpListener::bind(listen).await.context(&cannot_listen)?;
         let addr = listener.local_addr().context(&cannot_listen)?;
@@ -138,6 +138,22 @@ impl Relay {
         if down {
             self.cut_all();
         }
+    }
+
+    /// Begins or ends a silence, as when packets are dropped: connections to the present server, new
+    /// ones too, stay open and carry nothing.
+    pub fn set_silent(&self, silent: bool) {
+        lock(&self.shared.target).is_silent.send_replace(silent);
+    }
+
+    /// Leads new connections to another server, as a name or a load balancer does after a failover.
+    /// Those that are open stay as they are, silent ones too.
+    ///
+    /// # Errors
+    /// As [`start`](Self::start).
+    pub fn lead_to(&self, upstream_url: &str) -> Result<()> {
+        *lock(&self.shared.target) = Target::at(host_and_port(upstream_url)?);
+        Ok(())
     }
 
     /// How many connections it has accepted, cancel requests included.
@@ -196,11 +212,12 @@ async fn accept(listener: TcpListener, shared: Arc<Shared>) {
             continue;
         }
         let shared = shared.clone();
+        let target = lock(&shared.target).clone();
         tokio::spawn(async move {
             tokio::select! {
                 biased;
                 _ = cut.changed() => {}
-                _ = startup::serve(stream, &shared, number) => {}
+                () = target.carry(startup::serve(stream, &shared, &target, number)) => {}
             }
         });
     }

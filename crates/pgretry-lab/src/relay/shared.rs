@@ -14,9 +14,37 @@ use crate::support::lock;
 
 type Callback = Arc<dyn Fn(&FaultEvent) + Send + Sync>;
 
+/// A server, and the way to it.
+#[derive(Default)]
+pub(super) struct Target {
+    pub(super) address: (String, u16),
+    pub(super) is_silent: watch::Sender<bool>,
+}
+
+impl Target {
+    pub(super) fn at(address: (String, u16)) -> Arc<Self> {
+        Arc::new(Self { address, ..Self::default() })
+    }
+
+    /// Runs `connection`, except while the way is silent.
+    pub(super) async fn carry(&self, connection: impl Future) {
+        let mut connection = std::pin::pin!(connection);
+        let mut silence = self.is_silent.subscribe();
+        loop {
+            let is_silent = *silence.borrow_and_update();
+            tokio::select! {
+                biased;
+                _ = silence.changed() => {}
+                _ = &mut connection, if !is_silent => return,
+            }
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Shared {
-    pub(super) upstream: (String, u16),
+    /// For new connections.
+    pub(super) target: Mutex<Arc<Target>>,
     pub(super) disguise: Disguise,
     pub(super) injections: Mutex<Vec<Injection>>,
     pub(super) on_fault: Mutex<Option<Callback>>,

@@ -7,7 +7,7 @@ use super::fault::Fault;
 use super::link::{Side, pause};
 use super::request::Request;
 use super::session::Session;
-use super::shared::Shared;
+use super::shared::{Shared, Target};
 use super::wire::Ended;
 
 const CANCEL: u32 = 80_877_102;
@@ -16,13 +16,18 @@ const GSS: u32 = 80_877_104;
 /// PostgreSQL's own limit.
 const MAX_STARTUP: usize = 10_000;
 
-pub(super) async fn serve(stream: TcpStream, shared: &Shared, number: u64) -> Result<(), Ended> {
+pub(super) async fn serve(
+    stream: TcpStream,
+    shared: &Shared,
+    target: &Target,
+    number: u64,
+) -> Result<(), Ended> {
     let mut client = Side::new(stream);
     let mut startup = loop {
         match packet(&mut client).await? {
             (SSL | GSS, _) => client.send(BytesMut::from("N")),
             (CANCEL, packet) => {
-                let mut server = upstream(shared).await?;
+                let mut server = upstream(target).await?;
                 server.send(packet);
                 server.close_and_wait().await;
                 return Ok(());
@@ -63,7 +68,7 @@ pub(super) async fn serve(stream: TcpStream, shared: &Shared, number: u64) -> Re
             }
         }
     }
-    Session::new(client, upstream(shared).await?, shared, number).run(startup, firing).await;
+    Session::new(client, upstream(target).await?, shared, number).run(startup, firing).await;
     Ok(())
 }
 
@@ -74,8 +79,8 @@ fn add_setting(startup: &mut BytesMut, name: &str, value: &str) {
     startup[..4].copy_from_slice(&length.to_be_bytes());
 }
 
-async fn upstream(shared: &Shared) -> Result<Side, Ended> {
-    let (host, port) = &shared.upstream;
+async fn upstream(target: &Target) -> Result<Side, Ended> {
+    let (host, port) = &target.address;
     TcpStream::connect((host.as_str(), *port)).await.map(Side::new).map_err(|_| Ended)
 }
 

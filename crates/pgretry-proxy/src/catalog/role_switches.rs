@@ -26,7 +26,8 @@ impl HiddenRoleSwitches {
     /// True until the catalog says otherwise. It is searched in the background, so no commit waits.
     pub(crate) fn are_possible(&self, database: &Arc<Database>, node: usize) -> bool {
         let mut asked = lock(&self.asked);
-        if asked.is_none_or(|at| at.elapsed() >= TRUSTED_FOR) {
+        if asked.is_none_or(|at| at.elapsed() >= TRUSTED_FOR) && database.routes.to(node).has_room()
+        {
             *asked = Some(Instant::now());
             let database = database.clone();
             let are_ruled_out = self.are_ruled_out.clone();

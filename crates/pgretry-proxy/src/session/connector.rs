@@ -1,26 +1,30 @@
 //! Getting one session a connection to the node that accepts writes.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pgretry_cluster::error::{Fault, FaultKind, within};
-use pgretry_cluster::nodes::{AdminConn, Certainty, accepts_writes, activity};
+use pgretry_cluster::nodes::{AdminConn, Certainty, Sleeper, activity};
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::sql::Sql;
+use pgretry_core::watch::{Link, Sighting};
 use pgretry_core::{AttemptFailure, BreakerState, Call, Effect, Engine, Plan, Step, sqlstate};
 use pgretry_session::{ReplyTag, ServerInfo, Startup};
 use pgretry_sql::Reach;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tracing::warn;
 
 use super::context::SessionContext;
-use crate::upstream::{Upstream, describe};
+use crate::upstream::{Lent, Upstream, describe};
 
 const STARTED: &str = "SELECT date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)::text";
-const IS_STANDBY: &str = "SELECT pg_is_in_recovery()::text";
+
+/// The startup parameters that change nothing in what the proxy reads about a database.
+const PLAIN_PARAMETERS: [&str; 6] =
+    ["user", "database", "application_name", "datestyle", "timezone", "intervalstyle"];
 
 /// How long a first login waits for a server to have room. It outlasts an idle connection of the
 /// proxy's own, which may hold the last slot.
@@ -33,6 +37,10 @@ pub(crate) struct Connector<'a> {
     startup: Startup,
     /// An earlier connection could write, so one that cannot is to a node that has been demoted.
     could_write: AtomicBool,
+    /// A standby has refused a write of the session's, and a primary is to be had.
+    needs_primary: AtomicBool,
+    /// What the server of the session's connection was at the login.
+    current: Mutex<Option<Sighting>>,
 }
 
 pub(crate) type Connected = (Upstream, ServerInfo);
@@ -54,7 +62,18 @@ impl<'a> Connector<'a> {
         if let Some(scope) = &context.state.cluster.config.commit_scope {
             startup = startup.with("bdr.commit_scope", scope.as_bytes());
         }
-        Self { context, startup, could_write: could_write.into() }
+        Self {
+            context,
+            startup,
+            could_write: could_write.into(),
+            needs_primary: context.state.needs_primary.into(),
+            current: Mutex::default(),
+        }
+    }
+
+    /// Notes the connection that the session goes on with.
+    pub(super) fn adopt(&self, upstream: &Upstream) {
+        *lock(&self.current) = upstream.sighting;
     }
 
     pub(crate) fn could_write(&self) -> bool {
@@ -84,6 +103,7 @@ impl<'a> Connector<'a> {
             }
             _ => Err(self.naming_nodes(Fault::new(FaultKind::Queued))),
         };
+        let mut sleeper = Sleeper::default();
         while let Err(fault) = &result {
             let failure = AttemptFailure::of_shared_login(&cluster.policy, fault.cause());
             cluster.with_breaker(|now, breaker| call.failed(failure, now, breaker));
@@ -93,7 +113,7 @@ impl<'a> Connector<'a> {
             let attempt = loop {
                 match cluster.with_breaker(|now, breaker| call.next(now, breaker)) {
                     Step::Attempt(attempt) => break attempt,
-                    Step::Sleep(pause) => sleep(pause).await,
+                    Step::Sleep(pause) => sleeper.sleep(cluster, pause).await,
                     Step::Resolve { .. } | Step::Finish(_) => return result,
                 }
             };
@@ -121,7 +141,12 @@ impl<'a> Connector<'a> {
 
     async fn reconnect(&self, is_probe: bool) -> Result<Connected, Fault> {
         self.context.report_faults().await;
-        self.connect(if is_probe { Certainty::Fresh } else { Certainty::Checked }).await
+        if !is_probe {
+            return self.connect(Certainty::Checked).await;
+        }
+        let connected = self.connect(Certainty::Fresh).await?;
+        self.context.state.cluster.with_breaker(|now, breaker| breaker.probe_connected(now));
+        Ok(connected)
     }
 
     async fn connect(&self, certainty: Certainty) -> Result<Connected, Fault> {
@@ -141,37 +166,95 @@ impl<'a> Connector<'a> {
         if fault.server.is_some() {
             return fault;
         }
-        let nodes = self.context.state.cluster.outages.iter().map(|node| {
-            let why = node.latest_error().unwrap_or_else(|| describe(&fault));
-            format!("{}: {why}", node.address.as_deref().unwrap_or_default())
-        });
-        let nodes = nodes.collect::<Vec<_>>().join("; ");
+        let nodes = self.context.state.cluster.describe_nodes(&describe(&fault));
         fault.because(io::Error::other(nodes))
     }
 
     async fn connect_to_writer(&self, certainty: Certainty) -> Result<Connected, Fault> {
         let database = &self.context.login.database;
-        let node = match database.routes.to_writer(certainty).await {
-            Ok(route) => route.node,
-            Err(fault)
-                if fault.kind == FaultKind::NodeReadOnly && !self.could_write.load(Relaxed) =>
-            {
-                self.find_primary().await.ok_or(fault)?
+        let node = self.choose_node(certainty).await?;
+        let route = database.routes.to(node);
+        let connected = database.routes.watched(node, Box::pin(self.connect_and_read(node))).await;
+        match &connected {
+            Ok(_) => route.connection_worked(),
+            Err(fault) => {
+                if is_full(fault) {
+                    route.note_full();
+                }
+                database.note_fault(node, fault).await;
             }
-            Err(fault) => return Err(fault),
-        };
-        let limit = database.cluster.limits.checkout_timeout;
-        let mut connected = within(limit, self.connect_to(node)).await;
-        database.routes.to(node).report_login(connected.as_ref().err());
-        if let Ok((upstream, server)) = &mut connected
-            && let Err(fault) = self.identify(upstream, server).await
-        {
-            connected = Err(fault);
-        }
-        if let Err(fault) = &connected {
-            database.note_fault(node, fault).await;
         }
         connected
+    }
+
+    async fn choose_node(&self, certainty: Certainty) -> Result<usize, Fault> {
+        let routes = &self.context.login.database.routes;
+        // The session's own login shows all that a look at it could.
+        if let [only] = routes.all() {
+            return Ok(only.node);
+        }
+        match routes.to_writer(certainty).await {
+            Ok(route) => Ok(route.node),
+            // The role may be read-only everywhere.
+            Err(fault) if fault.kind == FaultKind::NodeReadOnly && !self.could_write() => {
+                routes.primary().ok_or(fault)
+            }
+            Err(fault) => Err(fault),
+        }
+    }
+
+    /// Logs in, and reads the database if that is due. It never holds two connections, since the
+    /// second could take a client's slot.
+    async fn connect_and_read(&self, node: usize) -> Result<Connected, Fault> {
+        let login = &self.context.login;
+        let is_due = || !self.startup.is_replication() && login.database.wants_reading(node);
+        let mut connected = None;
+        if self.is_plain() || !is_due() {
+            let (upstream, server) = self.connect_to(node).await?;
+            let upstream = if is_due() && self.is_plain() {
+                self.lend(node, upstream).await?
+            } else {
+                Some(upstream)
+            };
+            connected = upstream.zip(Some(server));
+        }
+        let (mut upstream, mut server) = match connected {
+            Some(connected) => connected,
+            None => {
+                let read = login.database.refresh(node).await;
+                self.unless_refused(read)?;
+                self.connect_to(node).await?
+            }
+        };
+        self.identify(&mut upstream, &mut server).await?;
+        Ok((upstream, server))
+    }
+
+    /// Whether the session starts as a login of the proxy's own would.
+    fn is_plain(&self) -> bool {
+        self.startup.parameters().all(|(name, value)| {
+            let is = |plain: &str| name.eq_ignore_ascii_case(plain.as_bytes());
+            let is_utf8 = [&b"UTF8"[..], b"UTF-8", b"'utf-8'"]
+                .iter()
+                .any(|it| it.eq_ignore_ascii_case(value));
+            PLAIN_PARAMETERS.into_iter().any(is)
+                || (is("client_encoding") && is_utf8)
+                || (is("extra_float_digits") && !value.starts_with(b"-"))
+        })
+    }
+
+    /// Reads the database on the session's connection. It is not given back if the server has refused
+    /// a part of that.
+    async fn lend(&self, node: usize, upstream: Upstream) -> Result<Option<Upstream>, Fault> {
+        let login = &self.context.login;
+        let _one_at_a_time = login.reading.lock().await;
+        if !login.database.wants_reading(node) {
+            return Ok(Some(upstream));
+        }
+        let shared = Arc::new(tokio::sync::Mutex::new(upstream));
+        let lent = Box::new(Lent(shared.clone().lock_owned().await));
+        let read = self.unless_refused(login.database.read_on_lent(node, lent).await)?;
+        Ok(read.and(Arc::into_inner(shared)).map(tokio::sync::Mutex::into_inner))
     }
 
     /// Finds the server's engine, and then its latest crash, which only some engines can be asked for.
@@ -185,7 +268,7 @@ impl<'a> Connector<'a> {
         }
         let login = &self.context.login;
         let cluster = &self.context.state.cluster;
-        let info = login.info(server.node).await.filter(|info| info.problem.is_none());
+        let info = login.database.known_info(server.node).filter(|info| info.problem.is_none());
         let engine = info.map(|info| info.node.engine).or(cluster.config.engine);
         server.engine = Engine::or_most_doubtful(engine);
         let last_seen = *lock(&login.database.routes.to(server.node).engine);
@@ -198,35 +281,59 @@ impl<'a> Connector<'a> {
         Ok(())
     }
 
-    /// For a role that is read-only everywhere.
-    async fn find_primary(&self) -> Option<usize> {
-        for route in self.context.login.database.routes.all() {
-            let standby = async { AdminConn::separate(route).await?.text(IS_STANDBY, &[]).await };
-            if standby.await.is_ok_and(|answer| answer.as_deref() == Some("false")) {
-                return Some(route.node);
-            }
-        }
-        None
+    async fn connect_to(&self, node: usize) -> Result<Connected, Fault> {
+        let route = self.context.login.database.routes.to(node);
+        let limit = self.context.state.cluster.limits.checkout_timeout;
+        let connected = within(limit, self.log_in_and_check(node)).await;
+        route.report_login(connected.as_ref().err());
+        connected
     }
 
-    async fn connect_to(&self, node: usize) -> Result<Connected, Fault> {
+    /// Refuses a server that the session must not work on.
+    async fn check_server(
+        &self,
+        node: usize,
+        upstream: &mut Upstream,
+        asked: Duration,
+    ) -> Result<(), Fault> {
+        let cluster = &self.context.state.cluster;
+        let routes = &self.context.login.database.routes;
+        let route = routes.to(node);
+        let look = self.unless_refused(route.examine(upstream, false).await)?;
+        let mut backend = None;
+        if let Some(look) = look {
+            route.note_look(&look, asked);
+            if cluster.survey().is_outdated(&look.sighting) {
+                return Err(Fault::outdated());
+            }
+            // A pooler gives out process ids of its own.
+            backend =
+                look.sighting.identity.zip(look.pid.filter(|pid| Some(*pid) == upstream.key.pid()));
+        }
+        upstream.link = Some(Link { node, opened: cluster.now(), backend });
+        upstream.sighting = look.map(|look| look.sighting);
+        match upstream.sighting.filter(|seen| !seen.accepts_writes) {
+            None => self.could_write.store(true, Relaxed),
+            Some(seen) => {
+                // The session may be read-only by its own wish, which is no reason to use a standby.
+                let needs_primary = self.needs_primary.load(Relaxed) || routes.all().len() > 1;
+                if self.could_write() || (seen.is_standby && needs_primary) {
+                    return Err(Fault::new(FaultKind::NodeReadOnly));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn log_in_and_check(&self, node: usize) -> Result<Connected, Fault> {
         let state = &self.context.state;
+        let asked = state.cluster.now();
         let mut upstream =
             state.endpoints[node].log_in(&self.startup, &self.context.login.credential).await?;
         if self.startup.is_replication() {
             return Ok((upstream, ServerInfo { node, ..ServerInfo::default() }));
         }
-        let writes = self.unless_refused(accepts_writes(&mut upstream).await)?;
-        if writes != Some(false) {
-            self.could_write.store(true, Relaxed);
-        } else if self.could_write.load(Relaxed) {
-            return Err(Fault::new(FaultKind::NodeReadOnly));
-        } else if state.endpoints.len() > 1 {
-            // The session may be read-only by its own wish, but it must not be left on a standby.
-            if upstream.secure_text(IS_STANDBY).await?.as_deref() == Some("true") {
-                return Err(Fault::new(FaultKind::NodeReadOnly));
-            }
-        }
+        self.check_server(node, &mut upstream, asked).await?;
         let started = self.unless_refused(upstream.secure_text(STARTED).await)?.flatten();
         let parameters = upstream
             .startup_messages
@@ -234,7 +341,7 @@ impl<'a> Connector<'a> {
             .filter(|frame| frame.is(ReplyTag::ParameterStatus))
             .cloned();
         let parameters = parameters.collect();
-        let accepts_writes = writes == Some(true);
+        let accepts_writes = upstream.sighting.is_some_and(|seen| seen.accepts_writes);
         Ok((
             upstream,
             ServerInfo { node, accepts_writes, started, parameters, ..ServerInfo::default() },
@@ -258,9 +365,26 @@ impl<'a> Connector<'a> {
 
     /// Whether a refused write is the client's own doing, and not that of a node that was demoted.
     pub(crate) async fn still_accepts_writes(&self) -> bool {
-        let route = self.context.login.database.routes.to(self.context.report_faults().await);
-        let asked = async { accepts_writes(&mut AdminConn::spare(route).await?).await };
-        !self.could_write.load(Relaxed) || asked.await.unwrap_or(true)
+        let cluster = &self.context.state.cluster;
+        let node = self.context.report_faults().await;
+        let own = *lock(&self.current);
+        let is_on_standby = own.is_some_and(|own| own.is_standby);
+        if !is_on_standby && !self.could_write() {
+            return true;
+        }
+        let found =
+            self.context.login.database.routes.look_at(node).await.ok().map(|it| it.sighting);
+        if is_on_standby {
+            let is_demoted = cluster.survey().expects_primary(node, cluster.now());
+            self.needs_primary.fetch_or(is_demoted, Relaxed);
+            return !is_demoted;
+        }
+        // The address may lead to the new primary already.
+        let is_own = |found: Sighting| match found.identity.zip(own.and_then(|own| own.identity)) {
+            Some((found, own)) => found.system != own.system || found.is_same_run(&own),
+            None => true,
+        };
+        found.is_none_or(|found| found.accepts_writes && is_own(found))
     }
 }
 

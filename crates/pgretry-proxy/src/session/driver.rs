@@ -17,6 +17,7 @@ use tracing::span::Entered;
 use super::actions::{self, Finished};
 use super::connector::{Connector, Replacement};
 use super::context::SessionContext;
+use super::link_watch::LinkWatch;
 use super::timer::Timer;
 use crate::net::Stream;
 use crate::state::Cancel;
@@ -34,6 +35,7 @@ pub(crate) struct SessionDriver<'a> {
     /// The newest action. The session wants no earlier one.
     running: Option<RunningAction<'a>>,
     timer: Timer,
+    watch: LinkWatch<'a>,
 }
 
 struct RunningAction<'a> {
@@ -59,8 +61,18 @@ impl<'a> SessionDriver<'a> {
         upstream: Upstream,
     ) -> Self {
         session.server_sent(upstream.unread());
+        connector.adopt(&upstream);
         let upstream = Some(upstream);
-        Self { context, connector, session, upstream, running: None, timer: Timer::default() }
+        let watch = LinkWatch::new(context);
+        Self {
+            context,
+            connector,
+            session,
+            upstream,
+            running: None,
+            timer: Timer::default(),
+            watch,
+        }
     }
 
     /// Returns when the session is over, is idle while the proxy drains, or is to be cut off.
@@ -120,6 +132,10 @@ impl<'a> SessionDriver<'a> {
         // The session forgets where the stream stood when it gives a connection up.
         if let Some(upstream) = self.upstream.as_mut().filter(|_| length > 0) {
             upstream.may_terminate = self.session.is_between_requests();
+            // The system takes small writes whether or not the server lives.
+            if !self.session.for_server().is_empty() {
+                self.watch.note_progress();
+            }
         }
     }
 
@@ -135,6 +151,7 @@ impl<'a> SessionDriver<'a> {
         stage: Stage,
     ) -> Poll<io::Result<Pause>> {
         self.read(cx, client)?;
+        self.poll_changes(cx);
         loop {
             while let Some((id, action)) = self.session.poll_action() {
                 let is_queued = matches!(action, Action::TakeTurn { .. });
@@ -159,11 +176,41 @@ impl<'a> SessionDriver<'a> {
             let has_moved = self.poll_running(cx)
                 || self.write(cx, client)?
                 || self.read(cx, client)?
-                || self.poll_deadline(cx);
+                || self.poll_deadline(cx)
+                || self.poll_departure(cx);
             if !has_moved {
                 return Poll::Pending;
             }
         }
+    }
+
+    /// It comes before the session acts, so that no request goes to a node that has been left.
+    fn poll_changes(&mut self, cx: &mut Context<'_>) {
+        while self.watch.poll_change(cx) {
+            self.session.wake();
+            self.leave_if_ruled_out();
+        }
+    }
+
+    fn leave_if_ruled_out(&mut self) {
+        let link = self.upstream.as_ref().and_then(|upstream| upstream.link);
+        if link.is_some_and(|link| self.context.state.cluster.survey().rules_out(&link).is_some()) {
+            self.leave_server();
+        }
+    }
+
+    fn poll_departure(&mut self, cx: &mut Context<'_>) -> bool {
+        let link = self.upstream.as_ref().and_then(|upstream| upstream.link);
+        let must_leave = self.watch.poll_departure(cx, link.zip(self.session.owed()));
+        if must_leave {
+            self.leave_server();
+        }
+        must_leave
+    }
+
+    fn leave_server(&mut self) {
+        self.upstream = None;
+        self.session.server_closed();
     }
 
     fn poll_deadline(&mut self, cx: &mut Context<'_>) -> bool {
@@ -184,7 +231,10 @@ impl<'a> SessionDriver<'a> {
                     if self.session.complete(id, ActionResult::Connected(server, reach)) {
                         self.context.set_node(node);
                         self.session.server_sent(upstream.unread());
+                        self.connector.adopt(&upstream);
                         self.upstream = Some(upstream);
+                        self.watch.note_progress();
+                        self.leave_if_ruled_out();
                     }
                 }
                 Err(fault) => {
@@ -245,6 +295,10 @@ impl<'a> SessionDriver<'a> {
         if let Poll::Ready(Err(_)) = read {
             session.server_closed();
         }
+        if read.is_ready() {
+            self.context.state.cluster.note_heard(self.context.node());
+            self.watch.note_progress();
+        }
         read.is_ready()
     }
 
@@ -260,7 +314,8 @@ impl<'a> SessionDriver<'a> {
         // A request that the server has yet to get could not be cancelled.
         self.try_write_server();
         if let Some(Upstream { key, .. }) = &self.upstream {
-            drop(timeout(limit, key.cancel()).await);
+            let routes = &self.context.login.database.routes;
+            drop(timeout(limit, routes.watched(self.context.node(), key.cancel())).await);
         }
     }
 }

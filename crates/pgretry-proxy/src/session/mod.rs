@@ -4,6 +4,7 @@ mod actions;
 mod connector;
 mod context;
 mod driver;
+mod link_watch;
 mod observer;
 mod replay_turn;
 mod timer;

@@ -8,8 +8,8 @@ use futures_util::FutureExt;
 use pgretry_session::SessionEnv;
 use tokio::time::{Sleep, sleep};
 
-/// Each commit has a time limit, and setting a timer can take a system call. So one that expires early
-/// enough is left as it is, and most commits set none.
+/// Each request is timed, and setting a timer can take a system call. So one that expires early
+/// enough is left as it is, and most requests set none.
 #[derive(Default)]
 pub(crate) struct Timer(Option<(Duration, Pin<Box<Sleep>>)>);
 

@@ -10,9 +10,11 @@ use pgretry_cluster::error::{Fault, FaultKind, within};
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::sql::{ConnectionSource, DbConnection, Sql, StepFuture, Usage};
 use pgretry_connect::{ChannelBinding, Encryption, Refusal, SocketOptions, Tries};
+use pgretry_core::watch::{Link, Sighting};
 use pgretry_session::{
     Frame, Framer, Opening, Piece, ReplyTag, RequestTag, Sender, Startup, first_column, read_error,
 };
+use tokio::sync::OwnedMutexGuard;
 
 use super::backend_auth::{AuthState, BackendAuth};
 use super::credential::{
@@ -45,6 +47,10 @@ pub(crate) struct Upstream {
     pub(crate) key: CancelKey,
     /// The login is over, and the server has the start of no message without its end.
     pub(crate) may_terminate: bool,
+    /// What the watch knows of a session's connection.
+    pub(crate) link: Option<Link>,
+    /// What its server was at the login, if it said.
+    pub(crate) sighting: Option<Sighting>,
 }
 
 #[derive(Clone)]
@@ -118,8 +124,15 @@ impl Endpoint {
         };
         let key = CancelKey { target: target.clone(), data: Vec::new() };
         let framer = Framer::new(Sender::Server);
-        let mut upstream =
-            Upstream { stream, framer, startup_messages: Vec::new(), key, may_terminate: false };
+        let mut upstream = Upstream {
+            stream,
+            framer,
+            startup_messages: Vec::new(),
+            key,
+            may_terminate: false,
+            link: None,
+            sighting: None,
+        };
         loop {
             let frame = upstream.next().await?;
             match frame.tag().into() {
@@ -165,6 +178,10 @@ fn as_refusal(fault: &Fault) -> Option<Refusal> {
 }
 
 impl CancelKey {
+    pub(crate) fn pid(&self) -> Option<u32> {
+        self.data.first_chunk().copied().map(u32::from_be_bytes)
+    }
+
     /// Returns once the server has acted on it, which it shows by closing.
     pub(crate) async fn cancel(&self) -> Result<(), Fault> {
         let stream = Box::pin(self.target.clone().dial()).await?;
@@ -270,6 +287,19 @@ impl Drop for Upstream {
         if self.may_terminate {
             drop(self.stream.try_write(Frame::new(RequestTag::Terminate, &[]).bytes()));
         }
+    }
+}
+
+/// A session's connection while the cluster reads on it. Dropping it gives the connection back.
+pub(crate) struct Lent(pub(crate) OwnedMutexGuard<Upstream>);
+
+impl DbConnection for Lent {
+    fn sql(&mut self) -> &mut dyn Sql {
+        &mut *self.0
+    }
+
+    fn is_worth_recovering(&self) -> bool {
+        false
     }
 }
 

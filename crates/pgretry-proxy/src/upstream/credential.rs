@@ -3,14 +3,20 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::future::pending;
+use std::pin::pin;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use pgretry_cluster::error::Fault;
 use pgretry_cluster::plumbing::lock;
 use pgretry_core::{ServerError, sqlstate};
 use tokio::sync::watch;
+use tokio::time::timeout;
 
 const OWN_PREFIX: &str = "pgretry: ";
+
+/// How long a login goes on after one node has refused its password, since a standby may lag.
+const AFTER_REFUSAL: Duration = Duration::from_millis(750);
 
 const WANTS_PASSWORD: &str = "the server asks for a password, and the proxy has none for this user; \
     for `pgretry run`, put it in --url, PGPASSWORD or ~/.pgpass; in a users file, write the password \
@@ -94,7 +100,8 @@ impl Credential {
         lock(&self.wrong_on).clear();
     }
 
-    /// Ends `logging_in` once a node refuses the password, which no other node would mend.
+    /// Ends `logging_in` soon after a node refuses the password, so that a node which is down does not
+    /// hold the answer up.
     pub(crate) async fn unless_refused<T>(
         &self,
         logging_in: impl Future<Output = Result<T, Fault>>,
@@ -108,11 +115,16 @@ impl Credential {
                 None => pending().await,
             }
         };
-        tokio::select! {
+        let mut logging_in = pin!(logging_in);
+        let refusal = tokio::select! {
             biased;
-            refusal = refusal => Err(refusal),
-            result = logging_in => result,
+            refusal = refusal => refusal,
+            result = &mut logging_in => return result,
+        };
+        if is_about_missing_password(&refusal) {
+            return Err(refusal);
         }
+        timeout(AFTER_REFUSAL, logging_in).await.ok().and_then(Result::ok).ok_or(refusal)
     }
 }
 

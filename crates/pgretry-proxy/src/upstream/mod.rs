@@ -5,7 +5,7 @@ mod connection;
 mod credential;
 mod dial;
 
-pub(crate) use connection::{Endpoint, LoginSource, Upstream};
+pub(crate) use connection::{Endpoint, Lent, LoginSource, Upstream};
 pub(crate) use credential::{
     ClientTrust, Credential, CredentialKey, MissingCredential, Passwords, is_about_missing_password,
 };

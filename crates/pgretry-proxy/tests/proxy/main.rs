@@ -13,6 +13,8 @@ mod outages;
 mod pgbench;
 mod reach;
 mod roles;
+mod room;
 mod round_trips;
 mod sessions;
 mod told;
+mod watch;

@@ -53,6 +53,7 @@ impl<M: Manager> Driver for Bridge<M> {
     const CONNECTION_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut **open);
     const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> =
         if M::STATEMENT_IN_TRANSACTION { Self::CONNECTION_IN_TRANSACTION } else { None };
+    const HIDES_CONTEXT: bool = M::HIDES_CONTEXT;
     const LOOKS_UP_TYPES_LATE: bool = M::LOOKS_UP_TYPES_LATE;
 
     fn source(&self) -> Box<dyn ConnectionSource> {
@@ -126,6 +127,11 @@ impl<M: Manager> ConnectionSource for Bridge<M> {
             let conn = bridge.parts.get().1.connect().map_err(M::connect_fault)?;
             Ok(Box::new(Link::<M>::new(Origin::Direct(conn))) as _)
         }))
+    }
+
+    // It keeps its thread until the server or the system ends it.
+    fn can_abandon_login(&self) -> bool {
+        false
     }
 
     fn usage(&self) -> Usage {

@@ -46,6 +46,7 @@ impl Manager for ConnectionManager<PgConnection> {
 
     // As with diesel-async, so that work means the same on both.
     const STATEMENT_IN_TRANSACTION: bool = true;
+    const HIDES_CONTEXT: bool = true;
     const LOOKS_UP_TYPES_LATE: bool = false;
 
     fn connect_fault(error: ConnectError) -> Fault {

@@ -26,6 +26,8 @@ pub trait Manager: ManageConnection {
     const STATEMENT_IN_TRANSACTION: bool;
     #[doc(hidden)]
     const LOOKS_UP_TYPES_LATE: bool;
+    #[doc(hidden)]
+    const HIDES_CONTEXT: bool = false;
 
     #[doc(hidden)]
     fn connect_fault(error: Self::Error) -> Fault;

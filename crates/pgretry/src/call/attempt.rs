@@ -1,16 +1,16 @@
 //! What one attempt works with, and the steps that all verbs share.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pgretry_cluster::database::{Database, DatabaseInfo};
 use pgretry_cluster::error::{FailureKind, Fault, FaultKind, within};
-use pgretry_cluster::nodes::{
-    AdminConn, Certainty, Cluster, Lease, LeaseState, Route, accepts_writes, activity,
-};
+use pgretry_cluster::nodes::{AdminConn, Certainty, Cluster, Lease, LeaseState, Route, activity};
+use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::settings::Spec;
 use pgretry_cluster::sql::{DbConnection, Sql, StepFuture};
 use pgretry_cluster::witness::Doubt;
+use pgretry_core::watch::{Awaiting, Link, Sighting, Wait};
 use pgretry_core::{Crashes, Effect, Engine, Phase, sqlstate};
 use tokio::time::Instant;
 
@@ -57,6 +57,8 @@ pub(crate) struct Attempt<'a> {
     pub(crate) ends: Option<Instant>,
     pub(crate) progress: &'a mut Progress,
     pub(crate) crashes: &'a mut Crashes,
+    /// What it waits for, once it has a node. The watch reads this.
+    pub(crate) wait: &'a Mutex<Option<Wait>>,
 }
 
 impl<'a> Attempt<'a> {
@@ -68,6 +70,7 @@ impl<'a> Attempt<'a> {
         };
         let route = self.database.routes.to_writer(certainty).await?;
         self.progress.node = Some(route.node);
+        *lock(self.wait) = Some(Wait::for_connection(route.node, self.cluster.now()));
         Ok(route)
     }
 
@@ -95,6 +98,9 @@ impl<'a> Attempt<'a> {
         pools: &[D],
         for_transaction: bool,
     ) -> Result<Lease<D::Pooled>, Fault> {
+        if route.wants_check() {
+            Box::pin(self.check_address(route)).await?;
+        }
         if self.crashes.are_possible() {
             Box::pin(self.check_for_crash(route)).await?;
         }
@@ -107,6 +113,24 @@ impl<'a> Attempt<'a> {
             self.step(lease.mark_dirty().sql().forget_statements()).await?;
         }
         Ok(lease)
+    }
+
+    async fn look(
+        &self,
+        route: &Route,
+        session: &mut impl DbConnection,
+    ) -> Result<Sighting, Fault> {
+        let asked = self.cluster.now();
+        let look = self.step(Box::pin(route.examine(session.sql(), false))).await?;
+        route.note_look(&look, asked);
+        Ok(look.sighting)
+    }
+
+    async fn check_address(&self, route: &Arc<Route>) -> Result<(), Fault> {
+        match AdminConn::pooled(route).await?.unless_outdated().await {
+            Err(fault) if self.spends_connection(&fault) => Err(fault),
+            _ => Ok(()),
+        }
     }
 
     async fn check_for_crash(&mut self, route: &Arc<Route>) -> Result<(), Fault> {
@@ -125,6 +149,12 @@ impl<'a> Attempt<'a> {
             return Err(Fault::refused(FailureKind::Exhausted, why));
         }
         Ok(())
+    }
+
+    /// Tells the watch what the attempt waits for, on a connection that it has had since `opened`.
+    pub(crate) fn awaits(&self, awaiting: Awaiting, opened: Duration) {
+        let link = self.progress.node.map(|node| Link { node, opened, backend: None });
+        *lock(self.wait) = link.map(|link| Wait::new(link, awaiting, self.cluster.now()));
     }
 
     pub(crate) fn has_locals(&self) -> bool {
@@ -159,10 +189,16 @@ impl<'a> Attempt<'a> {
         self.cluster.policy.judge(fault.cause(), engine).spends_connection()
     }
 
+    /// Judges anew an error without its CONTEXT, after which the connection has answered.
+    pub(crate) fn outlived(&self, fault: Fault) -> Fault {
+        if self.spends_connection(&fault) { fault.raised_by_statement() } else { fault }
+    }
+
     /// Releases the connection of a failed attempt, which is outside any transaction.
-    pub(crate) async fn release<S: DbConnection>(
+    pub(crate) async fn release<D: Driver>(
         &self,
-        mut lease: Lease<S>,
+        route: &Route,
+        mut lease: Lease<D::Pooled>,
         mut fault: Fault,
     ) -> Fault {
         let writes = self.spec.effect() != Effect::ReadOnly;
@@ -170,10 +206,16 @@ impl<'a> Attempt<'a> {
             && fault.has_code(sqlstate::READ_ONLY_SQL_TRANSACTION)
             && !self.spends_connection(&fault)
         {
-            match self.step(Box::pin(accepts_writes(lease.mark_dirty().sql()))).await {
-                Ok(true) => {}
-                // A node that is being demoted may drop its connections too.
-                Ok(false) | Err(_) => fault = fault.seen_as(FaultKind::NodeReadOnly),
+            // A node that is being demoted may drop its connections too.
+            let seen = self.look(route, lease.mark_dirty()).await;
+            let accepts_writes = seen.is_ok_and(|seen| seen.accepts_writes);
+            // The answer came on any of the pool's connections, which may not all lead to one server.
+            let changed_at = self.cluster.survey().changed_at(route.node);
+            let may_be_mixed = !D::LENDS_CONNECTIONS
+                && (self.terms.number == 1 || self.cluster.time_of(lease.since) < changed_at)
+                && !changed_at.is_zero();
+            if !accepts_writes || may_be_mixed {
+                fault = fault.seen_as(FaultKind::NodeReadOnly);
             }
         }
         lease.state = if self.spends_connection(&fault) {

@@ -10,6 +10,7 @@ use pgretry_cluster::settings::{Spec, Verb};
 use pgretry_cluster::sql::{DbConnection, StepFuture};
 use pgretry_core::Phase;
 use pgretry_core::sqlstate::{DUPLICATE_PREPARED_STATEMENT, INVALID_SQL_STATEMENT_NAME};
+use pgretry_core::watch::Awaiting;
 
 use super::enclosed::in_transaction;
 use super::nesting::{self, WorkError};
@@ -70,6 +71,7 @@ impl<D: Driver> Autocommit<'_, D> {
             attempt.step(lease.mark_dirty().sql().batch("BEGIN READ ONLY")).await?;
         }
         attempt.enter_commit(None)?;
+        attempt.awaits(Awaiting::Progress, attempt.cluster.time_of(lease.since));
         let running = self.job.run(D::connection(lease.mark_dirty()));
         let result = nesting::watch(database, running).await;
         let ended = if enclosed {
@@ -92,7 +94,7 @@ impl<D: Driver> Autocommit<'_, D> {
         }
         fault.from_work = true;
         match ended {
-            Ok(()) => Err(Box::pin(attempt.release(lease, fault)).await),
+            Ok(()) => Err(Box::pin(attempt.release::<D>(route, lease, fault)).await),
             Err(_) => Err(fault),
         }
     }
@@ -119,6 +121,13 @@ async fn own_fault<D: Driver>(
             fault.seen_as(FaultKind::Application)
         }
         (_, Some(fault)) if fault.kind == FaultKind::Lost && !D::LENDS_CONNECTIONS => fault,
+        (_, Some(fault))
+            if D::HIDES_CONTEXT
+                && fault.kind == FaultKind::Server
+                && attempt.spends_connection(&fault) =>
+        {
+            if attempt.answers(lease.mark_dirty()).await { attempt.outlived(fault) } else { fault }
+        }
         (_, Some(fault)) if !matches!(fault.kind, FaultKind::Lost | FaultKind::Application) => {
             fault
         }

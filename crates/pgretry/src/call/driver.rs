@@ -56,6 +56,9 @@ pub trait Driver: Sealed + Clone + Send + Sync + 'static {
     /// False for a driver that cannot send a cancel request.
     #[doc(hidden)]
     const CANCELS: bool = true;
+    /// The driver's errors lack their severity and CONTEXT.
+    #[doc(hidden)]
+    const HIDES_CONTEXT: bool = false;
     /// The driver may look a column's type up after the statement has committed.
     #[doc(hidden)]
     const LOOKS_UP_TYPES_LATE: bool = false;

@@ -9,6 +9,7 @@ use pgretry_cluster::nodes::{AdminConn, Route};
 use pgretry_cluster::settings::Spec;
 use pgretry_cluster::sql::StepFuture;
 use pgretry_cluster::witness::{AttemptWitness, Claim, Claimed};
+use pgretry_core::watch::Awaiting;
 use pgretry_core::{Outcome, Phase, sqlstate};
 
 use super::{Attempt, Driver, Ended, Replay, TxJob, Work, attempt_transaction, run};
@@ -92,6 +93,7 @@ impl<D: Driver, J: TxJob<D> + Replay> KeyedWork<'_, D, J> {
         info: &DatabaseInfo,
         conflict: Option<Fault>,
     ) -> Result<(), Fault> {
+        attempt.awaits(Awaiting::Connection, attempt.cluster.now());
         let mut conn = AdminConn::pooled(route).await?;
         conn.role.clone_from(&info.installed.role);
         let Some(stored) =

@@ -1,11 +1,12 @@
 //! The one retry loop: it carries out what the core's state machine says.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pgretry_cluster::database::Database;
 use pgretry_cluster::error::{Details, FailureKind, Fault, FaultKind, within};
-use pgretry_cluster::nodes::Cluster;
+use pgretry_cluster::nodes::{Cluster, Sleeper};
+use pgretry_cluster::plumbing::first_of;
 use pgretry_cluster::settings::Spec;
 use pgretry_cluster::telemetry::{Observed, Telemetry};
 use pgretry_cluster::ticket::Ticket;
@@ -14,7 +15,7 @@ use pgretry_core::{
     Answer, AtCommit, AttemptFailure, Call, Class, Crashes, Effect, Ending, Engine, Finding,
     Outcome, Phase, Step, Stop, WhyUnknown, sqlstate,
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::{Attempt, Progress, Work, guard, nesting};
@@ -125,6 +126,7 @@ impl<'a> Running<'a> {
     }
 
     async fn drive(&mut self, mut work: Option<&mut dyn Work>) -> Ending {
+        let mut sleeper = Sleeper::default();
         loop {
             match self.cluster.with_breaker(|now, breaker| self.call.next(now, breaker)) {
                 Step::Attempt(terms) => {
@@ -132,7 +134,7 @@ impl<'a> Running<'a> {
                         self.attempt(terms, &mut **work).await;
                     }
                 }
-                Step::Sleep(pause) => sleep(pause).await,
+                Step::Sleep(pause) => sleeper.sleep(self.cluster, pause).await,
                 Step::Resolve { limit } => Box::pin(self.resolve(limit)).await,
                 Step::Finish(ending) => {
                     self.finished = true;
@@ -162,8 +164,10 @@ impl<'a> Running<'a> {
                     Some(cluster.turns.take(spec.name(), started, terms.conflicts, max_wait).await);
                 progress.waiting_for_turn = false;
             }
-            let attempt = Attempt { cluster, database, spec, terms, ends, progress, crashes };
-            let result = work.attempt(attempt).await;
+            let wait = &Mutex::default();
+            let attempt = Attempt { cluster, database, spec, terms, ends, progress, crashes, wait };
+            let left = async { Err(Fault::left(database.routes.until_departure(wait).await)) };
+            let result = first_of(work.attempt(attempt), left).await;
             if let Some(turn) = turn {
                 turn.end(result.as_ref().is_err_and(|f| cluster.class_of(f) == Class::Conflict));
             }

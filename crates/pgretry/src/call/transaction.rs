@@ -11,6 +11,7 @@ use pgretry_cluster::settings::Spec;
 use pgretry_cluster::sql::{Begin, DbConnection, Prelude, StepFuture, add_locals, blame_locals};
 use pgretry_cluster::witness::{AttemptWitness, Claimed};
 use pgretry_core::Phase;
+use pgretry_core::watch::Awaiting;
 
 use super::guard::{Watched, found_no_transaction, nested_left_open, read_guard};
 use super::nesting::{self, WorkError};
@@ -69,6 +70,8 @@ pub(crate) async fn attempt_transaction<D: Driver>(
 ) -> Result<Claimed, Fault> {
     let scope =
         named_scope(&attempt.cluster.config, attempt.spec.settings.commit_scope.as_deref(), info)?;
+    // SeaORM's checkout begins the transaction.
+    let asked = attempt.cluster.now();
     let mut lease = attempt.checkout(route, pools, true).await?;
     let mut begin = begin(attempt, &info.node, scope.or(witness.pinned_scope()));
     let (pooled, state) = lease.mark_dirty_with_state();
@@ -77,7 +80,8 @@ pub(crate) async fn attempt_transaction<D: Driver>(
         *state = LeaseState::InUse(Stopping::Close);
     }
     witness.prepare(&mut begin);
-    let fault = match begin_to_end::<D>(attempt, pooled, state, begin, job, witness).await {
+    let fault = match begin_to_end::<D>(attempt, pooled, state, (begin, asked), job, witness).await
+    {
         Ok(claimed) => {
             lease.state = LeaseState::Clean;
             return Ok(claimed);
@@ -102,7 +106,7 @@ pub(crate) async fn attempt_transaction<D: Driver>(
         }
         Err(Left::RolledBack(fault)) => fault,
     };
-    Err(Box::pin(attempt.release(lease, fault)).await)
+    Err(Box::pin(attempt.release::<D>(route, lease, fault)).await)
 }
 
 /// How a fault left the connection.
@@ -117,16 +121,21 @@ async fn begin_to_end<D: Driver>(
     attempt: &mut Attempt<'_>,
     pooled: &mut D::Pooled,
     state: &mut LeaseState,
-    begin: Begin,
+    (begin, asked): (Begin, Duration),
     job: &mut dyn TxJob<D>,
     witness: &AttemptWitness<'_>,
 ) -> Result<Claimed, Left> {
     let limits = attempt.cluster.limits;
+    let opened = attempt.cluster.now();
     let begun = within(limits.step_timeout, D::begin(pooled, begin)).await;
     let open = begun.map_err(|fault| {
         Left::Dirty(blame_locals(witness.read_begin_error(fault), attempt.has_locals()))
     })?;
     attempt.progress.phase = Phase::Work;
+    // A pooler may send a transaction that only reads to another server than the watch's looks.
+    let is_traceable = !attempt.spec.settings.read_only;
+    let traced = |awaiting| if is_traceable { awaiting } else { Awaiting::Progress };
+    attempt.awaits(traced(Awaiting::Transaction(asked)), opened);
     let mut tx = Tx { open, attempt: attempt.terms.number };
     let worked = work(attempt, &mut tx, job, witness).await;
     let open = { tx }.open;
@@ -134,6 +143,7 @@ async fn begin_to_end<D: Driver>(
         Ok(prelude) => {
             let guarded = prelude.is_some();
             *state = LeaseState::InUse(Stopping::Wait);
+            attempt.awaits(traced(Awaiting::Commit), opened);
             let committed = match limits.work_commit_timeout {
                 Some(limit) => within(limit, D::commit(open, prelude)).await,
                 None => D::commit(open, prelude).await,
@@ -160,7 +170,9 @@ async fn begin_to_end<D: Driver>(
                 (EarlyEnd::Own(fault), Ok(())) => Err(Left::RolledBack(fault)),
                 (EarlyEnd::Own(fault), Err(_)) => Err(Left::Dirty(fault)),
                 (EarlyEnd::Closure(error), Ok(())) => {
-                    Err(Left::RolledBack(judge(error, FaultKind::Application)))
+                    let is_own = D::HIDES_CONTEXT && error.passed_on.is_none();
+                    let fault = judge(error, FaultKind::Application);
+                    Err(Left::RolledBack(if is_own { attempt.outlived(fault) } else { fault }))
                 }
                 (EarlyEnd::Closure(error), Err(_)) => {
                     Err(Left::Dirty(judge(error, FaultKind::Lost)))

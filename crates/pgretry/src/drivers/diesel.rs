@@ -42,6 +42,7 @@ macro_rules! driver {
             type Pooled = DieselAsync<$pooled>;
             type Open<'c> = Open<'c>;
 
+            const HIDES_CONTEXT: bool = true;
             // `get_result` and `first` return at the first row, and drop any error after it.
             const STATEMENT_IN_TRANSACTION: Option<Reach<Self>> = Some(|open| &mut *open.0);
 

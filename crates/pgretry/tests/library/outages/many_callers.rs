@@ -53,7 +53,7 @@ async fn keep_paying<D: Pool>(db: pgretry::Db<D>, traffic: Arc<Traffic>) {
 async fn outage<D: Pool>(period: Duration, periods: usize) -> Vec<Opening> {
     let fixture = Arc::new(Fixture::new().await);
     let openings = Arc::new(Mutex::new(Vec::new()));
-    let policy = Policy::builder().breaker_open_for(period);
+    let policy = Policy::builder().breaker_open_for(period).breaker_early_probe(false);
     let policy = policy
         .checkout_timeout(LONG_TIMEOUT)
         .step_timeout(LONG_TIMEOUT)

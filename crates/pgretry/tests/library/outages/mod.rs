@@ -10,3 +10,4 @@ mod refused_logins;
 mod refused_neighbours;
 mod server;
 mod slow_probes;
+mod watch;

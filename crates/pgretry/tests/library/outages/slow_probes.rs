@@ -8,7 +8,7 @@ use pgretry_testkit::{
 };
 
 fn at_each_look(fixture: &Fixture, fault: Fault) -> Injection {
-    fixture.relay.inject_with(Plan::new(Point::statement("version()"), fault).always())
+    fixture.relay.inject_with(Plan::new(Point::statement("'version', version()"), fault).always())
 }
 
 async fn a_look_that_is_longer_than_any_deadline_is_taken_once<D: Pool>() {
