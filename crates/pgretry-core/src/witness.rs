@@ -13,6 +13,9 @@ const COMMITTED: Answer = Answer::Final(Outcome::Committed);
 const NOT_COMMITTED: Answer = Answer::Final(Outcome::NotCommitted);
 const UNKNOWN: Answer = Answer::Final(Outcome::Unknown);
 
+/// What the error of a marker says in a transaction that cannot write.
+pub const MARKER_READ_ONLY: &str = "pgretry_read_only";
+
 /// PGD purges a decision after 15 minutes; one minute is left for clocks that disagree.
 pub const CAMO_MEMORY: Duration = Duration::from_secs(14 * 60);
 

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use pgretry_cluster::database::{Database, DatabaseInfo};
 use pgretry_cluster::error::{Fault, FaultKind, within};
-use pgretry_cluster::nodes::{AdminConn, Turns};
-use pgretry_cluster::plumbing::lock;
+use pgretry_cluster::nodes::{AdminConn, Certainty, Turns};
+use pgretry_cluster::plumbing::{lock, spawn};
 use pgretry_cluster::sql::Sql;
-use pgretry_sql::Reach;
-use tokio::time::Instant;
+use pgretry_sql::{Effects, Reach};
+use tokio::time::{Instant, sleep};
 use tracing::{Span, error_span};
 
-use crate::catalog::{HiddenRoleSwitches, ReachCache, Routines};
+use crate::catalog::ReachCache;
 use crate::upstream::Credential;
 
 /// How often a probe of the server may meet a passing fault before the work goes on without it.
@@ -50,9 +50,9 @@ impl LoginNames {
 pub(crate) struct DatabaseLogin {
     pub(crate) database: Arc<Database>,
     pub(crate) credential: Arc<Credential>,
-    pub(crate) routines: Routines,
     reach: ReachCache,
-    pub(crate) role_switches: HiddenRoleSwitches,
+    /// When a reading for idle sessions last failed. They take turns, and share that failure.
+    unread_at: tokio::sync::Mutex<Option<Instant>>,
     pub(crate) turns: Turns,
     /// Held by the session on whose connection the database is being read.
     pub(crate) reading: tokio::sync::Mutex<()>,
@@ -67,8 +67,7 @@ impl DatabaseLogin {
             reach: ReachCache::new(database.clone()),
             database,
             credential,
-            routines: Routines::default(),
-            role_switches: HiddenRoleSwitches::default(),
+            unread_at: Default::default(),
             turns: Turns::default(),
             reading: Default::default(),
             gave_up: Mutex::default(),
@@ -81,26 +80,44 @@ impl DatabaseLogin {
         info.or_else(|| self.database.known_info(node))
     }
 
-    pub(crate) async fn look_up(&self, node: usize, names: Vec<String>) {
-        let route = self.database.routes.to(node);
-        let asking =
-            async || self.routines.look_up(&mut AdminConn::spare(route).await?, &names).await;
-        if self.probe(node, asking).await.is_none() {
-            self.routines.assume_the_worst(&names);
+    /// What calling a routine may do, as far as is known. The catalog is read in the background.
+    pub(crate) fn routine(self: &Arc<Self>, name: &str, node: usize) -> Option<Effects> {
+        self.reach.routine(name, || {
+            if self.database.routes.to(node).has_room() {
+                let login = self.clone();
+                spawn(async move { drop(login.read_reach_aside(Instant::now()).await) });
+            }
+        })
+    }
+
+    /// What names could reach at some time after `since`, read on a connection of the proxy's own.
+    /// `None` if the server refuses to tell, and an error if it may tell later.
+    pub(crate) async fn read_reach_aside(
+        &self,
+        since: Instant,
+    ) -> Result<Option<Arc<Reach>>, Fault> {
+        let route = self.database.routes.to_writer(Certainty::Likely).await?;
+        let mut conn = None;
+        let connect = async { Ok(conn.insert(AdminConn::spare(route).await?) as &mut dyn Sql) };
+        match self.read_reach(route.node, since, connect).await {
+            Err(fault) if !self.database.cluster.class_of(&fault).is_retried() => Ok(None),
+            read => read.map(Some),
         }
     }
 
-    /// What names can reach now, read on a connection of the proxy's own.
-    pub(crate) async fn reach(&self, node: usize) -> Option<Arc<Reach>> {
+    /// The same as of now, however long the outage lasts.
+    pub(crate) async fn await_reach(&self) -> Option<Arc<Reach>> {
         let since = Instant::now();
-        let route = self.database.routes.to(node);
-        let asking = async || {
-            let mut conn = None;
-            let connect = async { Ok(conn.insert(AdminConn::spare(route).await?) as &mut dyn Sql) };
-            self.read_reach(node, since, connect).await
-        };
-        // Its failure costs only this replay, so it must not stop other sessions' look-ups.
-        self.ask_repeatedly(asking).await
+        loop {
+            let mut unread_at = self.unread_at.lock().await;
+            if let Some(at) = *unread_at {
+                sleep(PAUSE.saturating_sub(at.elapsed())).await;
+            }
+            match self.read_reach_aside(since).await {
+                Ok(reach) => return reach,
+                Err(_) => *unread_at = Some(Instant::now()),
+            }
+        }
     }
 
     pub(crate) async fn read_reach<'c>(
@@ -114,7 +131,6 @@ impl DatabaseLogin {
     }
 
     /// Notes the code that a new session can run, on that session's connection.
-    #[expect(dead_code, reason = "the connector does not call it yet")]
     pub(crate) async fn read_at_login(&self, node: usize, conn: &mut dyn Sql) -> Result<(), Fault> {
         within(self.database.cluster.limits.commit_timeout, self.reach.read_at_login(node, conn))
             .await

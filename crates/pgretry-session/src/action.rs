@@ -17,8 +17,6 @@ pub struct ActionId(u64);
 /// Work that takes I/O. Each is answered by the [`ActionResult`] that names it.
 #[derive(Clone, Debug)]
 pub enum Action {
-    /// Read these routines from the catalog, so that [`routine`](crate::SessionEnv::routine) knows them.
-    LookUpRoutines(Vec<String>),
     /// Choose a witness for the commit that comes next.
     PlanCommit(CommitConstraints),
     /// Ask a commit's witness, once.
@@ -40,20 +38,22 @@ pub enum Action {
         /// The most time to wait.
         max_wait: Duration,
     },
-    /// Read what names can reach, as of now or later, on the connection's node.
+    /// Read what names can reach, as of now or later, with [`Session::ask`](crate::Session::ask).
     ReadReach,
+    /// The same without a connection, as soon as a node can be asked. The session goes on meanwhile.
+    AwaitReach,
     /// Log in to the node that accepts writes, and read what names can reach there.
     Connect {
         /// Whether this is the breaker's probe.
         probe: bool,
+        /// The session's latest commit, and the server that had it. Another must have it too.
+        last_commit: Option<Box<(CommitEvidence, ServerInfo)>>,
     },
 }
 
 /// The answer to an [`Action`].
 #[derive(Debug)]
 pub enum ActionResult<'a> {
-    /// For [`Action::LookUpRoutines`], whether or not they were found.
-    RoutinesLookedUp,
     /// For [`Action::PlanCommit`].
     CommitPlanned(WitnessPlan),
     /// For [`Action::Settle`].
@@ -63,6 +63,9 @@ pub enum ActionResult<'a> {
         /// What the client is given if the outcome stays unknown. `None` if asking later cannot help.
         ticket: Option<String>,
     },
+    /// For [`Action::Settle`] of a marker that was to be left out if nothing had been written, and
+    /// is not there. It comes with what names can reach, unless the catalog could not be read.
+    FoundUnmarked(Option<Arc<Reach>>),
     /// For [`Action::CheckNode`].
     NodeChecked {
         /// Whether it still does.
@@ -75,7 +78,7 @@ pub enum ActionResult<'a> {
     },
     /// For [`Action::TakeTurn`].
     TurnTaken,
-    /// For [`Action::ReadReach`]. `None` if the catalog could not be read.
+    /// For [`Action::ReadReach`] and [`Action::AwaitReach`]. `None` if the catalog could not be read.
     ReachRead(Option<Arc<Reach>>),
     /// For [`Action::Connect`], with the same.
     Connected(ServerInfo, Option<Arc<Reach>>),
@@ -99,6 +102,8 @@ pub struct CommitConstraints {
     pub may_be_in_role: bool,
     /// It is a transaction block, and ends with a COMMIT.
     pub in_block: bool,
+    /// It may have written nothing, and its witness must not change that.
+    pub may_be_empty: bool,
     /// How often the server has refused this transaction's marker or probe.
     pub refusals: u32,
 }
@@ -110,9 +115,27 @@ pub enum WitnessPlan {
     /// Not at all.
     None,
     /// By these statements, which travel with it.
-    Marker(Vec<String>, CommitEvidence),
+    Marker(WitnessSql, CommitEvidence),
     /// By the value of this query, which is read before it is sent.
-    Probe(String, CommitEvidence),
+    Probe(WitnessSql, CommitEvidence),
+}
+
+/// The statements of a marker or probe.
+#[derive(Clone)]
+pub struct WitnessSql {
+    /// Each with how many of the `values` it takes. A connection prepares each text once.
+    pub statements: Arc<[(String, usize)]>,
+    /// Their parameters.
+    pub values: Vec<String>,
+    /// The first so many run in a savepoint, so that the transaction outlives their failure.
+    pub in_savepoint: usize,
+}
+
+/// The values hold the token.
+impl fmt::Debug for WitnessSql {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WitnessSql").finish_non_exhaustive()
+    }
 }
 
 /// What can show whether one commit happened. The session keeps it, and only its driver reads it.
@@ -165,13 +188,21 @@ pub struct ServerInfo {
     pub recovery: Option<String>,
     /// It has answered the question for `recovery`, whose absence then means a clean start.
     pub tells_of_crashes: bool,
+    /// The connection leads to a pooler, or to something else that stands before the server.
+    pub is_pooled: bool,
+    /// Its `client_connection_check_interval`, if that is set.
+    pub client_check: Option<Duration>,
+    /// A parameter that a session starts with another value of than on its first connection.
+    pub changed_default: Option<String>,
+    /// It lacks the session's latest commit.
+    pub lacks_commit: bool,
     /// The ParameterStatus messages of the login.
     pub parameters: Vec<Frame>,
 }
 
 impl ServerInfo {
     /// Whether this is surely the server of an earlier connection, with no crash or restart between.
-    pub(crate) fn has_run_since(&self, earlier: &Self) -> bool {
+    pub fn has_run_since(&self, earlier: &Self) -> bool {
         self.engine == Engine::Postgres
             && self.tells_of_crashes
             && earlier.tells_of_crashes

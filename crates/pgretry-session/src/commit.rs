@@ -6,13 +6,16 @@
 use pgretry_sql::Control;
 use tracing::trace;
 
-use crate::action::{ActionId, CommitEvidence};
-use crate::backend::{Backend, Expected, Owner};
+use crate::action::{ActionId, CommitEvidence, WitnessSql};
+use crate::backend::{Backend, Owner};
 use crate::protocol::frame::{Frame, Piece};
 use crate::protocol::reply::{self, TxStatus};
 use crate::protocol::request;
-use crate::protocol::tag::RequestTag;
 use crate::replay::RequestLog;
+
+const SAVEPOINT: &str = "SAVEPOINT pgretry_witness";
+const RELEASE: &str = "RELEASE pgretry_witness";
+const UNDO: &[u8] = b"ROLLBACK TO pgretry_witness";
 
 /// A COMMIT or ROLLBACK, or the end of a transaction that has no block.
 pub(crate) struct PendingCommit {
@@ -23,6 +26,10 @@ pub(crate) struct PendingCommit {
     chain: bool,
     /// A wrapped query's last CommandComplete, which the server would send only after the commit.
     withheld: Option<Frame>,
+    /// The server has made the witness's savepoint, and has not released it.
+    is_in_savepoint: bool,
+    /// The server has counted a row for the marker, or has answered the probe.
+    is_marked: bool,
 }
 
 pub(crate) enum CommitForm {
@@ -30,7 +37,7 @@ pub(crate) enum CommitForm {
     Query(Vec<u8>),
     /// The same as an Execute. The client's Sync travels with it if that has arrived.
     Execute { frame: Frame, has_sync: bool },
-    /// The proxy's own COMMIT, after an autocommit query.
+    /// The proxy's own COMMIT, of a block that it has put around autocommit work.
     Wrapped,
     /// The Sync of a transaction without a block, or an autocommit query that is not wrapped.
     Implicit,
@@ -44,8 +51,11 @@ enum CommitState {
     AwaitingPlan(ActionId),
     Probing(CommitEvidence),
     Sent(Protection),
+    /// The witness was refused, and its savepoint is being rolled back. Only that proves that the
+    /// commit behind it, if any, was not run.
+    Undoing(Option<CommitEvidence>),
     /// The server has said that it is done.
-    Done,
+    Done(Option<CommitEvidence>),
 }
 
 /// What would tell whether a commit that was sent has happened.
@@ -81,7 +91,15 @@ impl PendingCommit {
         let commits = matches!(control, Control::Commit { .. });
         let chain =
             matches!(control, Control::Commit { chain: true } | Control::Rollback { chain: true });
-        Self { form, state: CommitState::AwaitingBody, commits, chain, withheld: None }
+        Self {
+            form,
+            state: CommitState::AwaitingBody,
+            commits,
+            chain,
+            withheld: None,
+            is_in_savepoint: false,
+            is_marked: false,
+        }
     }
 
     /// The end of a transaction without a block.
@@ -104,13 +122,16 @@ impl PendingCommit {
     pub(crate) fn stage(&self) -> CommitStage {
         match self.state {
             CommitState::AwaitingBody => CommitStage::AwaitingBody,
-            CommitState::Due | CommitState::AwaitingPlan(_) | CommitState::Probing(_) => {
-                CommitStage::Unsent
+            CommitState::Due
+            | CommitState::AwaitingPlan(_)
+            | CommitState::Probing(_)
+            | CommitState::Undoing(None) => CommitStage::Unsent,
+            CommitState::Sent(Protection::Witnessed(_)) | CommitState::Undoing(Some(_)) => {
+                CommitStage::SentWitnessed
             }
-            CommitState::Sent(Protection::Witnessed(_)) => CommitStage::SentWitnessed,
             CommitState::Sent(Protection::ReadOnly) => CommitStage::SentReadOnly,
             CommitState::Sent(Protection::None) => CommitStage::SentUnprotected,
-            CommitState::Done => CommitStage::Done,
+            CommitState::Done(_) => CommitStage::Done,
         }
     }
 
@@ -146,7 +167,19 @@ impl PendingCommit {
     /// Of a commit that is in flight.
     pub(crate) fn evidence(&self) -> Option<&CommitEvidence> {
         match &self.state {
-            CommitState::Sent(Protection::Witnessed(evidence)) => Some(evidence),
+            CommitState::Sent(Protection::Witnessed(evidence))
+            | CommitState::Undoing(Some(evidence)) => Some(evidence),
+            _ => None,
+        }
+    }
+
+    /// What the server keeps of a commit that has succeeded. `was_settled` if its witness said so.
+    pub(crate) fn into_proof(self, was_settled: bool) -> Option<CommitEvidence> {
+        match self.state {
+            CommitState::Sent(Protection::Witnessed(evidence)) => {
+                Some(evidence).filter(|_| self.is_marked || was_settled)
+            }
+            CommitState::Done(evidence) => evidence.filter(|_| self.is_marked),
             _ => None,
         }
     }
@@ -154,7 +187,7 @@ impl PendingCommit {
     /// The reply that the client lacks if it has succeeded, before any ReadyForQuery.
     pub(crate) fn success_reply(&self) -> Option<Frame> {
         match (&self.state, &self.form) {
-            (CommitState::Done, _) => None,
+            (CommitState::Done(_), _) => None,
             (_, CommitForm::Query(_) | CommitForm::Execute { .. }) => {
                 Some(reply::command_complete(if self.commits { "COMMIT" } else { "ROLLBACK" }))
             }
@@ -179,32 +212,72 @@ impl PendingCommit {
     }
 
     pub(crate) fn await_plan(&mut self, id: ActionId) {
-        debug_assert!(matches!(self.state, CommitState::Due));
+        debug_assert!(matches!(self.state, CommitState::Due | CommitState::Undoing(_)));
         self.enter(CommitState::AwaitingPlan(id));
     }
 
     pub(crate) fn send_probe(
         &mut self,
-        sql: &str,
+        probe: &WitnessSql,
         evidence: CommitEvidence,
         backend: &mut Backend,
     ) {
         debug_assert!(matches!(self.state, CommitState::AwaitingPlan(_)));
         self.enter(CommitState::Probing(evidence));
-        match self.form {
-            CommitForm::Query(_) | CommitForm::Wrapped => {
-                backend.send_for(Owner::Probe, &request::query(sql.as_bytes()));
+        self.send_witness(&Owner::Probe, probe, backend);
+        backend.flush();
+    }
+
+    /// Sends it ahead of the commit. If it fails, the server skips all up to the next Sync.
+    pub(crate) fn send_witness(&mut self, owner: &Owner, sql: &WitnessSql, backend: &mut Backend) {
+        let mut run =
+            |text: &str, values: &[String]| backend.run_prepared([owner; 2], text, values);
+        if sql.in_savepoint > 0 {
+            if self.is_implicit() {
+                // The block takes in what the client has done so far.
+                run("BEGIN", &[]);
+                self.form = CommitForm::Wrapped;
             }
-            CommitForm::Execute { .. } | CommitForm::Implicit => {
-                backend.run_own(&Owner::Probe, sql.as_bytes());
-                backend.flush();
+            run(SAVEPOINT, &[]);
+        }
+        for (index, (text, parameters)) in sql.statements.iter().enumerate() {
+            run(text, sql.values.get(..*parameters).unwrap_or_default());
+            if index + 1 == sql.in_savepoint {
+                run(RELEASE, &[]);
             }
         }
+    }
+
+    /// Takes a CommandComplete of the marker or probe.
+    pub(crate) fn on_witness_complete(&mut self, complete: &Frame) {
+        match reply::command_tag(complete) {
+            b"SAVEPOINT" => self.is_in_savepoint = true,
+            b"RELEASE" => self.is_in_savepoint = false,
+            b"INSERT 0 1" => self.is_marked = true,
+            _ => {}
+        }
+    }
+
+    /// Whether the transaction can outlive an error of its witness.
+    pub(crate) fn is_in_savepoint(&self) -> bool {
+        self.is_in_savepoint
+    }
+
+    /// Takes the transaction back to where it was before its witness was refused.
+    pub(crate) fn undo_witness(&mut self, backend: &mut Backend) {
+        self.enter(CommitState::Undoing(self.evidence().cloned()));
+        self.is_in_savepoint = false;
+        self.is_marked = false;
+        backend.recover_from_error();
+        backend.run_own(&Owner::Undo, UNDO);
+        backend.run_own(&Owner::Undo, RELEASE.as_bytes());
+        backend.send_for(Owner::Undo, &request::sync());
     }
 
     pub(crate) fn on_probe_row(&mut self, row: &Frame) {
         if let CommitState::Probing(evidence) = &mut self.state {
             evidence.set_probed(reply::first_column(row));
+            self.is_marked = true;
         }
     }
 
@@ -216,40 +289,45 @@ impl PendingCommit {
         }
     }
 
-    /// Sends it behind its marker. A marker that fails keeps the server from running it.
     pub(crate) fn send(
         &mut self,
-        marker: &[String],
         protection: Protection,
         backend: &mut Backend,
         requests: &mut RequestLog<'_>,
     ) {
         debug_assert_eq!(self.stage(), CommitStage::Unsent);
+        let follows_witness = matches!(protection, Protection::Witnessed(_));
         self.enter(CommitState::Sent(protection));
-        let run_marker = |backend: &mut Backend| {
-            for sql in marker {
-                backend.run_own(&Owner::Marker, sql.as_bytes());
-            }
-        };
+        let owners = [&Owner::Marker, &Owner::Client];
         match &mut self.form {
-            CommitForm::Query(sql) => send_query(marker, sql, backend),
-            CommitForm::Wrapped => send_query(marker, b"COMMIT", backend),
-            CommitForm::Implicit => {
-                run_marker(backend);
-                backend.send_for(Owner::Client, &request::sync());
+            // A server that skips a Query after an error would leave a pooler waiting for its reply.
+            CommitForm::Query(sql) if follows_witness && !is_plain_commit(sql) => {
+                backend.run_unnamed(owners, sql, &[]);
             }
+            CommitForm::Query(_) | CommitForm::Wrapped if follows_witness => {
+                backend.run_prepared(owners, "COMMIT", &[]);
+                if !self.is_wrapped() {
+                    backend.note_unnamed_lost();
+                }
+            }
+            CommitForm::Query(sql) => return backend.send_for(Owner::Client, &request::query(sql)),
+            CommitForm::Wrapped => {
+                backend.note_unnamed_lost();
+                return backend.send_for(Owner::Client, &request::query(b"COMMIT"));
+            }
+            CommitForm::Implicit => {}
             CommitForm::Execute { frame, has_sync } => {
-                run_marker(backend);
                 backend.send_for(Owner::Client, frame);
-                *has_sync = requests.peek() == Ok(Some(Piece::Start(request::sync())));
-                if *has_sync {
+                if !*has_sync && requests.peek() == Ok(Some(Piece::Start(request::sync()))) {
                     requests.take();
-                    backend.send_for(Owner::Client, &request::sync());
-                } else {
-                    backend.flush();
+                    *has_sync = true;
+                }
+                if !*has_sync {
+                    return backend.flush();
                 }
             }
         }
+        backend.send_for(Owner::Client, &request::sync());
     }
 
     /// Whether it is in flight, and all replies to the statements before it have come.
@@ -265,17 +343,14 @@ impl PendingCommit {
     /// Takes its CommandComplete, and gives what the client gets for it.
     pub(crate) fn on_complete(&mut self, complete: &Frame) -> Option<Frame> {
         self.commits &= reply::command_tag(complete) == b"COMMIT";
-        self.enter(CommitState::Done);
+        self.enter(CommitState::Done(self.evidence().cloned()));
         if self.is_wrapped() { self.withheld.take() } else { Some(complete.clone()) }
     }
 }
 
-fn send_query(marker: &[String], last: &[u8], backend: &mut Backend) {
-    let mut parts: Vec<&[u8]> = Vec::with_capacity(2 * marker.len() + 2);
-    for sql in marker {
-        parts.extend([sql.as_bytes(), b"; "]);
-    }
-    parts.extend([last, b"\0"]);
-    let query = Frame::new(RequestTag::Query, &parts);
-    backend.send(&query, Expected::behind_marker(marker.len()));
+/// Any other form has a comment or a clause, which the server should get.
+fn is_plain_commit(sql: &[u8]) -> bool {
+    let sql = sql.trim_ascii();
+    let word = sql.strip_suffix(b";").unwrap_or(sql);
+    word.eq_ignore_ascii_case(b"COMMIT") || word.eq_ignore_ascii_case(b"END")
 }

@@ -16,7 +16,7 @@ pub trait SessionEnv: Sync {
     /// Lends the time and the cluster's breaker.
     fn with_breaker(&self, act: &mut dyn FnMut(Duration, &mut Breaker));
 
-    /// What calling a routine of this name may do, or `None` if the catalog must be asked.
+    /// What calling a routine of this name may do, or `None` until the catalog has told.
     fn routine(&self, name: &str) -> Option<Effects>;
 
     /// What is wrong with each node, for a client that the open breaker has kept from finding out.

@@ -29,8 +29,9 @@ pub enum Edit {
     DeallocateAll,
     /// DISCARD ALL.
     DiscardAll,
-    /// SET, RESET or `set_config`, for the session.
-    Set(Vec<Setting>),
+    /// SET, RESET or `set_config`: the changes for the session, and the custom parameters that it
+    /// names. Those stay defined after any rollback.
+    Set(Vec<Setting>, Vec<Vec<u8>>),
     /// SAVEPOINT with this name.
     Savepoint(Vec<u8>),
     /// RELEASE of the savepoint with this name.
@@ -72,8 +73,9 @@ impl StatementInfo {
         Self { effects, ..Self::default() }
     }
 
-    fn assigning(Assignments { effects, settings }: Assignments, besides: Effects) -> Self {
-        let edit = (!settings.is_empty()).then_some(Edit::Set(settings));
+    fn assigning(Assignments { effects, settings, custom }: Assignments, besides: Effects) -> Self {
+        let edit =
+            (!settings.is_empty() || !custom.is_empty()).then_some(Edit::Set(settings, custom));
         Self { edit, ..Self::with(effects | besides) }
     }
 
@@ -148,8 +150,10 @@ impl StatementInfo {
             }
             b"UNLISTEN" if statement.last.is("*") => edit(Edit::Unpin(Effects::LISTENS)),
             b"CLOSE" if statement.last.is("ALL") => edit(Edit::Unpin(Effects::HOLDS_CURSOR)),
-            b"SHOW" | b"UNLISTEN" | b"DISCARD" => Self::default(),
-            b"CLOSE" => Self::with(Effects::MOVES_CURSOR),
+            b"SHOW" => Self::with(Effects::READS_SETTINGS),
+            b"DISCARD" => Self::default(),
+            b"UNLISTEN" => Self::with(Effects::RELEASES),
+            b"CLOSE" => Self::with(Effects::MOVES_CURSOR | Effects::RELEASES),
             b"FETCH" | b"MOVE" => Self::with(Effects::READS | Effects::MOVES_CURSOR),
             b"LISTEN" => Self::with(Effects::LISTENS),
             b"LOAD" => Self::with(Effects::PINS_FOR_GOOD),

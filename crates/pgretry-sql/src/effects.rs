@@ -5,7 +5,7 @@ use pgretry_core::Engine;
 bitflags::bitflags! {
     /// What a statement or routine may do. One with none of these touches only its session.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Effects: u32 {
+    pub struct Effects: u64 {
         /// It runs a query.
         const READS = 1;
         /// It changes or locks rows.
@@ -66,12 +66,30 @@ bitflags::bitflags! {
         const NO_REPLAY_LOCKS = 1 << 28;
         /// It uses an unlogged table, which a crash empties.
         const USES_UNLOGGED = 1 << 29;
+        /// It calls a routine that may do more than read.
+        const CALLS_ROUTINE = 1 << 40;
+        /// It calls a routine of which the catalog has yet to tell.
+        const CALLS_UNKNOWN = 1 << 41;
+        /// It is CLOSE or UNLISTEN.
+        const RELEASES = 1 << 42;
+        /// It reads settings, which can show whether its transaction is read-only.
+        const READS_SETTINGS = 1 << 43;
     }
 }
 
 impl Effects {
     /// What is assumed of a routine whose source could not be read.
     pub const UNREAD_ROUTINE: Self = Self::WRITES.union(Self::PINS_AT_ONCE).union(Self::CALLS_DDL);
+
+    /// What is assumed of a routine until the catalog has been read. It is read before any fault
+    /// is hidden, so this need not be the worst.
+    pub const UNKNOWN_ROUTINE: Self =
+        Self::WRITES.union(Self::CALLS_DDL).union(Self::CALLS_ROUTINE).union(Self::CALLS_UNKNOWN);
+
+    /// What a commit can change although its transaction has written no row until then. A held
+    /// cursor's query runs at the commit.
+    pub const CHANGES_WITHOUT_ROW: Self =
+        Self::NOTIFIES.union(Self::EXTERNAL).union(Self::HOLDS_CURSOR);
 
     /// Those that pin a session whether or not their transaction commits.
     pub const LASTING_PINS: Self =

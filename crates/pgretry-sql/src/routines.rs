@@ -6,7 +6,7 @@ use super::token::{Kind, Token};
 /// Keywords that a parenthesis may follow, and common routines that change nothing, though some
 /// are volatile. No catalog is asked about them.
 const HARMLESS: &str = " all and any array as avg between by case cast char character \
-    clock_timestamp coalesce conflict count current_setting decimal distinct else except exists \
+    clock_timestamp coalesce conflict count decimal distinct else except exists \
     extract filter from gen_random_uuid greatest group having in intersect join lateral least like \
     limit lower materialized max min not now nullif numeric offset on or over \
     pg_advisory_unlock_all pg_database_size pg_indexes_size pg_is_in_recovery pg_relation_size \
@@ -45,6 +45,7 @@ pub(super) fn built_in(name: &str) -> Option<Effects> {
         _ if is_lock && name.contains("_xact_") => Effects::SHOWS_LOCK,
         _ if is_lock => Effects::SHOWS_LOCK | Effects::HOLDS_LOCK,
         "currval" | "lastval" => Effects::RECALLS_SEQUENCE,
+        "current_setting" | "pg_show_all_settings" => Effects::READS_SETTINGS,
         "pg_notify" => Effects::NOTIFIES,
         "setseed" => Effects::PINS_FOR_GOOD,
         _ => return None,
@@ -110,8 +111,8 @@ pub(super) fn of_each_call<'a>(
         }
         // Updating this view is another way to call `set_config`.
         updates |= token.is("UPDATE");
-        if updates && token.is_any(&["pg_settings", "\"pg_settings\""]) {
-            effects |= Effects::PINS;
+        if token.is_any(&["pg_settings", "\"pg_settings\""]) {
+            effects |= if updates { Effects::PINS } else { Effects::READS_SETTINGS };
         }
         // In `INSERT INTO schema.name (columns)`, nothing is called.
         names_table = previous.is_some_and(|previous| {

@@ -12,6 +12,8 @@ pub struct Setting {
     pub key: Vec<u8>,
     /// Makes the same change on another connection.
     pub sql: Vec<u8>,
+    /// The first word or string of the value.
+    pub value: Vec<u8>,
     /// What it makes of `pgretry.replay`.
     pub replay: Option<bool>,
     /// What it makes of `pgretry.replay_locks`, where `Some(None)` is the default.
@@ -35,6 +37,8 @@ impl Setting {
 pub(super) struct Assignments {
     pub(super) effects: Effects,
     pub(super) settings: Vec<Setting>,
+    /// The names that have a dot.
+    pub(super) custom: Vec<Vec<u8>>,
 }
 
 impl Assignments {
@@ -124,12 +128,15 @@ impl Assignments {
             b"pgretry.replay_locks" => Effects::NO_REPLAY_LOCKS,
             _ => Effects::empty(),
         };
+        if name.contains(&b'.') {
+            self.custom.push(name.to_vec());
+        }
         if let Some(sql) = sql.filter(|_| !is_mode(name)) {
             // These keep the parts that they do not name.
             let is_partial = matches!(name, b"datestyle" | b"characteristics");
             let key = if is_partial { sql.clone() } else { name.to_vec() };
             self.effects |= Effects::SETS;
-            self.settings.push(Setting { key, sql, replay, replay_locks });
+            self.settings.push(Setting { key, sql, value: value.to_vec(), replay, replay_locks });
         }
     }
 }

@@ -68,7 +68,9 @@ impl Fixture {
 
     /// Another connection that goes past the relay.
     pub async fn connect(&self) -> Client {
-        connect(&format!("{}&application_name={}_direct", self.url, self.schema)).await.unwrap()
+        let separator = if self.url.contains('?') { '&' } else { '?' };
+        let url = format!("{}{separator}application_name={}_direct", self.url, self.schema);
+        connect(&url).await.unwrap()
     }
 
     /// A session that has run `sql` in a transaction, which stays open.

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use pgretry_core::{Engine, sqlstate};
 use serde_json::Value;
@@ -59,12 +60,17 @@ pub struct Installed {
     ledger_locked: AtomicBool,
     pub(super) keys_locked: bool,
     /// The installation's row could not be read for a lock.
-    pub(super) unread: bool,
+    pub(crate) unread: bool,
     /// All three tables exist, whoever may use them.
     pub complete: bool,
     /// The connection that read this was in another role than `role`.
     pub(crate) must_switch: bool,
+    /// The statements of each form of the marker, and how many of them are checks.
+    pub(crate) markers: [OnceLock<(Statements, usize)>; 4],
 }
+
+/// Each with the number of its parameters.
+pub(crate) type Statements = Arc<[(String, usize)]>;
 
 impl Tables {
     /// A JSON object that [`Installed::read`] takes. `pooled` stands in for the pool's own role.
@@ -148,6 +154,7 @@ impl Installed {
             unread: false,
             complete: false,
             must_switch: false,
+            markers: Default::default(),
         }
     }
 

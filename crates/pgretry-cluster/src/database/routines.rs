@@ -9,9 +9,19 @@ use crate::sql::Durability;
 const SOURCE: &str = include_str!("routines.sql");
 
 pub(super) const MARK_TOKEN: &str = "mark_token";
+pub(super) const INSTALLATION_ID: &str = "installation_id";
+pub(super) const FINISH_MARKER: &str = "finish_marker";
 /// `install` adds them all if one is missing.
-pub(super) const ROUTINES: [&str; 6] =
-    [MARK_TOKEN, "check_key", "claim_key", "store_result", "look_up_key", "resolve_ticket"];
+pub(super) const ROUTINES: [&str; 8] = [
+    MARK_TOKEN,
+    INSTALLATION_ID,
+    FINISH_MARKER,
+    "check_key",
+    "claim_key",
+    "store_result",
+    "look_up_key",
+    "resolve_ticket",
+];
 
 /// Those of format 1 that format 2 lacks. They resolve names through their caller's `search_path`.
 const RETIRED: [&str; 4] = [

@@ -25,6 +25,33 @@ BEGIN
     END IF;
 END $$;
 
+-- pgretry's own. As it is IMMUTABLE, a marker calls it when it is planned, and not for each commit.
+CREATE OR REPLACE FUNCTION "pgretry".installation_id(wait boolean)
+RETURNS pg_catalog.uuid LANGUAGE plpgsql IMMUTABLE
+SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
+BEGIN
+    IF NOT wait THEN
+        PERFORM set_config('lock_timeout', '1ms', true);
+    END IF;
+    RETURN (SELECT id FROM "pgretry".installation WHERE only_row);
+END $$;
+
+-- pgretry's own. A marker calls it if its token has expired, or its durability may be unusual.
+CREATE OR REPLACE FUNCTION "pgretry".finish_marker(expiry bigint, attempt pg_catalog.uuid)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    asked integer := :current_durability;
+BEGIN
+    IF pg_catalog.date_part('epoch', pg_catalog.clock_timestamp()) OPERATOR(pg_catalog.>=) expiry THEN
+        RAISE USING ERRCODE = '22P02', MESSAGE = 'pgretry_token_expired';
+    END IF;
+    -- A second row tells the fence that this commit waits for no standby, or for their replay.
+    IF asked OPERATOR(pg_catalog.<>) 0 THEN
+        INSERT INTO "pgretry".commit_ledger VALUES (expiry OPERATOR(pg_catalog.+) asked, attempt, true);
+    END IF;
+    RETURN true;
+END $$;
+
 -- pgretry's own. It gives the installation's id.
 CREATE OR REPLACE FUNCTION "pgretry".check_key(key pg_catalog.text, scope pg_catalog.text)
 RETURNS pg_catalog.uuid LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$

@@ -2,7 +2,7 @@
 
 use pgretry_core::sqlstate;
 
-use super::routines::MARK_TOKEN;
+use super::routines::{FINISH_MARKER, INSTALLATION_ID, MARK_TOKEN};
 use crate::error::{ConfigError, Fault};
 
 /// The format that this release installs. It also uses tables of format 1, without their routines.
@@ -28,6 +28,9 @@ pub struct Tables {
     pub keys: String,
     /// The function that inserts a token, on PostgreSQL.
     pub(crate) mark_token: String,
+    /// The functions that a marker calls, on PostgreSQL.
+    pub(crate) installation_id: String,
+    pub(crate) finish_marker: String,
     /// Those that the user has named.
     pub(super) trusted_roles: Vec<String>,
 }
@@ -60,6 +63,8 @@ impl Tables {
             ledger: name(LEDGER),
             keys: name(KEYS),
             mark_token: name(MARK_TOKEN),
+            installation_id: name(INSTALLATION_ID),
+            finish_marker: name(FINISH_MARKER),
             trusted_roles: Vec::new(),
         }
     }
@@ -91,7 +96,8 @@ impl Tables {
         // As whole words, which `app_installations` or `pgretry_jobs` is not.
         let message = fault.server.as_deref().map_or("", |error| error.message());
         let mut words = message.split(|c: char| !c.is_alphanumeric() && c != '_');
-        words.any(|word| [LEDGER, MARK_TOKEN, INSTALLATION, &self.schema].contains(&word))
+        let ours = [LEDGER, MARK_TOKEN, INSTALLATION, INSTALLATION_ID, FINISH_MARKER, &self.schema];
+        words.any(|word| ours.contains(&word))
     }
 
     pub fn remedy(&self, problem: &str) -> String {

@@ -42,6 +42,11 @@ impl Durability {
         )
     }
 
+    /// A cheap condition that holds for most transactions whose number is the default, and no other.
+    pub(crate) fn is_default_sql() -> String {
+        format!("({STANDBYS} {EQ} '' OR {SETTING} {EQ} 'on')")
+    }
+
     /// The `synchronous_commit` that is no weaker than the number `asked`, nor than the current one.
     /// It is never `off`, under which a crash could undo a fence. It needs a secure `search_path`.
     pub(crate) fn sufficient_sql(asked: &str) -> String {

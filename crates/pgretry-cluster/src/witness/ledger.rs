@@ -6,9 +6,10 @@
 use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate, witness};
 use uuid::Uuid;
 
+use super::marker_sql::{MarkerForm, MarkerSql};
 use crate::database::{
     DatabaseInfo, Installation, Installed, LEDGER_REPLACED, TOKEN_EXPIRED, Tables, VERSION,
-    assume_role_sql, check_quorum, is_missing, restore_role_sql,
+    check_quorum, is_missing, restore_role_sql,
 };
 use crate::error::{Fault, FaultKind};
 use crate::nodes::{AdminConn, NodeInfo};
@@ -29,7 +30,7 @@ pub enum Placement {
 pub struct Marker<'a> {
     token: LedgerToken,
     tables: &'a Tables,
-    installed: &'a Installed,
+    info: &'a DatabaseInfo,
     installation: &'a Installation,
     /// Whether to wait for a lock on a whole table. Only `auto` can do without the ledger.
     wait: bool,
@@ -48,7 +49,7 @@ impl<'a> Marker<'a> {
         let wait = config.witness != Witness::Auto || info.node.engine != Engine::Postgres;
         let token = LedgerToken { installation: installation.id, expires, id: Uuid::new_v4() };
         let records_durability = !info.node.engine.is_distributed();
-        Self { token, tables, installed: &info.installed, installation, wait, records_durability }
+        Self { token, tables, info, installation, wait, records_durability }
     }
 
     /// What settles the commit that carries this marker.
@@ -56,10 +57,28 @@ impl<'a> Marker<'a> {
         Ticket(Subject::Ledger(self.token.clone()))
     }
 
-    /// The marker's statements, which step into `role` and back if there is one.
-    pub fn statements_in_role(&self, placement: Placement, role: Option<&str>) -> Vec<String> {
-        let own = self.statements(placement, role.is_some());
-        role.map(assume_role_sql).into_iter().chain(own).collect()
+    /// The values of its statements' parameters.
+    pub fn values(&self) -> Vec<String> {
+        vec![self.token.expires.to_string(), self.token.id.to_string()]
+    }
+
+    /// Whether the server can tell it that its transaction has written nothing.
+    pub fn can_be_conditional(&self) -> bool {
+        self.info.node.xid_problem.is_none()
+    }
+
+    /// Its statements, which step into the tables' role and back if `switches_role`. If it
+    /// `is_conditional`, a transaction that has written nothing gets no row.
+    pub fn sql(&self, switches_role: bool, is_conditional: bool) -> MarkerSql {
+        let Self { tables, info, installation, wait: waits, .. } = *self;
+        let role = info.installed.role.as_deref().filter(|_| switches_role);
+        let known =
+            &info.installed.markers[usize::from(switches_role) * 2 + usize::from(is_conditional)];
+        let (statements, checks) = known.get_or_init(|| {
+            let sql = MarkerForm { tables, info, installation, waits, role, is_conditional }.sql();
+            (sql.statements, sql.checks)
+        });
+        MarkerSql { statements: statements.clone(), checks: *checks }
     }
 
     /// Inserts the token, in one statement if the routine is installed. `restore_role` ends a role
@@ -73,7 +92,7 @@ impl<'a> Marker<'a> {
         let ledger_oid = self.installation.ledger_oid;
         let check = self.installation.check_schema_sql(tables);
         let restore = restore_role.then(restore_role_sql);
-        if self.installed.has_routines {
+        if self.info.installed.has_routines {
             let restore = restore.map(|sql| format!(", {sql}")).unwrap_or_default();
             return vec![format!(
                 "SELECT {check}, {mark_token}({expires}, '{id}', '{installation}', '{ledger_oid}', \
@@ -82,7 +101,7 @@ impl<'a> Marker<'a> {
         }
         let mut statements = vec![format!("SELECT {check}")];
         if !wait {
-            if self.installed.awaits_migration {
+            if self.info.installed.awaits_migration {
                 statements.push(self.installation.await_migration_sql());
             }
             // LOCK only saves a wait, and needs a transaction block.
@@ -183,6 +202,22 @@ fn raise_durability_sql(tables: &Tables, token: &LedgerToken, committed: bool) -
     )
 }
 
+/// Whether the server has the row of a marker that it acknowledged. Pruning removes a row only after
+/// all older ones have expired, so an older row, or a replay that ended earlier, shows a loss.
+pub(super) fn is_kept_sql(tables: &Tables, token: &LedgerToken) -> String {
+    let LedgerToken { installation, expires, id } = token;
+    let ledger = &tables.ledger;
+    format!(
+        "SELECT EXISTS (SELECT FROM {} WHERE id = '{installation}' AND (\
+         EXISTS (SELECT FROM {ledger} WHERE expires = {expires} AND token = '{id}' AND committed) \
+         OR {CLOCK} > {expires} + grace_seconds \
+         AND NOT EXISTS (SELECT FROM {ledger} WHERE expires < {expires} AND committed) \
+         AND (date_part('epoch', pg_last_xact_replay_timestamp()) < {expires} - token_seconds) \
+         IS NOT TRUE))::text",
+        tables.installation
+    )
+}
+
 /// Tells the marker's errors from those of COMMIT, with which it shares a message.
 pub fn read_commit_error(fault: Fault, tables: &Tables, installed: &Installed) -> Fault {
     let ours = tables.is_about_ledger(&fault);
@@ -190,11 +225,19 @@ pub fn read_commit_error(fault: Fault, tables: &Tables, installed: &Installed) -
         let remedy = tables.remedy("the ledger could not be written");
         fault.in_own_sql(&remedy).seen_as(FaultKind::LedgerChanged)
     };
+    let read_only = |fault: Fault| {
+        fault.in_own_sql(
+            "the ledger cannot be written in a read-only transaction; use the read_only option",
+        )
+    };
     match fault.sqlstate().unwrap_or_default() {
         sqlstate::INVALID_TEXT_REPRESENTATION if fault.mentions(TOKEN_EXPIRED) => {
             fault.seen_as(FaultKind::TokenExpired)
         }
         sqlstate::INVALID_TEXT_REPRESENTATION if fault.mentions(LEDGER_REPLACED) => changed(fault),
+        sqlstate::INVALID_TEXT_REPRESENTATION if fault.mentions(witness::MARKER_READ_ONLY) => {
+            read_only(fault)
+        }
         sqlstate::INSUFFICIENT_PRIVILEGE
         | sqlstate::UNDEFINED_FUNCTION
         | sqlstate::UNDEFINED_TABLE
@@ -208,9 +251,7 @@ pub fn read_commit_error(fault: Fault, tables: &Tables, installed: &Installed) -
             installed.note_lock();
             fault.seen_as(FaultKind::LedgerChanged)
         }
-        sqlstate::READ_ONLY_SQL_TRANSACTION => fault.in_own_sql(
-            "the ledger cannot be written in a read-only transaction; use the read_only option",
-        ),
+        sqlstate::READ_ONLY_SQL_TRANSACTION => read_only(fault),
         _ => fault,
     }
 }

@@ -8,7 +8,7 @@ use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate};
 use crate::error::Fault;
 use crate::nodes::{AdminConn, NodeInfo};
 use crate::settings::ClusterConfig;
-use crate::sql::{Durability, Sql};
+use crate::sql::{CLOCK, Durability, Sql};
 use crate::ticket::{ServerEpoch, Subject, Ticket, Xid};
 
 /// The system identifier, then the epoch: the start time changes on a restart or a promotion, and
@@ -25,7 +25,7 @@ pub fn identity_sql(node: &NodeInfo, limit: Duration) -> String {
     let durability = Durability::current_sql();
     format!(
         "SELECT pg_catalog.concat_ws(' ', pg_catalog.pg_current_xact_id(), {SERVER}, {durability}, \
-         {limit_idle})"
+         ({CLOCK} OPERATOR(pg_catalog.*) 1000000)::bigint, {limit_idle})"
     )
 }
 
@@ -52,6 +52,24 @@ pub fn read_ticket(reply: &str) -> Result<Ticket, Fault> {
     });
     let id = parsed.ok_or_else(|| Fault::odd_reply("the transaction's id"))?;
     Ok(Ticket(Subject::Xid(id)))
+}
+
+/// Whether a server that has been through a recovery has the commit that got this `reply` to
+/// [`identity_sql`]. It gives an id out again unless it has replayed the transaction's start, which
+/// a later commit or a checkpoint shows.
+pub(super) fn is_kept_sql(reply: &str) -> Option<String> {
+    let mut words = reply.split(' ');
+    let xid: u64 = words.next()?.parse().ok()?;
+    let system: i64 = words.next()?.parse().ok()?;
+    let time: i64 = words.nth(3)?.parse().ok()?;
+    Some(format!(
+        "SELECT (CASE WHEN (pg_control_system()).system_identifier <> {system} \
+         OR '{xid}'::xid8 >= pg_snapshot_xmax(pg_current_snapshot()) \
+         OR pg_xact_status('{xid}'::xid8) <> 'committed' THEN false \
+         ELSE coalesce(date_part('epoch', pg_last_xact_replay_timestamp()) * 1000000 >= {time} - 1, \
+         (SELECT split_part(next_xid, ':', 1)::numeric * 4294967296 + split_part(next_xid, ':', 2)::numeric \
+         > {xid} FROM pg_control_checkpoint())) END)::text"
+    ))
 }
 
 pub(super) async fn status(

@@ -2,12 +2,9 @@
 
 mod query;
 mod reach;
-mod role_switches;
 mod routines;
 mod scan;
 
 pub use query::CatalogQuery;
 pub(crate) use reach::ReachCache;
-pub(crate) use role_switches::HiddenRoleSwitches;
-pub(crate) use routines::Routines;
 pub use scan::{RoutineScan, scan_routines};

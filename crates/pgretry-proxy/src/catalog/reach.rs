@@ -8,11 +8,12 @@ use std::time::Duration;
 use pgretry_cluster::database::Database;
 use pgretry_cluster::error::Fault;
 use pgretry_cluster::sql::Sql;
-use pgretry_sql::Reach;
+use pgretry_sql::{Effects, Reach};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::query::CatalogQuery;
+use super::routines::Routines;
 
 /// Logins spend at most one part in this many of the proxy's time on the catalog.
 const LOGIN_SHARE: u32 = 100;
@@ -23,6 +24,7 @@ const SAVED_UP: Duration = Duration::from_secs(60);
 pub(crate) struct ReachCache {
     database: Arc<Database>,
     state: Mutex<State>,
+    routines: Routines,
     /// A login has asked for a reading, and has had its answer.
     was_tried: AtomicBool,
 }
@@ -44,7 +46,17 @@ struct Reading {
 
 impl ReachCache {
     pub(crate) fn new(database: Arc<Database>) -> Self {
-        Self { database, state: Mutex::default(), was_tried: AtomicBool::new(false) }
+        Self {
+            database,
+            state: Mutex::default(),
+            routines: Routines::default(),
+            was_tried: AtomicBool::new(false),
+        }
+    }
+
+    /// What calling a routine may do, if that is known. `read` is called if a newer reading is wanted.
+    pub(crate) fn routine(&self, name: &str, read: impl FnOnce()) -> Option<Effects> {
+        self.routines.get(name, read)
     }
 
     /// As it was on `node` at some time after `since`. `connect` is awaited only if a question is due.
@@ -118,6 +130,7 @@ impl ReachCache {
             }
         };
         *latest = Some(Reading { reach: reach.clone(), node, version, checked_at });
+        self.routines.update(conn, &reach, checked_at).await?;
         Ok(reach)
     }
 }

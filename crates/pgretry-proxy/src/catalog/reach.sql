@@ -96,6 +96,7 @@ WITH RECURSIVE marked (classid, oid, comment) AS (
     UNION ALL SELECT name, access, proname::text, 'call' FROM call JOIN pg_proc p ON p.oid::text = routine
     -- Of the built-in ones, only these can have an effect. nextval is the commonest, and has none.
     WHERE p.oid >= 16384 OR (provolatile = 'v' AND proname <> 'nextval') OR proname LIKE '%to_xml%'
+        OR proname = 'current_setting'
     UNION ALL SELECT name, 'read', 'family ' || family, 'read' FROM implying WHERE family IS NOT NULL
     UNION ALL SELECT oprname::text, 'read', 'family ' || amopfamily, 'read'
     FROM pg_amop a JOIN pg_operator o ON o.oid = amopopr WHERE a.oid >= 16384 AND o.oid >= 16384

@@ -3,7 +3,9 @@
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use pgretry_cluster::error::Fault;
+use pgretry_cluster::sql::Sql;
 use pgretry_session::{Action, ActionResult};
+use tokio::time::Instant;
 
 use super::connector::{Connector, Replacement};
 use super::context::SessionContext;
@@ -22,10 +24,6 @@ pub(super) fn start<'a>(
     connector: &'a Connector<'a>,
 ) -> BoxFuture<'a, Finished> {
     match action {
-        Action::LookUpRoutines(names) => Box::pin(async move {
-            context.login.look_up(context.report_faults().await, names).await;
-            Finished::Result(ActionResult::RoutinesLookedUp)
-        }),
         Action::PlanCommit(constraints) => {
             let planning = witness::plan(context, constraints);
             Box::pin(planning.map(|plan| Finished::Result(ActionResult::CommitPlanned(plan))))
@@ -46,11 +44,18 @@ pub(super) fn start<'a>(
             Finished::Result(ActionResult::PostmasterChecked { started })
         }),
         Action::ReadReach => Box::pin(async move {
-            let reach = context.login.reach(context.report_faults().await).await;
-            Finished::Result(ActionResult::ReachRead(reach))
+            let since = Instant::now();
+            let mut conn = &context.own_query;
+            let lent = async { Ok(&mut conn as &mut dyn Sql) };
+            let reach = context.login.read_reach(context.report_faults().await, since, lent).await;
+            Finished::Result(ActionResult::ReachRead(reach.ok()))
         }),
-        Action::Connect { probe } => {
-            Box::pin(connector.replace(probe).map(|result| Finished::Connect(result.into())))
+        Action::AwaitReach => Box::pin(async move {
+            Finished::Result(ActionResult::ReachRead(context.login.await_reach().await))
+        }),
+        Action::Connect { probe, last_commit } => {
+            let connecting = connector.replace(probe, last_commit);
+            Box::pin(connecting.map(|result| Finished::Connect(result.into())))
         }
     }
 }

@@ -12,12 +12,14 @@ use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::sql::Sql;
 use pgretry_core::watch::{Link, Sighting};
 use pgretry_core::{AttemptFailure, BreakerState, Call, Effect, Engine, Plan, Step, sqlstate};
-use pgretry_session::{ReplyTag, ServerInfo, Startup};
+use pgretry_session::{CommitEvidence, ReplyTag, ServerInfo, Startup};
 use pgretry_sql::Reach;
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::context::SessionContext;
+use super::defaults::Defaults;
+use super::witness;
 use crate::upstream::{Lent, Upstream, describe};
 
 const STARTED: &str = "SELECT date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)::text";
@@ -130,9 +132,19 @@ impl<'a> Connector<'a> {
     }
 
     /// Replaces a lost connection, and reads on the new one what names can reach.
-    pub(super) async fn replace(&self, is_probe: bool) -> Result<Replacement, Fault> {
+    pub(super) async fn replace(
+        &self,
+        is_probe: bool,
+        last_commit: Option<Box<(CommitEvidence, ServerInfo)>>,
+    ) -> Result<Replacement, Fault> {
         let since = Instant::now();
-        let (mut upstream, server) = self.reconnect(is_probe).await?;
+        let (mut upstream, mut server) = self.reconnect(is_probe).await?;
+        if let Some((evidence, earlier)) = last_commit.as_deref()
+            && !server.has_run_since(earlier)
+        {
+            let asking = witness::is_kept(self.context, &mut upstream, server.node, evidence);
+            server.lacks_commit = self.unless_refused(asking.await)? == Some(false);
+        }
         let conn = async { Ok(&mut upstream as &mut dyn Sql) };
         let reach =
             self.unless_refused(self.context.login.read_reach(server.node, since, conn).await)?;
@@ -278,7 +290,30 @@ impl<'a> Connector<'a> {
             server.tells_of_crashes = answer.is_some();
             server.recovery = answer.flatten();
         }
-        Ok(())
+        self.compare_defaults(upstream, server).await?;
+        self.unless_refused(login.read_at_login(server.node, upstream).await).map(drop)
+    }
+
+    /// Notes the settings that the session starts with, or compares them with its first ones.
+    async fn compare_defaults(
+        &self,
+        upstream: &mut Upstream,
+        server: &mut ServerInfo,
+    ) -> Result<(), Fault> {
+        let limit = self.context.state.cluster.limits.step_timeout;
+        let reading = within(limit, Defaults::read(upstream, server));
+        let Some(new) = self.unless_refused(reading.await)? else { return Ok(()) };
+        let restore = {
+            let mut known = lock(&self.context.defaults);
+            let known = known.get_or_insert_with(|| new.clone());
+            server.changed_default = known.follow(&new);
+            server.client_check = known.client_check();
+            known.restore_limits_sql(&new)
+        };
+        match restore {
+            Some(sql) => self.unless_refused(within(limit, upstream.batch(&sql)).await).map(drop),
+            None => Ok(()),
+        }
     }
 
     async fn connect_to(&self, node: usize) -> Result<Connected, Fault> {
@@ -342,9 +377,17 @@ impl<'a> Connector<'a> {
             .cloned();
         let parameters = parameters.collect();
         let accepts_writes = upstream.sighting.is_some_and(|seen| seen.accepts_writes);
+        let is_pooled = upstream.link.is_none_or(|link| link.backend.is_none());
         Ok((
             upstream,
-            ServerInfo { node, accepts_writes, started, parameters, ..ServerInfo::default() },
+            ServerInfo {
+                node,
+                accepts_writes,
+                is_pooled,
+                started,
+                parameters,
+                ..ServerInfo::default()
+            },
         ))
     }
 

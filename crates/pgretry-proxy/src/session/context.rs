@@ -15,7 +15,9 @@ use pgretry_sql::Effects;
 use tokio::time::Instant;
 use tracing::Span;
 
+use super::defaults::Defaults;
 use super::observer::SessionObserver;
+use super::own_query::OwnQuery;
 use super::replay_turn::ReplayTurn;
 use super::witness::ticket_of;
 use crate::database_login::DatabaseLogin;
@@ -30,6 +32,9 @@ pub(crate) struct SessionContext {
     unreported: Mutex<Vec<Fault>>,
     retries: Mutex<Retries>,
     observer: SessionObserver,
+    pub(super) own_query: OwnQuery,
+    /// What the session's settings are until it changes them.
+    pub(super) defaults: Mutex<Option<Defaults>>,
 }
 
 /// The open transaction's place among those that replay after a conflict.
@@ -55,6 +60,8 @@ impl SessionContext {
             node: AtomicUsize::new(0),
             unreported: Mutex::default(),
             retries: Mutex::default(),
+            defaults: Mutex::default(),
+            own_query: OwnQuery::default(),
             observer: SessionObserver::new(span),
         }
     }
@@ -126,7 +133,7 @@ impl SessionEnv for SessionContext {
     }
 
     fn routine(&self, name: &str) -> Option<Effects> {
-        self.login.routines.get(name)
+        self.login.routine(name, self.node())
     }
 
     fn describe_outage(&self) -> String {

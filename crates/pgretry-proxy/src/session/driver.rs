@@ -90,7 +90,10 @@ impl<'a> SessionDriver<'a> {
         loop {
             let moving = poll_fn(|cx| {
                 if let Poll::Ready(Some(cancel)) = cancels.poll_recv(cx) {
-                    return Poll::Ready(Ok(Pause::Cancelled(cancel)));
+                    // The request that it is meant for may not have been read yet.
+                    return Poll::Ready(
+                        self.read_client(cx, client).map(|_| Pause::Cancelled(cancel)),
+                    );
                 }
                 while let Poll::Ready(Some(reached)) = stages.poll_next_unpin(cx) {
                     stage = stage.max(reached);
@@ -154,7 +157,10 @@ impl<'a> SessionDriver<'a> {
         self.poll_changes(cx);
         loop {
             while let Some((id, action)) = self.session.poll_action() {
-                let is_queued = matches!(action, Action::TakeTurn { .. });
+                let is_queued = matches!(
+                    action,
+                    Action::TakeTurn { .. } | Action::ReadReach | Action::AwaitReach
+                );
                 let future = actions::start(action, self.context, self.connector);
                 self.running = Some(RunningAction { id, future, is_queued });
                 self.poll_running(cx);
@@ -174,6 +180,7 @@ impl<'a> SessionDriver<'a> {
                 return Poll::Ready(Ok(Pause::Over));
             }
             let has_moved = self.poll_running(cx)
+                || (self.running.is_some() && self.context.own_query.relay(&mut self.session))
                 || self.write(cx, client)?
                 || self.read(cx, client)?
                 || self.poll_deadline(cx)

@@ -3,9 +3,11 @@
 mod actions;
 mod connector;
 mod context;
+mod defaults;
 mod driver;
 mod link_watch;
 mod observer;
+mod own_query;
 mod replay_turn;
 mod timer;
 mod witness;

@@ -3,29 +3,41 @@
 use std::time::Duration;
 
 use pgretry_cluster::database::{Chosen, CommitFacts, choose_witness};
+use pgretry_cluster::error::{Fault, within};
 use pgretry_cluster::nodes::AdminConn;
 use pgretry_cluster::settings::Witness;
+use pgretry_cluster::sql::Sql;
 use pgretry_cluster::ticket::Ticket;
-use pgretry_cluster::witness::ledger::{Marker, Placement};
-use pgretry_cluster::witness::{Doubt, camo, xid};
-use pgretry_core::{Answer, Outcome};
+use pgretry_cluster::witness::ledger::Marker;
+use pgretry_cluster::witness::{self, Doubt, camo, xid};
+use pgretry_core::{Answer, Engine, Outcome};
 use pgretry_session::{
     ActionResult, CommitConstraints, CommitEvidence, Reason, SessionEnv, SessionEvent, WitnessPlan,
+    WitnessSql,
 };
+
+use tokio::time::Instant;
 
 use super::context::SessionContext;
 
 /// What is inside a [`CommitEvidence`].
 enum TicketSource {
-    Marker(Ticket),
+    /// One that `is_conditional` is left out of a transaction that has written no row.
+    Marker {
+        ticket: Ticket,
+        is_conditional: bool,
+    },
     Xid,
-    Camo { scope: String, may_degrade: bool },
+    Camo {
+        scope: String,
+        may_degrade: bool,
+    },
 }
 
 /// `None` if the probe's value cannot be read.
 pub(crate) fn ticket_of(evidence: &CommitEvidence) -> Option<Ticket> {
     match evidence.witness()? {
-        TicketSource::Marker(ticket) => Some(ticket.clone()),
+        TicketSource::Marker { ticket, .. } => Some(ticket.clone()),
         TicketSource::Xid => xid::read_ticket(evidence.probed()?).ok(),
         TicketSource::Camo { scope, may_degrade } => {
             camo::read_ticket(evidence.probed()?, scope, *may_degrade).ok()
@@ -51,21 +63,26 @@ pub(super) async fn plan(context: &SessionContext, constraints: CommitConstraint
         Chosen::Ledger(installation) => {
             database.prune_if_due(&info);
             let marker = Marker::new(installation, &database.tables, config, &info);
-            let role = database.role_for_marker(&info, || {
-                constraints.may_be_in_role || login.role_switches.are_possible(database, node)
-            });
-            let placement =
-                if constraints.in_block { Placement::InBlock } else { Placement::Autocommit };
-            let statements = marker.statements_in_role(placement, role);
-            let source = TicketSource::Marker(marker.ticket());
-            WitnessPlan::Marker(statements, CommitEvidence::new(source))
+            let role = database.role_for_marker(&info, || constraints.may_be_in_role);
+            let is_conditional = constraints.may_be_empty && marker.can_be_conditional();
+            let sql = marker.sql(role.is_some(), is_conditional);
+            // Only PostgreSQL is known to take autocommit work into a block that begins after it.
+            let has_savepoints = match info.node.engine {
+                Engine::Postgres => true,
+                engine => constraints.in_block && engine != Engine::Cockroach,
+            };
+            let in_savepoint = if has_savepoints { sql.checks } else { 0 };
+            let sql =
+                WitnessSql { statements: sql.statements, values: marker.values(), in_savepoint };
+            let source = TicketSource::Marker { ticket: marker.ticket(), is_conditional };
+            WitnessPlan::Marker(sql, CommitEvidence::new(source))
         }
         Chosen::Xid => {
             if config.witness == Witness::Auto && !constraints.read_only {
                 context.observe(SessionEvent::Unprotected(Reason::NoLedger));
             }
             let probe = xid::identity_sql(&info.node, database.cluster.limits.commit_timeout);
-            WitnessPlan::Probe(probe, CommitEvidence::new(TicketSource::Xid))
+            WitnessPlan::Probe(one_statement(probe, true), CommitEvidence::new(TicketSource::Xid))
         }
         Chosen::Camo { scope, may_degrade } => {
             let route = database.routes.to(node);
@@ -73,11 +90,19 @@ pub(super) async fn plan(context: &SessionContext, constraints: CommitConstraint
             let may_degrade = may_degrade || login.probe(node, ready).await != Some(true);
             let source = TicketSource::Camo { scope: scope.to_owned(), may_degrade };
             WitnessPlan::Probe(
-                camo::session_identity_sql(scope, &info.node),
+                one_statement(camo::session_identity_sql(scope, &info.node), false),
                 CommitEvidence::new(source),
             )
         }
         Chosen::Nobody => WitnessPlan::None,
+    }
+}
+
+fn one_statement(sql: String, in_savepoint: bool) -> WitnessSql {
+    WitnessSql {
+        statements: [(sql, 0)].into(),
+        values: Vec::new(),
+        in_savepoint: in_savepoint.into(),
     }
 }
 
@@ -92,6 +117,29 @@ pub(super) async fn settle(
         return ActionResult::Settled { answer: Answer::Final(Outcome::Unknown), ticket: None };
     };
     let reply = doubt.ask(&context.login.database, limit, &context.observed()).await;
+    if reply.final_outcome() == Some(Outcome::NotCommitted)
+        && let Some(TicketSource::Marker { is_conditional: true, .. }) = evidence.witness()
+    {
+        match context.login.read_reach_aside(Instant::now()).await {
+            Ok(reach) => return ActionResult::FoundUnmarked(reach),
+            Err(_) => return ActionResult::Settled { answer: Answer::Pending, ticket: None },
+        }
+    }
     let ticket = doubt.ticket(reply.final_outcome().is_some()).map(Ticket::to_string);
     ActionResult::Settled { answer: reply.finding.answer(), ticket }
+}
+
+/// Whether the server on `node` has a commit that the session was told of. A distributed engine
+/// acknowledges none that it could lose, and its nodes may lag.
+pub(super) async fn is_kept(
+    context: &SessionContext,
+    conn: &mut dyn Sql,
+    node: usize,
+    evidence: &CommitEvidence,
+) -> Result<bool, Fault> {
+    let database = &context.login.database;
+    let info = database.known_info(node).filter(|info| info.node.engine == Engine::Postgres);
+    let Some((info, ticket)) = info.zip(ticket_of(evidence)) else { return Ok(true) };
+    let asking = witness::is_kept(conn, database, &info, &ticket, evidence.probed());
+    within(database.cluster.limits.step_timeout, asking).await
 }

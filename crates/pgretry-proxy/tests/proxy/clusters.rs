@@ -178,7 +178,9 @@ async fn a_node_that_turns_read_only_is_left() {
     let config = Config { witness: Witness::Ledger, ..config(nodes.iter().map(Cluster::addr)) };
     let proxy = start(config).await;
     let mut client = Client::log_in(proxy.address(), "postgres", "postgres").await;
-    client.play("> Q INSERT INTO t VALUES (1)\n< C INSERT 0 1 | Z I").await;
+    // The other server will not have this commit, so it is not this client's.
+    let mut other = Client::log_in(proxy.address(), "postgres", "postgres").await;
+    other.play("> Q INSERT INTO t VALUES (1)\n< C INSERT 0 1 | Z I").await;
     old.run("ALTER SYSTEM SET default_transaction_read_only = on").await;
     old.run("SELECT pg_reload_conf()").await;
     while !client.ask("Q SHOW transaction_read_only").await.contains("D on") {}

@@ -106,17 +106,17 @@ async fn half_a_result_is_continued_and_never_repeated() {
         (Client::log_in(proxy.address(), "postgres", &fixture.database).await, proxy)
     };
     let whole = fixture.direct_client().await.ask(&rows(same)).await;
-    // After the first row, and in the middle of the second.
-    for limit in [450_000, 700_000] {
+    // After the first row, and in the middle of the second. The login takes about 100,000 bytes.
+    for limit in [600_000, 840_000] {
         let (mut client, proxy) = log_in(limit).await;
         assert!(client.ask(&rows(same)).await == whole);
         assert_eq!(proxy.stats().hidden, 1);
     }
-    let (mut client, _proxy) = log_in(450_000).await;
+    let (mut client, _proxy) = log_in(600_000).await;
     let replies = client.ask(&rows(other)).await;
     assert!(replies.matches("| D ").count() == 1 && replies.ends_with("| E 40001 | Z E"));
     // No error can be put inside a row, so the connection is closed.
-    let (mut client, _proxy) = log_in(700_000).await;
+    let (mut client, _proxy) = log_in(840_000).await;
     let replies = client.ask(&rows(other)).await;
     assert!(replies.matches("| D ").count() == 1 && replies.ends_with("| closed"));
 }

@@ -1,14 +1,17 @@
 //! The proxy between real clients and real PostgreSQL, judged by the rows.
 
+mod as_directly;
 mod busy_thread;
 mod client;
 mod clusters;
+mod continuity;
 mod differential;
 mod exchanges;
 mod fixture;
 mod generated_keys;
 mod keys;
 mod logins;
+mod markers;
 mod outages;
 mod pgbench;
 mod reach;

@@ -1,28 +1,19 @@
 //! The marker in a session that has taken a role with no grants on the ledger.
 
-use pgretry_lab::wait_until;
 use pgretry_proxy::Config;
 use pgretry_testkit::Queries;
 
 use crate::client::Client;
-use crate::fixture::{Observations, ProxyFixture};
+use crate::fixture::ProxyFixture;
 
 const INSERT: &str = "Q INSERT INTO t VALUES (1)";
 const TRIGGER: &str = "CREATE TRIGGER t AFTER INSERT ON t EXECUTE FUNCTION enter_unseen()";
 
-/// Its proxy has found nothing in the catalog that could switch roles. `enter` is made after that.
-async fn rig_with_role(role: &str, replay: bool) -> ProxyFixture {
-    let fixture = ProxyFixture::with(|config| Config { replay, ..config }).await;
-    fixture.direct.run(&format!("CREATE ROLE {role}; GRANT ALL ON t TO {role}")).await;
-    let skips_the_step = async || {
-        fixture.relay.record();
-        commit_after(&mut fixture.client().await, "Q SELECT").await;
-        let commit =
-            fixture.relay.statements().into_iter().rfind(|sql| sql.contains("mark_token("));
-        !commit.unwrap().contains("set_config")
-    };
-    wait_until("a marker goes without the step into its role", skips_the_step).await.unwrap();
-    fixture.direct.run(&format!("TRUNCATE t, pgretry.commit_ledger; {}", routines(role))).await;
+/// Without replay, so that a refused marker would fail its transaction if it took that with it.
+async fn rig_with_role(role: &str) -> ProxyFixture {
+    let fixture = ProxyFixture::with(|config| Config { replay: false, ..config }).await;
+    let setup = format!("CREATE ROLE {role}; GRANT ALL ON t TO {role}; {}", routines(role));
+    fixture.direct.run(&setup).await;
     fixture
 }
 
@@ -41,10 +32,10 @@ async fn commit_after(client: &mut Client, request: &str) {
     assert!(client.ask("Q COMMIT").await.starts_with("C COMMIT"), "{request}: {}", client.error);
 }
 
-/// Without replay, a marker that is refused would fail the transaction.
 #[tokio::test]
 async fn each_visible_way_into_a_role_is_noticed_beforehand() {
-    let fixture = rig_with_role("entered", false).await;
+    let fixture = rig_with_role("entered").await;
+    fixture.relay.record();
     let ways = [
         "Q SET ROLE entered",
         "Q SET LOCAL \"role\" = entered",
@@ -64,46 +55,27 @@ async fn each_visible_way_into_a_role_is_noticed_beforehand() {
     client.until_ready().await;
     commit_after(&mut client, "Q SELECT").await;
     assert_eq!(fixture.direct.count("pgretry.commit_ledger").await, ways.len() as u64 + 1);
+    assert!(!fixture.relay.statements().iter().any(|sql| sql.starts_with("ROLLBACK TO")));
 }
 
 #[tokio::test]
-async fn a_trigger_that_is_newer_than_the_search_costs_one_replay() {
-    let fixture = rig_with_role("triggered", true).await;
-    fixture.direct.run(TRIGGER).await;
-    for _ in 0..3 {
-        commit_after(&mut fixture.client().await, "Q SELECT").await;
-    }
-    let marked = fixture.direct.count("pgretry.commit_ledger").await;
-    assert_eq!((marked, fixture.direct.count("t").await, fixture.proxy.stats().hidden), (3, 3, 1));
-}
-
-#[tokio::test]
-async fn without_replay_such_a_trigger_fails_only_one_transaction() {
-    let fixture = rig_with_role("unreplayed", false).await;
-    fixture.direct.run(TRIGGER).await;
-    let mut client = fixture.client().await;
-    assert!(client.ask(INSERT).await.contains("E 40001"));
-    commit_after(&mut client, "Q SELECT").await;
-    assert_eq!(fixture.direct.count("t").await, 1);
-}
-
-#[tokio::test]
-async fn a_trigger_or_view_that_switches_roles_is_found_in_the_catalog() {
-    let view = "CREATE VIEW v AS SELECT set_config('role', 'by_view', true)".to_owned();
-    let trigger = format!("{}; {TRIGGER}", routines("by_trigger"));
+async fn a_role_that_no_statement_shows_costs_one_refused_marker() {
+    let view = "CREATE VIEW v AS SELECT set_config('role', 'by_view', true)";
     for (role, setup, request) in
-        [("by_view", view, "Q TABLE v"), ("by_trigger", trigger, "Q SELECT")]
+        [("by_view", view, "Q TABLE v"), ("by_trigger", TRIGGER, "Q SELECT")]
     {
-        let fixture = ProxyFixture::with(|config| Config { replay: false, ..config }).await;
-        fixture.direct.run(&format!("CREATE ROLE {role}; GRANT ALL ON t TO {role}; {setup}")).await;
+        let fixture = rig_with_role(role).await;
         fixture.relay.record();
-        commit_after(&mut fixture.client().await, request).await;
-        let has_searched =
-            async || fixture.relay.statements().iter().any(|sql| sql.contains("2078"));
-        wait_until("the catalog is being searched", has_searched).await.unwrap();
-        fixture.direct.until_sessions("state = 'active' AND pid <> pg_backend_pid()", 0).await;
+        commit_after(&mut fixture.client().await, "Q SELECT").await;
+        assert!(!fixture.relay.statements().iter().any(|sql| sql.contains("pgretry.role")));
+        fixture.direct.run(setup).await;
 
-        commit_after(&mut fixture.client().await, request).await;
-        assert_eq!(fixture.direct.count("pgretry.commit_ledger").await, 2);
+        for _ in 0..3 {
+            commit_after(&mut fixture.client().await, request).await;
+        }
+
+        let sent = fixture.relay.statements();
+        let refusals = sent.iter().filter(|sql| sql.starts_with("ROLLBACK TO")).count();
+        assert_eq!((fixture.direct.count("pgretry.commit_ledger").await, refusals), (4, 1));
     }
 }

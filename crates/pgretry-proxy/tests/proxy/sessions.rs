@@ -364,19 +364,17 @@ async fn a_statement_that_cannot_be_prepared_at_the_reconnect_is_kept() {
 #[tokio::test]
 async fn a_request_that_waits_in_the_proxy_can_be_cancelled() {
     let fixture = ProxyFixture::new().await;
-    let mut client = after(&fixture, "Q BEGIN; INSERT INTO t VALUES (1); SAVEPOINT s").await;
-    for request in ["Q SELECT sqrt(4)", "P SELECT cbrt(8) | B | E | S"] {
-        // The proxy's question about the routine waits for this lock.
-        fixture.direct.run("BEGIN; LOCK pg_language").await;
+    let mut client = fixture.client().await;
+    for request in ["Q INSERT INTO t VALUES (1)", "P INSERT INTO t VALUES (1) | B | E | S"] {
+        let question = Point::statement("pg_listening_channels");
+        let slow = fixture.relay.inject(question, Fault::Delay(std::time::Duration::from_secs(2)));
+        client.ask("Q LISTEN c").await;
+        slow.wait().await;
         client.send(request).await;
-        let waiting = "pg_locks WHERE NOT granted AND relation = 'pg_language'::regclass";
-        wait_until("a look-up", async || fixture.direct.count(waiting).await > 0).await.unwrap();
         client.cancel().await;
-        fixture.direct.run("COMMIT").await;
-        client.play("< E 57014 | Z E\n> Q ROLLBACK TO s\n< C ROLLBACK | Z T").await;
+        client.play("< E 57014 | Z I").await;
     }
-    client.play("> Q COMMIT\n< C COMMIT | Z I").await;
-    assert_eq!(fixture.direct.ids().await, "1");
+    assert_eq!(fixture.direct.ids().await, "");
 }
 
 #[tokio::test]

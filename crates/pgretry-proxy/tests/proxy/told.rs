@@ -122,3 +122,25 @@ async fn a_savepoint_that_went_with_the_connection_gives_the_same_error_again() 
         )
         .await;
 }
+
+#[tokio::test]
+async fn a_replayed_read_cannot_tell_that_it_is_one() {
+    let fixture = ProxyFixture::new().await;
+    let schema = "CREATE VIEW mode AS SELECT current_setting('transaction_read_only');
+        CREATE FUNCTION mode_of() RETURNS text STABLE LANGUAGE plpgsql
+            AS $$ BEGIN RETURN current_setting('transaction_read_only'); END $$";
+    fixture.direct.run(schema).await;
+    let mut client = fixture.client().await;
+    for (sql, text) in [
+        ("SELECT current_setting('transaction_read_only')", "'transaction_read_only')"),
+        ("SELECT setting FROM pg_settings WHERE name = 'transaction_read_only'", "SELECT setting"),
+        ("TABLE mode", "TABLE mode"),
+        ("SELECT mode_of()", "mode_of()"),
+    ] {
+        for request in [format!("Q {sql}"), format!("P {sql} | B | E | S")] {
+            let cut = fixture.relay.inject(Point::statement(text), Fault::CutAfter);
+            let replies = client.ask(&request).await;
+            assert!(replies.contains("D off") && cut.fired() == 1, "{request}: {replies}");
+        }
+    }
+}

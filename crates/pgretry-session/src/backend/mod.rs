@@ -1,5 +1,8 @@
 //! The connection to the server: what it has been sent, and how its session relates to the client's.
 
+mod deferred;
+mod own;
+mod question;
 mod queue;
 mod restore;
 
@@ -9,6 +12,8 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tracing::trace;
 
+pub(crate) use self::own::NamePrefix;
+use self::own::OwnStatements;
 pub(crate) use self::queue::{Expected, IdHandling, Owner, ReplyQueue, Routed};
 use crate::action::{ActionId, ServerInfo};
 use crate::cause::FailureCause;
@@ -30,6 +35,7 @@ pub(crate) struct Backend {
     conn: Connection,
     /// Of the latest connection, even if that is lost.
     server: ServerInfo,
+    prefix: NamePrefix,
     /// When the server must have answered a step of the proxy's own, or a witnessed commit.
     deadline: Option<Duration>,
 }
@@ -46,11 +52,27 @@ enum BackendState {
         has: SessionState,
     },
     Restoring,
+    /// It is answering a query of the proxy's own, and is then as it was `before`.
+    Asking {
+        before: Box<BackendState>,
+        reply: question::Reply,
+    },
     /// There is no connection. `cause` ended it while nobody was waiting for it.
     Absent {
         cause: FailureCause,
-        kill_check: Option<ActionId>,
+        check: LossCheck,
     },
+}
+
+/// How far an idle session has come in finding out whether it can outlive its connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LossCheck {
+    /// This action tells whether an operator has ended it.
+    Postmaster(ActionId),
+    ReachDue,
+    /// This action tells whether it had state that no statement showed.
+    Reach(ActionId),
+    Done,
 }
 
 /// The protocol's state on one connection.
@@ -67,6 +89,9 @@ struct Connection {
     needs_flush: bool,
     /// The client's statements that could not be prepared here.
     missing: Vec<Arc<Prepared>>,
+    own: OwnStatements,
+    deferred: deferred::Deferred,
+    has_lost_unnamed: bool,
 }
 
 /// The messages of the extended protocol since the last Sync.
@@ -90,14 +115,18 @@ impl Default for Connection {
             is_inside_request: false,
             needs_flush: false,
             missing: Vec::new(),
+            own: OwnStatements::default(),
+            deferred: deferred::Deferred::default(),
+            has_lost_unnamed: false,
         }
     }
 }
 
 /// Its state, and the transitions.
 impl Backend {
-    pub(crate) fn new(server: ServerInfo) -> Self {
-        Self { state: BackendState::Synced, conn: Connection::default(), server, deadline: None }
+    pub(crate) fn new(server: ServerInfo, prefix: NamePrefix) -> Self {
+        let conn = Connection::default();
+        Self { state: BackendState::Synced, conn, server, prefix, deadline: None }
     }
 
     pub(crate) fn state_name(&self) -> &'static str {
@@ -106,6 +135,7 @@ impl Backend {
             BackendState::Draining { .. } => "Draining",
             BackendState::Clean { .. } => "Clean",
             BackendState::Restoring => "Restoring",
+            BackendState::Asking { .. } => "Asking",
             BackendState::Absent { .. } => "Absent",
         }
     }
@@ -150,7 +180,8 @@ impl Backend {
     pub(crate) fn disconnect(&mut self) {
         self.conn = Connection::default();
         if !self.is_absent() {
-            self.enter(BackendState::Absent { cause: FailureCause::Lost, kill_check: None }, None);
+            let check = LossCheck::ReachDue;
+            self.enter(BackendState::Absent { cause: FailureCause::Lost, check }, None);
         }
     }
 
@@ -163,29 +194,29 @@ impl Backend {
     }
 
     /// Keeps what ended the connection for the request that will need it.
-    pub(crate) fn remember_loss(&mut self, cause: FailureCause, kill_check: Option<ActionId>) {
+    pub(crate) fn remember_loss(&mut self, cause: FailureCause, check: LossCheck) {
         debug_assert!(self.is_absent());
-        self.state = BackendState::Absent { cause, kill_check };
+        self.state = BackendState::Absent { cause, check };
     }
 
-    /// The action that finds out whether an operator ended the idle session.
-    pub(crate) fn kill_check(&self) -> Option<ActionId> {
+    pub(crate) fn loss_check(&self) -> LossCheck {
         match self.state {
-            BackendState::Absent { kill_check, .. } => kill_check,
-            _ => None,
+            BackendState::Absent { check, .. } => check,
+            _ => LossCheck::Done,
         }
     }
 
-    /// Ends the [`kill_check`](Self::kill_check), and gives the cause that it was about.
-    pub(crate) fn end_kill_check(&mut self) -> Option<FailureCause> {
-        let BackendState::Absent { cause, kill_check } = &mut self.state else { return None };
-        *kill_check = None;
+    /// Moves the check on, and gives the cause that it is about.
+    pub(crate) fn set_loss_check(&mut self, next: LossCheck) -> Option<FailureCause> {
+        let BackendState::Absent { cause, check } = &mut self.state else { return None };
+        *check = next;
         Some(cause.clone())
     }
 
+    /// A request needs the connection, so its recovery takes over from the check.
     pub(crate) fn take_loss(&mut self) -> FailureCause {
-        let cause = self.end_kill_check().unwrap_or(FailureCause::Lost);
-        self.remember_loss(FailureCause::Lost, None);
+        let cause = self.set_loss_check(LossCheck::ReachDue).unwrap_or(FailureCause::Lost);
+        self.remember_loss(FailureCause::Lost, LossCheck::ReachDue);
         cause
     }
 
@@ -238,9 +269,9 @@ impl Backend {
         &self.conn.queue
     }
 
-    /// Whether the server owes no reply.
+    /// Whether the server owes no reply that a request would have to wait for.
     pub(crate) fn is_quiet(&self) -> bool {
-        self.conn.queue.is_empty()
+        self.conn.queue.is_only_deferred() && !self.conn.queue.awaits_ready()
     }
 
     pub(crate) fn is_copying_in(&self) -> bool {
@@ -257,18 +288,18 @@ impl Backend {
     }
 
     pub(crate) fn output(&self) -> &[u8] {
-        &self.conn.output
+        if self.conn.deferred.until.is_some() { &[] } else { &self.conn.output }
     }
 
     pub(crate) fn wrote(&mut self, length: usize) {
-        let output = &mut self.conn.output;
-        output.advance(length.min(output.len()));
+        self.conn.output.advance(length.min(self.output().len()));
     }
 
     /// For a message that gets no reply.
     pub(crate) fn write(&mut self, bytes: &[u8]) {
         if !self.is_absent() {
             self.conn.output.extend_from_slice(bytes);
+            self.conn.deferred.until = None;
         }
     }
 
@@ -294,6 +325,19 @@ impl Backend {
 
     pub(crate) fn send(&mut self, frame: &Frame, expected: Expected) {
         self.write_request(frame);
+        self.expect(expected);
+    }
+
+    /// Sends a message that `build` writes in place.
+    fn send_built(&mut self, tag: RequestTag, owner: &Owner, build: impl FnOnce(&mut BytesMut)) {
+        if !self.is_absent() {
+            build(&mut self.conn.output);
+            self.conn.deferred.until = None;
+        }
+        self.expect(Expected::new(tag, owner.clone()));
+    }
+
+    fn expect(&mut self, expected: Expected) {
         let conn = &mut self.conn;
         let tag = expected.tag();
         conn.needs_flush = !tag.gets_ready() && tag != RequestTag::Flush;
@@ -328,7 +372,7 @@ impl Backend {
 
     /// Has the server send what it owes.
     pub(crate) fn flush(&mut self) {
-        let is_owed = !self.is_quiet() && !self.conn.queue.awaits_ready();
+        let is_owed = !self.conn.queue.is_empty() && !self.conn.queue.awaits_ready();
         if std::mem::take(&mut self.conn.needs_flush) && is_owed {
             self.write(request::flush().bytes());
         }
@@ -371,7 +415,13 @@ impl Backend {
             }
             _ => {}
         }
+        if let Some(change) = &routed.change {
+            self.on_change(change);
+        }
         match (&mut self.state, &routed.change) {
+            (BackendState::Asking { reply, .. }, _) if tag == ReplyTag::DataRow => {
+                reply.on_row(frame);
+            }
             (BackendState::Synced, _) => return Ok(Some(routed)),
             (BackendState::Draining { has }, Some(change)) => has.apply(change),
             _ => {}
@@ -383,9 +433,22 @@ impl Backend {
     /// Follows the server past an error, which ends the oldest request or all up to a Sync.
     pub(crate) fn on_error(&mut self) {
         self.conn.is_copying_in = false;
+        if self.conn.queue.has_witness() {
+            self.doubt_own_statements();
+        }
+        if let BackendState::Asking { reply, .. } = &mut self.state {
+            reply.on_error();
+        }
         if self.conn.queue.on_error() {
             self.conn.batch = Batch::Failed;
         }
+    }
+
+    /// Follows the server past an error that the client is not to see, up to a ReadyForQuery.
+    pub(crate) fn recover_from_error(&mut self) {
+        self.on_error();
+        self.conn.queue.give_to(&Owner::Cleanup);
+        self.sync();
     }
 
     /// Returns whether all replies before a Flush of the client's have just come.

@@ -14,10 +14,18 @@ pub(crate) enum Owner {
     Client,
     /// The BEGIN that wraps an autocommit query.
     Begin,
+    /// A statement that the proxy has answered in the server's place.
+    Deferred,
+    /// The SET that keeps the server from ending a block whose COMMIT waits for a slow client.
+    IdleLimit,
     /// The SET that makes a replay read-only.
     ReadOnlyGuard,
     Marker,
     Probe,
+    /// The return to the savepoint that a refused marker or probe ran in.
+    Undo,
+    /// A query between transactions.
+    Question,
     /// What a replay asks and prepares in order to keep generated ids.
     IdKeeper,
     /// A setting that is being restored.
@@ -48,8 +56,6 @@ pub(crate) struct Expected {
     known_reply: Option<&'static [u8]>,
     /// Each with the number of the statement that makes it.
     changes: VecDeque<(usize, Change)>,
-    /// How many of a Query's first statements are a marker's.
-    marker_length: usize,
     completed: usize,
     describes: Option<Arc<Prepared>>,
     is_cancellation: bool,
@@ -63,17 +69,11 @@ impl Expected {
             owner,
             known_reply: None,
             changes: VecDeque::new(),
-            marker_length: 0,
             completed: 0,
             describes: None,
             is_cancellation: false,
             ids: IdHandling::default(),
         }
-    }
-
-    /// A Query of the client's whose first statements are a marker's.
-    pub(crate) fn behind_marker(marker_length: usize) -> Self {
-        Self { marker_length, ..Self::new(RequestTag::Query, Owner::Client) }
     }
 
     /// A request that fails in the place of one that was cancelled before the server had it.
@@ -103,9 +103,8 @@ impl Expected {
         self.tag
     }
 
-    /// Whom its next reply is for.
     pub(crate) fn owner(&self) -> &Owner {
-        if self.completed < self.marker_length { &Owner::Marker } else { &self.owner }
+        &self.owner
     }
 
     pub(crate) fn known_reply(&self) -> Option<&'static [u8]> {
@@ -161,12 +160,29 @@ impl ReplyQueue {
     }
 
     pub(crate) fn are_all_known(&self) -> bool {
-        self.0.iter().all(|expected| expected.known_reply.is_some())
+        self.0.iter().all(|e| e.known_reply.is_some() || e.owner == Owner::Deferred)
     }
 
     /// The client's requests that have a reply.
     pub(crate) fn of_client(&self) -> impl Iterator<Item = &Expected> {
         self.0.iter().filter(|e| e.owner == Owner::Client && e.tag != RequestTag::Flush)
+    }
+
+    /// Whether a marker or probe is outstanding.
+    pub(super) fn has_witness(&self) -> bool {
+        self.0.iter().any(|expected| matches!(expected.owner, Owner::Marker | Owner::Probe))
+    }
+
+    /// Whether nothing is outstanding, or only what was deferred.
+    pub(crate) fn is_only_deferred(&self) -> bool {
+        self.0.back().is_none_or(|newest| newest.owner == Owner::Deferred)
+    }
+
+    /// All that is still to come is for `owner`, and changes nothing.
+    pub(super) fn give_to(&mut self, owner: &Owner) {
+        for expected in &mut self.0 {
+            *expected = Expected::new(expected.tag, owner.clone());
+        }
     }
 
     pub(super) fn push(&mut self, expected: Expected) {
@@ -177,6 +193,13 @@ impl ReplyQueue {
     pub(super) fn on_reply(&mut self, tag: ReplyTag, frame: &Frame) -> Result<Routed, Malformed> {
         use ReplyTag::{CloseComplete, CommandComplete, ParseComplete, PortalSuspended};
         let unasked = || Malformed::unasked(frame);
+        // YugabyteDB's pooler answers a Close itself, ahead of the server's earlier replies.
+        if tag == CloseComplete
+            && let Some(early @ 1..) = self.0.iter().position(|e| e.tag == RequestTag::Close)
+            && let Some(close) = self.0.remove(early)
+        {
+            self.0.push_front(close);
+        }
         let expected = self.0.front_mut().ok_or_else(unasked)?;
         let is_last = expected.tag.is_ended_by(tag).ok_or_else(unasked)?;
         // A request whose last reply is malformed stays unanswered.

@@ -21,6 +21,11 @@ impl Backend {
             BackendState::Clean { has } => has,
             _ => SessionState::default(),
         };
+        for name in wanted.custom_names().filter(|name| !has.has_custom_name(name)) {
+            // It only defines the name, and its failure is no reason to end the session.
+            let sql = [b"SELECT pg_catalog.set_config('", name, b"', NULL, true)"].concat();
+            self.send_for(Owner::Cleanup, &request::query(&sql));
+        }
         if has.settings() != wanted.settings() {
             for sql in wanted.settings().statements() {
                 self.send_for(Owner::Setting, &request::query(sql));
@@ -30,6 +35,7 @@ impl Backend {
             self.close(old);
         }
         self.sync();
+        self.conn.has_lost_unnamed &= wanted.statement(b"").is_none();
         // The unnamed statement is last, since any Query destroys it.
         for prepared in wanted.named().filter(|new| !has.has(new)).chain(wanted.statement(b"")) {
             self.prepare_alone(prepared);
@@ -54,7 +60,7 @@ impl Backend {
         self.send_for(Owner::Cleanup, &request::close(Target::Statement(prepared.name())));
     }
 
-    fn sync(&mut self) {
+    pub(super) fn sync(&mut self) {
         if self.conn.batch != Batch::Empty {
             self.send_for(Owner::Cleanup, &request::sync());
         }
@@ -97,6 +103,15 @@ impl Backend {
         self.close(prepared);
         if is_between_batches && !prepared.was_described() {
             self.prepare_alone(prepared);
+        }
+    }
+
+    /// The proxy has put a statement of its own in the place of the client's unnamed one, if any.
+    pub(crate) fn give_back_unnamed(&mut self, clients: Option<&Arc<Prepared>>) {
+        self.conn.missing.retain(|missing| !missing.name().is_empty());
+        match clients {
+            Some(prepared) => self.conn.missing.push(prepared.clone()),
+            None => self.send_for(Owner::Cleanup, &request::close(Target::Statement(b""))),
         }
     }
 

@@ -1,10 +1,16 @@
 //! Taking a commit from due to sent.
 
+use pgretry_core::ServerError;
+use pgretry_core::sqlstate::READ_ONLY_SQL_TRANSACTION;
+use pgretry_core::witness::MARKER_READ_ONLY;
+use pgretry_sql::Effects;
+
 use super::{Abort, Forwarder};
 use crate::action::{Action, Actions, CommitConstraints, WitnessPlan};
+use crate::backend::Owner;
 use crate::cause::FailureCause;
 use crate::commit::{PendingCommit, Protection};
-use crate::env::SessionEvent;
+use crate::env::{Feedback, SessionEvent};
 use crate::protocol::reply::{self, TxStatus};
 use crate::reason::Reason;
 
@@ -32,39 +38,50 @@ impl Forwarder<'_> {
         if self.backend.is_absent() {
             return Err(Abort::NeedsBackend(None));
         }
-        let effects = self.execution.effects();
         let protection = if !commit.commits() || self.execution.is_unprotected() {
             Protection::None
-        } else if !effects.wrote() {
+        } else if !self.execution.effects().wrote() {
             Protection::ReadOnly
         } else if commit.is_implicit() && !self.options.protect_autocommit {
             self.unprotected(Reason::Autocommit)
         } else {
-            let settings = self.replies.parameters().parse_settings();
-            commit.await_plan(actions.start(Action::PlanCommit(CommitConstraints {
-                read_only: self.txn.is_read_only()
-                    || effects.is_read_only(settings.reads_by_default),
-                is_another_user: settings.is_another_user,
-                may_be_in_role: self.may_be_in_role,
-                in_block: status != TxStatus::Idle,
-                refusals: self.txn.witness_refusals(),
-            })));
+            self.plan_commit(actions);
             return Ok(());
         };
-        self.send_commit(&[], protection);
+        self.send_commit(protection);
         Ok(())
+    }
+
+    pub(super) fn plan_commit(&mut self, actions: &mut Actions) {
+        let settings = self.parse_settings();
+        let Some(commit) = &mut self.commit else { return };
+        commit.await_plan(actions.start(Action::PlanCommit(CommitConstraints {
+            read_only: self.txn.is_read_only()
+                || self.execution.effects().is_read_only(settings.reads_by_default),
+            is_another_user: settings.is_another_user,
+            may_be_in_role: self.may_be_in_role,
+            in_block: self.execution.status() != TxStatus::Idle,
+            // Without its requests, what an unmarked transaction has reached could not be told.
+            may_be_empty: !self.execution.surely_writes() && self.requests.is_complete(),
+            refusals: self.txn.witness_refusals(),
+        })));
     }
 
     /// Takes the plan that the commit waits for.
     pub(crate) fn on_commit_planned(&mut self, plan: WitnessPlan) {
+        let Some(commit) = &mut self.commit else { return };
+        // A routine may have run DEALLOCATE ALL.
+        if self.execution.effects().has_any(Effects::PINS_AT_ONCE | Effects::CALLS_UNKNOWN) {
+            self.backend.doubt_own_statements();
+        }
         match plan {
-            WitnessPlan::None => self.send_commit(&[], self.unprotected(Reason::NoWitness)),
+            WitnessPlan::None => self.send_commit(self.unprotected(Reason::NoWitness)),
             WitnessPlan::Marker(marker, evidence) => {
-                self.send_commit(&marker, Protection::Witnessed(evidence));
+                commit.send_witness(&Owner::Marker, &marker, &mut self.backend);
+                self.send_commit(Protection::Witnessed(evidence));
             }
-            WitnessPlan::Probe(sql, evidence) => {
-                let Some(commit) = &mut self.commit else { return };
-                commit.send_probe(&sql, evidence, &mut self.backend);
+            WitnessPlan::Probe(probe, evidence) => {
+                commit.send_probe(&probe, evidence, &mut self.backend);
                 self.limit_commit();
             }
         }
@@ -73,16 +90,29 @@ impl Forwarder<'_> {
     /// The probe's value is in hand, so the commit can follow.
     pub(super) fn on_probe_answered(&mut self) {
         if let Some(evidence) = self.commit.as_ref().and_then(PendingCommit::probed_evidence) {
-            self.send_commit(&[], Protection::Witnessed(evidence));
+            self.send_commit(Protection::Witnessed(evidence));
         }
     }
 
-    fn send_commit(&mut self, marker: &[String], protection: Protection) {
-        if let Protection::Witnessed(_) = protection {
-            self.limit_commit();
+    /// The server has refused the marker or probe. The commit gets another plan, and the transaction
+    /// is replayed for that only if no savepoint has saved it.
+    pub(super) fn on_witness_refused(&mut self, error: &ServerError) -> Result<(), Abort> {
+        let is_read_only = error.sqlstate() == READ_ONLY_SQL_TRANSACTION
+            || error.message().contains(MARKER_READ_ONLY);
+        self.txn.on_witness_refused(is_read_only);
+        self.env.learn(Feedback::WitnessRefused(error));
+        let commit = self.commit.as_mut().filter(|commit| commit.is_in_savepoint());
+        commit.ok_or(Abort::Failed(FailureCause::WitnessRefused))?.undo_witness(&mut self.backend);
+        Ok(())
+    }
+
+    fn send_commit(&mut self, protection: Protection) {
+        match protection {
+            Protection::Witnessed(_) => self.limit_commit(),
+            _ => self.backend.set_deadline(None),
         }
         if let Some(commit) = &mut self.commit {
-            commit.send(marker, protection, &mut self.backend, &mut self.requests);
+            commit.send(protection, &mut self.backend, &mut self.requests);
         }
     }
 

@@ -4,6 +4,8 @@
 //! [`Abort`], and the session decides whether it is rewound or answers the client.
 
 mod commit;
+mod defer;
+mod idle;
 mod plan_error;
 mod plan_query;
 mod plan_request;
@@ -18,10 +20,11 @@ use pgretry_core::{Outcome, Policy};
 use pgretry_sql::Effects;
 use tracing::trace;
 
+pub use self::idle::duration;
 pub(crate) use self::requests::Permit;
 pub(crate) use self::snapshot::ClientSnapshot;
-use crate::action::{ActionId, ServerInfo};
-use crate::backend::Backend;
+use crate::action::{ActionId, CommitEvidence, ServerInfo};
+use crate::backend::{Backend, NamePrefix};
 use crate::cause::FailureCause;
 use crate::commit::PendingCommit;
 use crate::env::{Feedback, SessionEnv, SessionEvent, SessionOptions};
@@ -32,7 +35,7 @@ use crate::protocol::request::Request;
 use crate::protocol::tag::{ReplyTag, RequestTag};
 use crate::reason::Reason;
 use crate::replay::{Differs, ReplyBuffer, RequestLog};
-use crate::state::{ParseSettings, Pins, SessionState, UsedNames};
+use crate::state::{ParseSettings, PinCheck, Pins, SessionState, UsedNames};
 use crate::transaction::{Execution, Portals, Transaction};
 
 pub(crate) struct Forwarder<'e> {
@@ -45,6 +48,7 @@ pub(crate) struct Forwarder<'e> {
     /// The session as the client knows it.
     state: SessionState,
     pins: Pins,
+    pin_check: PinCheck,
     /// All that it has used.
     names: UsedNames,
     /// The session has, at some time, sent what can switch roles.
@@ -53,6 +57,12 @@ pub(crate) struct Forwarder<'e> {
     execution: Execution,
     portals: Portals,
     commit: Option<PendingCommit>,
+    /// What the server keeps of the latest commit that had a witness.
+    last_commit: Option<CommitEvidence>,
+    /// The form of the statement that is running, if it can be deferred once it has succeeded.
+    trying_form: Option<Vec<u8>>,
+    /// The command tag of the latest Execute, if it cannot fail.
+    sure_tag: Option<&'static str>,
     ids: IdKeeper,
     input: ClientInput,
     next: PendingRequest,
@@ -74,9 +84,7 @@ enum ClientInput {
 /// What has happened to the next request while it has waited.
 #[derive(Default)]
 struct PendingRequest {
-    /// The routines that the catalog has been asked about for it.
-    looked_up: Vec<String>,
-    awaited_lookup: Option<ActionId>,
+    is_recovering: bool,
     /// A missing statement has been prepared again for it.
     has_reprepared: bool,
     is_cancelled: bool,
@@ -87,6 +95,8 @@ struct PendingRequest {
 enum LongReply {
     Compared,
     Passed,
+    /// It answers a query of the proxy's own.
+    Gathered,
     Dropped,
 }
 
@@ -181,6 +191,10 @@ impl<'e> Forwarder<'e> {
         &self.execution
     }
 
+    pub(crate) fn last_commit(&self) -> Option<&CommitEvidence> {
+        self.last_commit.as_ref()
+    }
+
     pub(crate) fn commit(&self) -> Option<&PendingCommit> {
         self.commit.as_ref()
     }
@@ -207,16 +221,20 @@ impl<'e> Forwarder<'e> {
             policy,
             options,
             requests: RequestLog::new(env, options.log_limit),
+            backend: Backend::new(server, NamePrefix::new(replies.fingerprint())),
             replies,
-            backend: Backend::new(server),
             state: SessionState::default(),
             pins: Pins::default(),
             names: UsedNames::since(env.now()),
+            pin_check: PinCheck::default(),
             may_be_in_role: false,
             txn: Transaction::default(),
             execution: Execution::default(),
             portals: Portals::default(),
             commit: None,
+            last_commit: None,
+            trying_form: None,
+            sure_tag: None,
             ids: IdKeeper::new(options.keep),
             input: ClientInput::Requests,
             next: PendingRequest::default(),
@@ -225,23 +243,14 @@ impl<'e> Forwarder<'e> {
         }
     }
 
-    /// The action that the next request or the commit waits for.
+    /// The action that the commit waits for.
     pub(crate) fn awaited_action(&self) -> Option<ActionId> {
-        let commit = self.commit.as_ref().filter(|_| self.backend.is_synced());
-        self.next.awaited_lookup.or_else(|| commit?.awaited_plan())
+        self.commit.as_ref().filter(|_| self.backend.is_synced())?.awaited_plan()
     }
 
-    pub(crate) fn on_routines_looked_up(&mut self) {
-        self.next.awaited_lookup = None;
-    }
-
-    /// Has the next request fail as cancelled, if it waits for the catalog or, given
-    /// `awaits_resync`, for the connection.
-    pub(crate) fn cancel_next(&mut self, awaits_resync: bool) {
-        if self.next.awaited_lookup.take().is_some() || (awaits_resync && self.requests.has_next())
-        {
-            self.next.is_cancelled = true;
-        }
+    /// Has the next request fail as cancelled, if the client has sent one.
+    pub(crate) fn cancel_next(&mut self) {
+        self.next.is_cancelled |= matches!(self.requests.peek(), Ok(Some(_)));
     }
 
     /// Whether the client waits for a reply that only the server can give.
@@ -282,6 +291,14 @@ impl<'e> Forwarder<'e> {
                 || !self.replies.is_digesting();
             is_off.then_some(Reason::ReplayOff)
         }
+    }
+
+    /// The kinds of lock that the client would know of, if the routines that it has called take them.
+    pub(crate) fn locks_shown_by_calls(&self) -> Effects {
+        let has_result = self.execution.has_shown_call(self.replies.given_length());
+        let kinds =
+            if has_result { Effects::LOCKS | Effects::SHOWS_LOCK } else { Effects::empty() };
+        kinds - self.lapsable_locks()
     }
 
     /// The locks that may lapse in a replay: all or none, as the user has declared. Otherwise a lock
@@ -336,6 +353,12 @@ impl<'e> Forwarder<'e> {
         }
         let ran_sql = !self.execution.effects().all().is_empty();
         self.env.observe(SessionEvent::Ended { ran_sql, is_pinned: self.pins.is_pinned() });
+        let effects = self.execution.effects().all();
+        if let Some(commit) = self.commit.take().filter(|_| outcome == Outcome::Committed)
+            && let Some(proof) = commit.into_proof(!self.backend.is_synced())
+        {
+            self.last_commit = Some(proof);
+        }
         let released = self.execution.released();
         if outcome == Outcome::Committed && !released.is_empty() {
             self.release_names(released);
@@ -347,6 +370,10 @@ impl<'e> Forwarder<'e> {
             Execution::at(status)
         };
         self.start_execution(next).finish(outcome, &mut self.state, &mut self.pins, self.env);
+        // The other engines' catalogs do not show all of these.
+        if self.pins.is_pinned() && !self.backend.server().engine.is_distributed() {
+            self.pin_check.on_transaction(effects, self.pins.held());
+        }
         self.txn = Transaction::new(self.state.clone(), status);
         self.names.on_txn_ended(self.env.now());
         self.ids.clear();
@@ -395,6 +422,8 @@ impl<'e> Forwarder<'e> {
     fn start_execution(&mut self, next: Execution) -> Execution {
         self.portals = Portals::default();
         self.commit = None;
+        self.trying_form = None;
+        self.sure_tag = None;
         self.sent_partial_notice = false;
         if self.input == ClientInput::MaybeCopy {
             self.input = ClientInput::Requests;

@@ -62,7 +62,7 @@ pub(super) fn plan_error(facts: ErrorFacts) -> ErrorPlan {
         ErrorPlan::CheckNode
     } else if is_replayed
         || casts_doubt(facts.stage, facts.at_commit)
-        || (facts.is_wrapped && !is_at_commit)
+        || (facts.is_wrapped && (!is_at_commit || facts.at_commit == AtCommit::InDoubt))
     {
         ErrorPlan::FailAttempt
     } else {

@@ -32,7 +32,7 @@ pub(super) struct SimpleQuery {
 pub(super) struct QueryFacts {
     pub(super) status: TxStatus,
     pub(super) is_unprotected: bool,
-    pub(super) is_read_in_doubt: bool,
+    pub(super) needs_read_guard: bool,
     /// A replay has yet to catch up.
     pub(super) is_comparing: bool,
     pub(super) protects_autocommit: bool,
@@ -112,6 +112,10 @@ impl SimpleQuery {
         self.statements += 1;
     }
 
+    pub(super) fn is_one_statement(&self) -> bool {
+        self.statements == 1 && self.ending.is_none()
+    }
+
     pub(super) fn own_effects(&self) -> Effects {
         self.own.all()
     }
@@ -144,7 +148,7 @@ pub(super) fn plan_query(query: &SimpleQuery, facts: QueryFacts) -> QueryPlan {
         || (is_stray && (total.touches_data() || total.has_any(Effects::SETS)));
     // A read is wrapped too if a replay must see its replies, or stop its writes, before it commits.
     let needs_block = (total.wrote() && facts.protects_autocommit)
-        || (total.touches_data() && (facts.is_read_in_doubt || facts.is_comparing));
+        || (total.touches_data() && (facts.needs_read_guard || facts.is_comparing));
     let route = match query.ending {
         _ if is_unprotected => QueryRoute::Unprotected,
         Some((control, _)) if in_block && query.statements == 0 => QueryRoute::EndOnly(control),
@@ -154,7 +158,7 @@ pub(super) fn plan_query(query: &SimpleQuery, facts: QueryFacts) -> QueryPlan {
         _ if total.wrote() => QueryRoute::AutocommitWrite,
         _ => QueryRoute::AutocommitRead,
     };
-    let guard = if !facts.is_read_in_doubt || !own.touches_data() {
+    let guard = if !facts.needs_read_guard || !own.touches_data() {
         ReadGuard::None
     } else if query.begins || query.has_savepoints || own.has_any(Effects::READ_WRITE) {
         ReadGuard::Impossible
@@ -193,7 +197,7 @@ mod tests {
         for (sql, facts, route) in [
             ("TABLE t", idle, AutocommitRead),
             ("TABLE t", QueryFacts { is_comparing: true, ..idle }, Wrapped),
-            ("TABLE t", QueryFacts { is_read_in_doubt: true, ..idle }, Wrapped),
+            ("TABLE t", QueryFacts { needs_read_guard: true, ..idle }, Wrapped),
             ("DELETE FROM t", idle, Wrapped),
             ("DELETE FROM t", QueryFacts::default(), AutocommitWrite),
             ("DELETE FROM t", open, InBlock),
@@ -214,10 +218,10 @@ mod tests {
     #[test]
     fn guards_for_a_read_in_doubt() {
         let doubt =
-            QueryFacts { is_read_in_doubt: true, status: TxStatus::Open, ..Default::default() };
+            QueryFacts { needs_read_guard: true, status: TxStatus::Open, ..Default::default() };
         for (sql, facts, guard) in [
             ("TABLE t", doubt, ReadGuard::SetReadOnly),
-            ("TABLE t", QueryFacts { is_read_in_doubt: false, ..doubt }, ReadGuard::None),
+            ("TABLE t", QueryFacts { needs_read_guard: false, ..doubt }, ReadGuard::None),
             ("SHOW a", doubt, ReadGuard::None),
             ("SAVEPOINT s; TABLE t", doubt, ReadGuard::Impossible),
             ("SET TRANSACTION READ WRITE; TABLE t", doubt, ReadGuard::Impossible),

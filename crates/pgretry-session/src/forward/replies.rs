@@ -12,9 +12,8 @@ use crate::action::Actions;
 use crate::backend::{Expected, Owner, Routed};
 use crate::cause::FailureCause;
 use crate::commit::{CommitStage, PendingCommit};
-use crate::env::Feedback;
 use crate::generated_ids::DISCARD_SEQUENCES;
-use crate::protocol::frame::{Frame, Malformed, Piece};
+use crate::protocol::frame::{Frame, Piece};
 use crate::protocol::reply::{self, TxStatus};
 use crate::protocol::tag::ReplyTag;
 use crate::state::Change;
@@ -32,12 +31,13 @@ impl Forwarder<'_> {
             Some(Piece::More(bytes)) => match self.long_reply {
                 LongReply::Compared => self.replies.push(&bytes)?,
                 LongReply::Passed => self.replies.pass(&bytes),
+                LongReply::Gathered => self.backend.gather(&bytes),
                 LongReply::Dropped => {}
             },
         }
         let is_inside = self.backend.is_inside_reply();
         if (is_inside || self.replies.is_inside_message())
-            && self.long_reply != LongReply::Dropped
+            && matches!(self.long_reply, LongReply::Compared | LongReply::Passed)
             && !self.replies.is_comparing()
         {
             self.replies.release_part(!is_inside);
@@ -64,6 +64,9 @@ impl Forwarder<'_> {
             }
             ReplyTag::ParameterStatus | ReplyTag::NotificationResponse => self.pass_aside(frame),
             tag => {
+                if tag == ReplyTag::DataRow && self.backend.is_asking() {
+                    self.long_reply = LongReply::Gathered;
+                }
                 if let Some(routed) =
                     self.backend.on_reply(tag, frame).map_err(Abort::ProtocolError)?
                 {
@@ -85,7 +88,9 @@ impl Forwarder<'_> {
             self.apply(change);
         }
         match (owner, tag) {
-            (Owner::Client, ReplyTag::ReadyForQuery) => return self.on_ready(actions),
+            (Owner::Client, ReplyTag::ReadyForQuery) => {
+                return self.on_ready(self.backend.status(), actions);
+            }
             (Owner::Client, ReplyTag::CommandComplete) => {
                 let is_own = ids.skips_sequence && reply::command_tag(frame) == DISCARD_SEQUENCES;
                 if !is_own {
@@ -98,16 +103,21 @@ impl Forwarder<'_> {
                 }
                 self.give(frame)?;
             }
-            (Owner::Marker, ReplyTag::ReadyForQuery) => {
-                return Err(Abort::ProtocolError(Malformed::unasked(frame)));
+            (owner @ (Owner::Marker | Owner::Probe), ReplyTag::CommandComplete) => {
+                if let Some(commit) = &mut self.commit {
+                    commit.on_witness_complete(frame);
+                }
+                if owner == Owner::Probe && self.backend.is_quiet() {
+                    self.on_probe_answered();
+                }
             }
+            (Owner::Undo, ReplyTag::ReadyForQuery) => self.plan_commit(actions),
             (Owner::IdKeeper, _) => self.ids.on_reply(frame),
             (Owner::Probe, ReplyTag::DataRow) => {
                 if let Some(commit) = &mut self.commit {
                     commit.on_probe_row(frame);
                 }
             }
-            (Owner::Probe, _) if self.backend.is_quiet() => self.on_probe_answered(),
             _ => {}
         }
         if tag == ReplyTag::CopyInResponse {
@@ -116,7 +126,7 @@ impl Forwarder<'_> {
         Ok(Progress::Moved)
     }
 
-    fn apply(&mut self, change: Change) {
+    pub(super) fn apply(&mut self, change: Change) {
         self.state.apply(&change);
         if let Change::Sql(Edit::DiscardAll) = change {
             self.release_names(!Effects::PINS_FOR_GOOD);
@@ -160,8 +170,14 @@ impl Forwarder<'_> {
         Ok(Progress::Moved)
     }
 
-    fn on_ready(&mut self, actions: &mut Actions) -> Result<Progress, Abort> {
-        let status = self.backend.status();
+    pub(super) fn on_ready(
+        &mut self,
+        status: TxStatus,
+        actions: &mut Actions,
+    ) -> Result<Progress, Abort> {
+        if let Some(form) = self.trying_form.take().filter(|_| status == TxStatus::Open) {
+            self.backend.note_form(form);
+        }
         let has_ended_unforeseen = self.execution.on_ready(status);
         self.portals.on_ready();
         if let Some(commit) = self.commit.take_if(|c| c.stage() == CommitStage::AwaitingBody) {
@@ -240,13 +256,17 @@ impl Forwarder<'_> {
                 self.mark_unprotected();
                 return Err(Abort::Lost(FailureCause::Lost));
             }
-            Some(Owner::Marker | Owner::Probe)
-                if !is_retried && !casts_doubt(self.commit_stage(), verdict.at_commit()) =>
-            {
-                self.txn.on_witness_refused(error.sqlstate() == READ_ONLY_SQL_TRANSACTION);
-                self.env.learn(Feedback::WitnessRefused(&error));
-                return Err(Abort::Failed(FailureCause::WitnessRefused));
+            Some(Owner::Marker | Owner::Probe) if !is_retried && self.is_refusal(&verdict) => {
+                self.on_witness_refused(&error)?;
             }
+            // The commit stays in doubt.
+            Some(Owner::Undo) => return Err(Abort::Lost(FailureCause::Lost)),
+            // No request is there to be failed, so the next one replays the transaction.
+            Some(Owner::Deferred) if !self.is_client_waiting() => {
+                return Err(Abort::Lost(FailureCause::Lost));
+            }
+            // The statements before it have failed.
+            Some(Owner::IdleLimit) if self.commit.is_none() => self.backend.on_error(),
             Some(Owner::IdKeeper) if !is_retried && self.replies.is_comparing() => {
                 self.ids.on_refusal();
                 return Err(Abort::CatalogRefused);
@@ -263,6 +283,14 @@ impl Forwarder<'_> {
             Some(_) => return Err(Abort::Failed(FailureCause::server(error, frame))),
         }
         Ok(())
+    }
+
+    /// Whether an error of the witness can be answered with another one. In a savepoint the server
+    /// will show that nothing has committed.
+    fn is_refusal(&self, verdict: &Verdict<'_>) -> bool {
+        let is_in_savepoint = self.commit.as_ref().is_some_and(PendingCommit::is_in_savepoint);
+        (is_in_savepoint && !self.txn.is_cancelled())
+            || !(casts_doubt(self.commit_stage(), verdict.at_commit()) || self.txn.is_cancelled())
     }
 
     fn on_clients_error(
@@ -322,6 +350,8 @@ impl Forwarder<'_> {
             self.execution.mark_unprotected();
         }
         self.execution.on_error(ends_block);
+        self.trying_form = None;
+        self.sure_tag = None;
         self.give(frame)?;
         self.replies.release();
         Ok(())

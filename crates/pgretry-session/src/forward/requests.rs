@@ -9,9 +9,9 @@ use pgretry_sql::{Control, Edit, Effects, StatementInfo};
 
 use super::plan_query::{QueryFacts, QueryRoute, ReadGuard, SimpleQuery, plan_query};
 use super::plan_request::{RequestFacts, RequestPlan, plan_request};
-use super::text::{effects_of, read_sql};
+use super::text::{effects_of, read_sql, revise};
 use super::{Abort, ClientInput, Forwarder, Progress};
-use crate::action::{Action, Actions};
+use crate::action::Actions;
 use crate::backend::{Expected, FAILING_SQL, IdHandling, OWN_NAME, Owner};
 use crate::commit::{CommitForm, PendingCommit, Protection};
 use crate::generated_ids::{DISCARD_SEQUENCES, IdKeeper, RewriteContext, Sending};
@@ -41,7 +41,7 @@ enum Handled {
     Taken,
     /// It has to wait for the replies to those before it.
     AfterReplies,
-    /// It has to wait for an action, or for the connection.
+    /// It has to wait for the connection.
     Later,
 }
 
@@ -71,6 +71,7 @@ impl Forwarder<'_> {
             }
             Some(Piece::Start(frame)) => frame,
         };
+        self.next.is_recovering = !matches!(permit, Permit::All);
         match self.on_request(&frame, actions)? {
             Handled::Taken => {
                 self.forget_next();
@@ -86,7 +87,7 @@ impl Forwarder<'_> {
 
     fn is_held_up(&self, permit: Permit) -> bool {
         let backend = &self.backend;
-        if backend.output().len() > 4 * SMALL_BUFFER || self.next.awaited_lookup.is_some() {
+        if backend.output().len() > 4 * SMALL_BUFFER {
             return true;
         }
         let is_busy = backend.queue().awaits_ready() || self.commit.is_some();
@@ -162,7 +163,7 @@ impl Forwarder<'_> {
                 self.fail_as_cancelled(request)
             }
             Request::Query(sql) => return self.query(frame, sql, actions),
-            Request::Parse { name, sql } => self.parse(frame, name, sql, actions),
+            Request::Parse { name, sql } => self.parse(frame, name, sql),
             Request::Bind { portal, statement } => self.bind(frame, portal, statement),
             Request::Describe(target) => self.describe(frame, target),
             Request::Execute { portal } => return self.execute(frame, portal, actions),
@@ -186,19 +187,20 @@ impl Forwarder<'_> {
         }
         let settings = self.parse_settings();
         let engine = self.backend.server().engine;
-        let asked = self.next.looked_up.len();
         let mut query = SimpleQuery::after(self.execution.effects());
-        read_sql(sql, settings, self.env, &mut self.next.looked_up, |info, offset| {
+        let mut sure_tag = None;
+        read_sql(sql, settings, self.env, |info, offset| {
+            if let Some(executed) = info.executes.as_ref().and_then(|it| self.state.statement(it)) {
+                revise(executed, settings, self.env);
+            }
+            sure_tag = sql.and_then(|sql| self.sure_tag(&info, self.execution.status(), sql));
             let effects = effects_of(&info, &self.state).on(engine);
             query.add(info, offset, effects, settings.reads_by_default);
         });
-        if self.starts_lookup(asked, actions) {
-            return Ok(Handled::Later);
-        }
         let facts = QueryFacts {
             status: self.execution.status(),
             is_unprotected: self.execution.is_unprotected(),
-            is_read_in_doubt: self.txn.is_read_in_doubt(),
+            needs_read_guard: self.txn.needs_read_guard(),
             is_comparing: self.replies.is_comparing(),
             protects_autocommit: self.options.protect_autocommit,
         };
@@ -241,7 +243,13 @@ impl Forwarder<'_> {
         }
         let sql = sql.unwrap_or_default();
         match plan.route {
-            QueryRoute::InBlock => {}
+            QueryRoute::InBlock => {
+                if let Some(tag) = sure_tag.filter(|_| query.is_one_statement())
+                    && self.defer_query(sql, tag, &expected, actions)?
+                {
+                    return Ok(Handled::Taken);
+                }
+            }
             QueryRoute::EndOnly(control) => {
                 self.requests.take();
                 let commit = PendingCommit::explicit(control, CommitForm::Query(sql.to_vec()));
@@ -257,7 +265,7 @@ impl Forwarder<'_> {
             }
             QueryRoute::Wrapped => {
                 let begin: &[u8] =
-                    if facts.is_read_in_doubt { b"BEGIN READ ONLY" } else { b"BEGIN" };
+                    if facts.needs_read_guard { b"BEGIN READ ONLY" } else { b"BEGIN" };
                 self.backend.send_for(Owner::Begin, &request::query(begin));
                 self.commit = Some(PendingCommit::autocommit(CommitForm::Wrapped));
             }
@@ -274,23 +282,13 @@ impl Forwarder<'_> {
         Ok(Handled::Taken)
     }
 
-    fn parse(
-        &mut self,
-        frame: &Frame,
-        name: &[u8],
-        sql: Option<&[u8]>,
-        actions: &mut Actions,
-    ) -> Handled {
+    fn parse(&mut self, frame: &Frame, name: &[u8], sql: Option<&[u8]>) -> Handled {
         if frame.bytes().len() > MAX_PIPELINED_PARSE_LEN && !self.backend.is_quiet() {
             return Handled::AfterReplies;
         }
-        let asked = self.next.looked_up.len();
         let mut info = StatementInfo::default();
         let settings = self.parse_settings();
-        read_sql(sql, settings, self.env, &mut self.next.looked_up, |read, _| info = read);
-        if self.starts_lookup(asked, actions) {
-            return Handled::Later;
-        }
+        read_sql(sql, settings, self.env, |read, _| info = read);
         let mut expected = Expected::new(RequestTag::Parse, Owner::Client);
         expected.set_known_reply(info.control.ends_transaction().then_some(reply::PARSE_COMPLETE));
         if !self.can_pass(&expected) {
@@ -312,7 +310,10 @@ impl Forwarder<'_> {
         }
         let statement = self.statement(name).cloned();
         let mut info = match &statement {
-            Some(prepared) => prepared.info().clone(),
+            Some(prepared) => {
+                revise(prepared, self.parse_settings(), self.env);
+                prepared.info().clone()
+            }
             None => StatementInfo::unknown().into(),
         };
         let mut expected = Expected::new(RequestTag::Bind, Owner::Client);
@@ -393,12 +394,20 @@ impl Forwarder<'_> {
         if self.backend.is_absent() || (may_commit && self.replies.is_comparing()) {
             return Ok(Handled::AfterReplies);
         }
-        if self.txn.is_read_in_doubt() && own.touches_data() && status != TxStatus::Failed {
+        if self.txn.needs_read_guard() && own.touches_data() && status != TxStatus::Failed {
             self.backend.run_own(&Owner::ReadOnlyGuard, b"SET transaction_read_only = on");
         }
         if may_commit {
             self.mark_unprotected();
         }
+        self.sure_tag = self.portals.get(name).filter(|_| name.is_empty()).and_then(|portal| {
+            let is_candidate = control != Control::None || portal.info().edit.is_some();
+            self.sure_tag(
+                portal.info(),
+                status,
+                portal.statement().filter(|_| is_candidate)?.sql()?,
+            )
+        });
         let status = match (control, status) {
             (Control::Begin, TxStatus::Idle) | (Control::RollbackTo, TxStatus::Failed) => {
                 TxStatus::Open
@@ -446,6 +455,11 @@ impl Forwarder<'_> {
             || (gets_marker && !self.backend.is_quiet())
         {
             return Ok(Handled::AfterReplies);
+        }
+        if let Some(tag) = self.sure_tag.take()
+            && self.defer_batch(tag, actions)?
+        {
+            return Ok(Handled::Taken);
         }
         if commits {
             self.requests.take();
@@ -512,20 +526,6 @@ impl Forwarder<'_> {
         Handled::Taken
     }
 
-    /// Asks the catalog about the routines that reading the request has added to those `asked`.
-    /// Without a connection, that waits until the request is read again.
-    fn starts_lookup(&mut self, asked: usize, actions: &mut Actions) -> bool {
-        let looked_up = &mut self.next.looked_up;
-        if self.backend.is_absent() {
-            looked_up.truncate(asked);
-        }
-        if looked_up.len() > asked {
-            let lookup = Action::LookUpRoutines(looked_up[asked..].to_vec());
-            self.next.awaited_lookup = Some(actions.start(lookup));
-        }
-        self.next.awaited_lookup.is_some()
-    }
-
     /// Gives the request to send in place of the next, if any, and how to handle its rows. `None`
     /// if it has to wait for the answers to the keeper's questions.
     fn keep_ids(
@@ -565,6 +565,12 @@ impl Forwarder<'_> {
 
     /// Whether a request for this statement must wait until the server has it again.
     fn awaits_reprepare(&mut self, name: &[u8]) -> bool {
+        if name.is_empty()
+            && self.portals.parsed(name).is_none()
+            && self.backend.take_unnamed_lost()
+        {
+            self.backend.give_back_unnamed(self.state.statement(name));
+        }
         let is_quiet = self.backend.is_quiet();
         if self.next.has_reprepared || !self.backend.has_missing() {
             return self.next.has_reprepared && !is_quiet;

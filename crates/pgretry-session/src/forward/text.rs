@@ -1,36 +1,44 @@
 //! Reading the SQL of one request.
 
-use pgretry_sql::{Control, Effects, StatementInfo, Statements};
+use pgretry_sql::{Control, Edit, Effects, StatementInfo, Statements};
 
 use crate::env::SessionEnv;
-use crate::state::{ParseSettings, SessionState};
+use crate::state::{ParseSettings, Prepared, SessionState};
 
-/// The most routines of one request that the catalog is asked about.
-const MAX_LOOKED_UP: usize = 256;
-
-/// Calls `visit` with each statement and its offset. Adds to `unknown` the routines that `env` does
-/// not know, which count as [`Effects::UNREAD_ROUTINE`].
+/// Calls `visit` with each statement and its offset.
 pub(super) fn read_sql(
     sql: Option<&[u8]>,
     settings: ParseSettings,
     env: &dyn SessionEnv,
-    unknown: &mut Vec<String>,
     mut visit: impl FnMut(StatementInfo, usize),
 ) {
     let Some(sql) = sql.filter(|sql| !settings.has_unsafe_encoding || sql.is_ascii()) else {
         return visit(StatementInfo::unreadable(), 0);
     };
-    let mut routine = |name: &str| {
-        env.routine(name).unwrap_or_else(|| {
-            if unknown.len() < MAX_LOOKED_UP && !unknown.iter().any(|other| other == name) {
-                unknown.push(name.to_owned());
-            }
-            Effects::UNREAD_ROUTINE
-        })
+    let mut routine = |name: &str| match env.routine(name) {
+        Some(effects) if effects.is_empty() => effects,
+        Some(effects) => effects | Effects::CALLS_ROUTINE,
+        None => Effects::UNKNOWN_ROUTINE,
     };
     for statement in Statements::new(sql, settings.strings) {
         visit(StatementInfo::of(&statement, sql, &mut routine), statement.first.start);
     }
+}
+
+/// Reads a statement again if its routines were not known when it was prepared.
+pub(super) fn revise(prepared: &Prepared, settings: ParseSettings, env: &dyn SessionEnv) {
+    if !prepared.info().effects.contains(Effects::CALLS_UNKNOWN) {
+        return;
+    }
+    read_sql(prepared.sql(), settings, env, |info, _| {
+        let effects = match info.edit {
+            Some(Edit::Prepare { effects, .. }) => effects,
+            _ => info.effects,
+        };
+        if !effects.contains(Effects::CALLS_UNKNOWN) {
+            prepared.revise(effects);
+        }
+    });
 }
 
 /// A statement's effects, with those of the prepared statement that it runs.

@@ -1,11 +1,13 @@
 //! What a client sends after it has logged in.
 
+use bytes::{BufMut, BytesMut};
+
 use super::frame::{Frame, Malformed, Values, split_text, split_values};
 use super::reply::Column;
 use super::tag::RequestTag;
 
 /// The server keeps this many bytes of a statement's or portal's name.
-const MAX_NAME_LEN: usize = 63;
+pub(crate) const MAX_NAME_LEN: usize = 63;
 
 /// A message, with the fields that the proxy reads. SQL that is too long to gather is `None`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +102,23 @@ pub(crate) fn has_only_text_parameters(parse: &Frame) -> bool {
     })
 }
 
+/// Whether a Parse declares no parameter.
+pub(crate) fn has_no_types(parse: &Frame) -> bool {
+    split_text(parse.body())
+        .and_then(|(_, rest)| split_text(rest))
+        .is_some_and(|(_, t)| t == [0, 0])
+}
+
+/// Whether a Bind has no value, and at most one valid format for values and one for results.
+pub(crate) fn binds_nothing(bind: &Frame) -> bool {
+    let rest = split_text(bind.body()).and_then(|(_, rest)| split_text(rest));
+    let results = match rest.unwrap_or_default().1 {
+        [0, 0, 0, 0, results @ ..] | [0, 1, 0, 0 | 1, 0, 0, results @ ..] => results,
+        _ => return false,
+    };
+    matches!(results, [0, 0] | [0, 1, 0, 0 | 1])
+}
+
 /// The values in a Bind, if all of them are in sight.
 pub(crate) fn bound_values(bind: &Frame) -> Option<Values<'_>> {
     split_bound_values(bind).map(|(values, _)| values)
@@ -131,13 +150,47 @@ pub fn text_request(sql: &str, parameters: &[&str]) -> Vec<u8> {
     if parameters.is_empty() {
         return query(sql.as_bytes()).bytes().to_vec();
     }
-    let mut values = u16::try_from(parameters.len()).unwrap_or(u16::MAX).to_be_bytes().to_vec();
-    for value in parameters {
-        values.extend(u32::try_from(value.len()).unwrap_or(u32::MAX).to_be_bytes());
-        values.extend(value.bytes());
-    }
-    let bind = Frame::new(RequestTag::Bind, &[&[0; 4], &values, &[0; 2]]);
-    [parse(b"", sql.as_bytes()), bind, execute(b""), sync()].each_ref().map(Frame::bytes).concat()
+    let mut out = BytesMut::from(parse(b"", sql.as_bytes()).bytes());
+    write_bind(&mut out, b"", b"", parameters);
+    write_execute(&mut out, b"");
+    out.put_slice(sync().bytes());
+    out.into()
+}
+
+/// Appends a Bind whose values and results are text.
+pub(crate) fn write_bind(
+    out: &mut BytesMut,
+    portal: &[u8],
+    name: &[u8],
+    values: &[impl AsRef<str>],
+) {
+    write_message(out, RequestTag::Bind, |out| {
+        for part in [portal, b"\0", name, &[0; 3]] {
+            out.put_slice(part);
+        }
+        out.put_u16(u16::try_from(values.len()).unwrap_or(u16::MAX));
+        for value in values.iter().map(AsRef::as_ref) {
+            out.put_u32(u32::try_from(value.len()).unwrap_or(u32::MAX));
+            out.put_slice(value.as_bytes());
+        }
+        out.put_u16(0);
+    });
+}
+
+pub(crate) fn write_execute(out: &mut BytesMut, portal: &[u8]) {
+    write_message(out, RequestTag::Execute, |out| {
+        out.put_slice(portal);
+        out.put_slice(&[0; 5]);
+    });
+}
+
+fn write_message(out: &mut BytesMut, tag: RequestTag, body: impl FnOnce(&mut BytesMut)) {
+    out.put_u8(tag.into());
+    let start = out.len();
+    out.put_u32(0);
+    body(out);
+    let length = u32::try_from(out.len() - start).unwrap_or(u32::MAX);
+    out[start..start + 4].copy_from_slice(&length.to_be_bytes());
 }
 
 pub(crate) fn query(sql: &[u8]) -> Frame {

@@ -10,12 +10,13 @@ use pgretry_core::{
     Answer, Attempt, AttemptFailure, Breaker, Call, Cause, Effect, Ending, Outcome, Phase, Plan,
     Policy, Step, Stop,
 };
+use pgretry_sql::Effects;
 use tracing::trace;
 
 pub(crate) use self::classify::{FailureFacts, FailurePoint, classify_failure};
 pub(crate) use self::hazard::{Hazard, ReachFacts, find_hazard};
 pub(crate) use self::synthesize::{GiveUpFacts, GiveUpReason, error_for, pinned_error};
-use crate::action::{Action, ActionId, Actions, CommitEvidence};
+use crate::action::{Action, ActionId, Actions, CommitEvidence, ServerInfo};
 use crate::cause::FailureCause;
 use crate::env::{Feedback, SessionEnv, SessionEvent};
 use crate::forward::{ClientSnapshot, Permit};
@@ -33,6 +34,8 @@ pub(crate) struct Recovery<'e> {
     connect_error: Option<String>,
     /// What the attempts so far have used.
     names: UsedNames,
+    /// The kinds of lock that the client would know of, if the routines that it has called take them.
+    shown_locks: Effects,
 }
 
 /// A replay that has not caught up by `catch_up_by` is taken to wait for the lost connection's locks.
@@ -111,6 +114,7 @@ impl<'e> Recovery<'e> {
             doubt: None,
             connect_error: None,
             names: UsedNames::default(),
+            shown_locks: Effects::empty(),
         }
     }
 
@@ -160,6 +164,14 @@ impl<'e> Recovery<'e> {
 
     pub(crate) fn names_mut(&mut self) -> &mut UsedNames {
         &mut self.names
+    }
+
+    pub(crate) fn shown_locks(&self) -> Effects {
+        self.shown_locks
+    }
+
+    pub(crate) fn add_shown_locks(&mut self, kinds: Effects) {
+        self.shown_locks |= kinds;
     }
 
     pub(crate) fn permit(&self) -> Permit {
@@ -366,6 +378,7 @@ impl<'e> Recovery<'e> {
         &mut self,
         attempt: Attempt,
         has_server: bool,
+        last_commit: Option<Box<(CommitEvidence, ServerInfo)>>,
         actions: &mut Actions,
     ) {
         debug_assert!(!self.is_in_doubt());
@@ -374,7 +387,7 @@ impl<'e> Recovery<'e> {
         self.enter(if has_server {
             RecoveryState::Restoring { catch_up_by }
         } else {
-            let id = actions.start(Action::Connect { probe: attempt.probe });
+            let id = actions.start(Action::Connect { probe: attempt.probe, last_commit });
             RecoveryState::Connecting { id, catch_up_by }
         });
     }

@@ -6,7 +6,7 @@ use crate::cause::FailureCause;
 use crate::protocol::frame::Frame;
 use crate::protocol::reply::{self, Severity};
 use crate::reason::Reason;
-use crate::state::Pins;
+use crate::state::{Breach, Pins};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum GiveUpReason {
@@ -83,6 +83,9 @@ pub(crate) fn error_for(facts: GiveUpFacts<'_>) -> Frame {
     if let Some(why) = facts.connect_error {
         return reply::connection_lost(&format!("no node could be reached ({why})"));
     }
+    if let Some(pins) = facts.lost_pins.filter(|pins| pins.breach() == Some(&Breach::LostCommit)) {
+        return pinned_error(pins);
+    }
     // A FATAL that the policy retries would end a session that can go on.
     let is_passed_on =
         !cause.is_fatal_error() || reason == GiveUpReason::Killed || !facts.is_retried;
@@ -102,8 +105,15 @@ pub(crate) fn error_for(facts: GiveUpFacts<'_>) -> Frame {
 
 /// What ends a session that cannot go on with another connection.
 pub(crate) fn pinned_error(pins: &Pins) -> Frame {
-    match pins.protocol_error() {
-        Some(what) => reply::protocol_violation("server", what),
+    match pins.breach() {
+        Some(Breach::Protocol(what)) => reply::protocol_violation("server", what),
+        Some(Breach::LostCommit) => reply::connection_lost(
+            "the server has lost a commit that it had acknowledged to this session, or cannot show \
+             that it has it",
+        ),
+        Some(Breach::Default(name)) => {
+            reply::connection_lost(&format!("a new one would have another {name}"))
+        }
         None => reply::connection_lost(Reason::Pinned.cause()),
     }
 }

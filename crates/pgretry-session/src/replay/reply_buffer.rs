@@ -68,6 +68,11 @@ impl ReplyBuffer {
         }
     }
 
+    /// A random number that tells nothing of the key.
+    pub(crate) fn fingerprint(&self) -> u32 {
+        self.empty.mark().1 as u32
+    }
+
     pub(crate) fn parameters(&self) -> &Parameters {
         &self.parameters
     }

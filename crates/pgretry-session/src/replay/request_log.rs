@@ -78,11 +78,6 @@ impl<'e> RequestLog<'e> {
         Ok(self.next.front().cloned())
     }
 
-    /// Whether a piece has been looked at and not taken.
-    pub(crate) fn has_next(&self) -> bool {
-        !self.next.is_empty()
-    }
-
     /// Moves past the piece that [`peek`](Self::peek) gave.
     pub(crate) fn take(&mut self) {
         let Some(Piece::Start(frame)) = self.next.pop_front() else { return };

@@ -9,6 +9,7 @@ use pgretry_core::Policy;
 use tracing::trace;
 
 use crate::action::{Action, ActionId, ActionResult, Actions, CommitEvidence, ServerInfo};
+use crate::backend::LossCheck;
 use crate::cause::FailureCause;
 use crate::commit::CommitStage;
 use crate::env::{SessionEnv, SessionEvent, SessionOptions};
@@ -47,6 +48,10 @@ pub struct Session<'e> {
     seed: u64,
     /// The server is running a replay that has been given up.
     wants_interrupt: bool,
+    /// When the server would notice that the client has gone.
+    hangs_up_at: Option<Duration>,
+    /// To the query that was given to [`ask`](Self::ask).
+    answer: Option<Option<String>>,
     is_over: bool,
 }
 
@@ -81,6 +86,8 @@ impl<'e> Session<'e> {
             actions: Actions::default(),
             seed: secret as u64,
             wants_interrupt: false,
+            hangs_up_at: None,
+            answer: None,
             is_over: false,
         }
     }
@@ -99,12 +106,41 @@ impl<'e> Session<'e> {
                 break;
             }
         }
+        if let Some(answer) = self.forwarder.backend_mut().take_answer() {
+            if self.forwarder.backend().is_synced() {
+                self.forwarder.on_pins_checked(answer.as_deref());
+            } else {
+                self.answer = Some(answer);
+            }
+        }
+        if !self.wants_server_bytes() {
+            self.forwarder.on_slow_client();
+        }
         self.check_invariants();
+    }
+
+    /// Sends a query for [`Action::ReadReach`], whose first value [`take_answer`](Self::take_answer)
+    /// then gives. Returns `false` if the connection is not free for it yet.
+    pub fn ask(&mut self, sql: &str) -> bool {
+        let backend = self.forwarder.backend_mut();
+        let is_free = backend.is_clean() && backend.can_ask();
+        if is_free {
+            self.answer = None;
+            backend.ask(sql);
+        }
+        is_free
+    }
+
+    /// The answer to [`ask`](Self::ask), once it has come. It is `None` inside if the query failed.
+    pub fn take_answer(&mut self) -> Option<Option<String>> {
+        self.answer.take()
     }
 
     /// The client sends no more. What it has sent still runs, but nothing is replayed for it.
     pub fn client_closed(&mut self) {
         self.forwarder.requests_mut().close();
+        let check = self.forwarder.client_check();
+        self.hangs_up_at = self.hangs_up_at.or(check.map(|it| self.env.now().saturating_add(it)));
         if self.recovery.is_some() {
             self.close(None);
         }
@@ -135,8 +171,11 @@ impl<'e> Session<'e> {
     pub fn cancel(&mut self) -> bool {
         let backend = self.forwarder.backend();
         let is_synced = backend.is_synced();
-        let is_running = is_synced && !backend.is_quiet();
-        self.forwarder.cancel_next(!is_synced && self.recovery.is_none());
+        let is_running = is_synced && !backend.queue().is_only_deferred();
+        // Its request waits for something of the proxy's own.
+        if self.recovery.is_none() && !is_running && !(is_synced && backend.is_quiet()) {
+            self.forwarder.cancel_next();
+        }
         if is_running || self.recovery.is_some() {
             self.forwarder.txn_mut().cancel();
         }
@@ -158,13 +197,13 @@ impl<'e> Session<'e> {
             return false;
         }
         match result {
-            ActionResult::RoutinesLookedUp => self.forwarder.on_routines_looked_up(),
             ActionResult::CommitPlanned(plan) => self.forwarder.on_commit_planned(plan),
             ActionResult::Settled { answer, ticket } => {
                 if let Some(recovery) = &mut self.recovery {
                     recovery.on_settled(answer, ticket);
                 }
             }
+            ActionResult::FoundUnmarked(reach) => self.on_found_unmarked(reach.as_deref()),
             ActionResult::NodeChecked { accepts_writes } => self.on_node_checked(accepts_writes),
             ActionResult::PostmasterChecked { started } => {
                 self.on_postmaster_checked(started.as_deref());
@@ -241,7 +280,11 @@ impl Session<'_> {
 
     /// When to call [`poll_action`](Self::poll_action) again, even if nothing has happened.
     pub fn deadline(&self) -> Option<Duration> {
-        let Some(recovery) = &self.recovery else { return self.forwarder.backend().deadline() };
+        let Some(recovery) = &self.recovery else {
+            let forwarder = &self.forwarder;
+            let deadlines = [forwarder.backend().deadline(), forwarder.timer(), self.hangs_up_at];
+            return deadlines.into_iter().flatten().min();
+        };
         let deadlines = [recovery.backoff_ends(), self.server_deadline(), self.replay_deadline()];
         deadlines.into_iter().flatten().min()
     }
@@ -307,7 +350,7 @@ impl Session<'_> {
 impl<'e> Session<'e> {
     /// Returns whether anything has changed.
     fn step(&mut self) -> bool {
-        if self.recovery.is_some() || self.forwarder.backend().deadline().is_some() {
+        if self.recovery.is_some() || self.deadline().is_some() {
             self.check_deadlines();
         }
         if self.recovery.is_some() || !self.forwarder.backend().is_synced() {
@@ -318,6 +361,11 @@ impl<'e> Session<'e> {
             if self.recovery.is_none() && self.forwarder.has_lost_state() {
                 self.close(Some(&pinned_error(self.forwarder.pins())));
                 return true;
+            }
+            if self.recovery.is_none()
+                && self.forwarder.backend().loss_check() == LossCheck::ReachDue
+            {
+                self.check_hidden_state();
             }
         }
         let permit = self.recovery.as_ref().map_or(Permit::All, |recovery| recovery.permit());
@@ -350,6 +398,11 @@ impl<'e> Session<'e> {
         } else if has_come(self.replay_deadline()) {
             self.wants_interrupt = !self.forwarder.backend().is_quiet();
             self.give_up(GiveUpReason::Stopped);
+        } else if has_come(self.hangs_up_at) {
+            // The server now sees the close, as it would have seen the client's.
+            self.close(None);
+        } else if self.recovery.is_none() && has_come(self.forwarder.timer()) {
+            self.forwarder.on_timer();
         }
     }
 
@@ -373,7 +426,10 @@ impl<'e> Session<'e> {
     fn awaited_actions(&self) -> [Option<ActionId>; 3] {
         [
             self.forwarder.awaited_action(),
-            self.forwarder.backend().kill_check(),
+            match self.forwarder.backend().loss_check() {
+                LossCheck::Postmaster(id) | LossCheck::Reach(id) => Some(id),
+                LossCheck::ReachDue | LossCheck::Done => None,
+            },
             self.recovery.as_ref().and_then(|recovery| recovery.awaited_action()),
         ]
     }

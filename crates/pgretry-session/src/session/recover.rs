@@ -1,12 +1,13 @@
 //! Connecting the forwarder's failures with the recovery, and the recovery's steps with the forwarder.
 
 use pgretry_core::sqlstate::QUERY_CANCELED;
-use pgretry_core::{AttemptFailure, Verdict};
+use pgretry_core::{Answer, AttemptFailure, Outcome, Verdict};
 use pgretry_sql::{Effects, Reach};
 use tracing::trace;
 
 use super::Session;
 use crate::action::{Action, CommitEvidence, ServerInfo};
+use crate::backend::LossCheck;
 use crate::cause::FailureCause;
 use crate::commit::PendingCommit;
 use crate::env::SessionEvent;
@@ -18,7 +19,7 @@ use crate::recovery::{
     FailureFacts, FailurePoint, GiveUpFacts, GiveUpReason, Hazard, ReachFacts, Recovery,
     RecoveryStep, classify_failure, error_for, find_hazard,
 };
-use crate::state::UsedNames;
+use crate::state::{Breach, UsedNames};
 
 /// Failures.
 impl<'e> Session<'e> {
@@ -66,7 +67,7 @@ impl<'e> Session<'e> {
                 }
             }
             Abort::ProtocolError(what) => {
-                self.forwarder.pins_mut().set_protocol_error(what);
+                self.forwarder.pins_mut().set_breach(Breach::Protocol(what));
                 self.on_lost(FailureCause::Lost);
             }
             Abort::Close(error) => self.close(error.as_ref()),
@@ -99,7 +100,7 @@ impl<'e> Session<'e> {
             self.on_recovered();
         }
         let is_retried = self.judge(&cause).class().is_retried();
-        let mut kill_check = None;
+        let mut check = LossCheck::ReachDue;
         match (&mut self.recovery, cause.frame()) {
             (Some(recovery), _) if recovery.is_restoring() => {
                 return self.on_attempt_failed(&cause, false);
@@ -108,11 +109,11 @@ impl<'e> Session<'e> {
             (Some(recovery), _) if !recovery.is_in_doubt() => recovery.note_kill(&cause),
             (None, Some(error)) if !is_retried => return self.close(Some(error)),
             (None, _) if cause.may_be_kill() && self.forwarder.awaited_action().is_none() => {
-                kill_check = Some(self.actions.start(Action::CheckPostmaster));
+                check = LossCheck::Postmaster(self.actions.start(Action::CheckPostmaster));
             }
             _ => {}
         }
-        self.forwarder.backend_mut().remember_loss(cause, kill_check);
+        self.forwarder.backend_mut().remember_loss(cause, check);
     }
 
     /// Judges the work in flight as if its connection were lost, with no time to ask or to replay.
@@ -133,8 +134,19 @@ impl<'e> Session<'e> {
         }
     }
 
+    /// An idle holder of a lock must learn at once that it has lost it, even if a trigger took it.
+    pub(super) fn check_hidden_state(&mut self) {
+        let check = if self.forwarder.names().is_empty() {
+            LossCheck::Done
+        } else {
+            LossCheck::Reach(self.actions.start(Action::AwaitReach))
+        };
+        self.forwarder.backend_mut().set_loss_check(check);
+    }
+
     /// Records where the client stands, and starts a recovery if there is none.
     fn suspend(&mut self, cause: &FailureCause, unsent: Option<RequestTag>) {
+        self.forwarder.backend_mut().set_loss_check(LossCheck::ReachDue);
         match (self.forwarder.snapshot_client(unsent), &mut self.recovery) {
             (Some(snapshot), None) => {
                 self.seed = self.seed.wrapping_add(1);
@@ -171,7 +183,9 @@ impl<'e> Session<'e> {
             FailurePoint::Doomed => return self.give_up(GiveUpReason::Stopped),
             _ => {}
         }
+        let effects = self.forwarder.execution().effects();
         let txn = self.forwarder.txn_mut();
+        txn.note_effects(effects.all());
         txn.on_failed_attempt(point == FailurePoint::ReadInDoubt);
         if verdict.spends_connection() && !was_idle {
             txn.crashes().lost_a_run();
@@ -179,6 +193,7 @@ impl<'e> Session<'e> {
         if let Some(recovery) = &mut self.recovery {
             self.forwarder.add_names_of_txn(recovery.names_mut());
             recovery.names_mut().date_from_txn(self.forwarder.names());
+            recovery.add_shown_locks(self.forwarder.locks_shown_by_calls());
             let evidence = self.forwarder.commit().and_then(PendingCommit::evidence);
             let failure = AttemptFailure::new(&verdict, point.phase()).spares_breaker(was_idle);
             recovery.on_failure(point, evidence, failure, cause.as_cause());
@@ -225,8 +240,11 @@ impl Session<'_> {
             RecoveryStep::Replay(attempt) => {
                 self.forwarder.rewind();
                 let has_server = self.has_server();
+                let server = self.forwarder.backend().server();
+                let last_commit = self.forwarder.last_commit().filter(|_| !has_server);
+                let last_commit = last_commit.map(|it| Box::new((it.clone(), server.clone())));
                 if let Some(recovery) = &mut self.recovery {
-                    recovery.start_replay(attempt, has_server, &mut self.actions);
+                    recovery.start_replay(attempt, has_server, last_commit, &mut self.actions);
                 }
             }
         }
@@ -263,7 +281,7 @@ impl Session<'_> {
     pub(super) fn on_postmaster_checked(&mut self, started: Option<&str>) {
         let backend = self.forwarder.backend_mut();
         let was_killed = backend.server().is_postmaster(backend.server().node, started);
-        if let Some(cause) = backend.end_kill_check().filter(|_| was_killed) {
+        if let Some(cause) = backend.set_loss_check(LossCheck::ReachDue).filter(|_| was_killed) {
             self.close(cause.frame());
         }
     }
@@ -277,13 +295,20 @@ impl Session<'_> {
                 .backend()
                 .server()
                 .is_postmaster(server.node, server.started.as_deref());
+        let reached = reach.map(|reach| recovery.names().effects(reach));
+        self.forwarder.txn_mut().note_effects(reached.unwrap_or_default());
         let crashes = self.forwarder.txn_mut().crashes();
         let crashes_server = crashes.are_possible()
             && crashes.rule_out_another_run(server.node, server.recovery.as_deref());
         recovery.await_restore();
-        if hazard == Some(Hazard::LostState) && !was_killed {
+        let breach = server.lacks_commit.then_some(Breach::LostCommit);
+        let breach = breach.or_else(|| server.changed_default.clone().map(Breach::Default));
+        if (breach.is_some() || hazard == Some(Hazard::LostState)) && !was_killed {
             // The new connection is not used, so the session ends as a pinned one does.
-            self.forwarder.pins_mut().add(Effects::PINS, self.env);
+            match breach {
+                Some(breach) => self.forwarder.pins_mut().set_breach(breach),
+                None => self.forwarder.pins_mut().add(Effects::PINS, self.env),
+            }
             return self.give_up(GiveUpReason::Forbidden(Reason::Pinned));
         }
         self.forwarder.connect(server);
@@ -296,7 +321,26 @@ impl Session<'_> {
         }
     }
 
+    /// A transaction with no marker has either not committed, or has written no row. That comes to the
+    /// same, unless it can have done something else.
+    pub(super) fn on_found_unmarked(&mut self, reach: Option<&Reach>) {
+        let Some(recovery) = &mut self.recovery else { return };
+        let is_plain = reach.is_some_and(|reach| {
+            !recovery.names().effects(reach).intersects(Effects::CHANGES_WITHOUT_ROW)
+        });
+        let outcome = if is_plain { Outcome::NotCommitted } else { Outcome::Unknown };
+        recovery.on_settled(Answer::Final(outcome), None);
+    }
+
     pub(super) fn on_reach_read(&mut self, reach: Option<&Reach>) {
+        if let LossCheck::Reach(_) = self.forwarder.backend().loss_check() {
+            self.forwarder.backend_mut().set_loss_check(LossCheck::Done);
+            let effects = reach.map(|reach| self.forwarder.names().effects(reach));
+            return self
+                .forwarder
+                .pins_mut()
+                .add(effects.unwrap_or_default() & Effects::ANY_PIN, self.env);
+        }
         if let Some(Hazard::NoReplay(reason)) = self.find_hazard(reach, None) {
             return self.refuse_replay(reason);
         }
@@ -323,6 +367,13 @@ impl Session<'_> {
             of_lost_connection: new_server.map_or(nothing, |_| effects(self.forwarder.names())),
             is_same_server: new_server.is_none_or(|server| server.has_run_since(old_server)),
             is_read_in_doubt: self.forwarder.txn().is_read_in_doubt(),
+        })
+        .or_else(|| {
+            let recovery = self.recovery.as_ref()?;
+            let locks = recovery.names().effects_of_calls(reach?) & recovery.shown_locks();
+            let reason = Reason::against_replay(locks)
+                .or(locks.contains(Effects::LOCKS).then_some(Reason::ExplicitLock))?;
+            Some(Hazard::NoReplay(GiveUpReason::Forbidden(reason)))
         })
     }
 

@@ -2,24 +2,29 @@
 
 mod names;
 mod parameters;
+mod pin_check;
 mod pins;
 mod prepared;
 mod settings;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pgretry_sql::{Edit, StatementInfo};
 
 pub(crate) use self::names::UsedNames;
 pub(crate) use self::parameters::{Parameters, ParseSettings};
-pub(crate) use self::pins::Pins;
+pub(crate) use self::pin_check::PinCheck;
+pub(crate) use self::pins::{Breach, Pins};
 pub(crate) use self::prepared::Prepared;
 pub(crate) use self::settings::{PendingSettings, SessionSettings};
 use crate::protocol::request::{self, cut_name};
 
 /// A session whose named statements add up to more bytes than this is pinned.
 const MAX_PREPARED_LEN: usize = 16 << 20;
+
+/// No more custom parameters than this are defined again on a new connection.
+const MAX_CUSTOM_NAMES: usize = 256;
 
 /// What happens once a request has succeeded.
 #[derive(Clone, Debug)]
@@ -40,6 +45,8 @@ pub(crate) struct SessionState {
     lacks_text: bool,
     /// As of the latest commit.
     settings: SessionSettings,
+    /// The custom parameters that were ever set. Reading one gives an empty text, and no error.
+    custom_names: Arc<BTreeSet<Vec<u8>>>,
 }
 
 impl SessionState {
@@ -68,6 +75,14 @@ impl SessionState {
         &self.settings
     }
 
+    pub(crate) fn custom_names(&self) -> impl Iterator<Item = &[u8]> {
+        self.custom_names.iter().map(Vec::as_slice)
+    }
+
+    pub(crate) fn has_custom_name(&self, name: &[u8]) -> bool {
+        self.custom_names.contains(name)
+    }
+
     pub(crate) fn commit(&mut self, pending: PendingSettings) {
         pending.commit(&mut self.settings);
     }
@@ -90,7 +105,21 @@ impl SessionState {
                 self.named_size = 0;
             }
             Change::Sql(Edit::DiscardAll) => {
-                *self = Self { unnamed: self.unnamed.take(), ..Self::default() };
+                let Self { unnamed, custom_names, .. } = std::mem::take(self);
+                *self = Self { unnamed, custom_names, ..Self::default() };
+            }
+            Change::Sql(Edit::Set(_, names)) => {
+                for name in names {
+                    // It is restored as a literal, which then needs no quoting.
+                    let is_plain =
+                        || name.iter().all(|b| b.is_ascii_alphanumeric() || b"_.$".contains(b));
+                    if !self.has_custom_name(name)
+                        && self.custom_names.len() < MAX_CUSTOM_NAMES
+                        && is_plain()
+                    {
+                        Arc::make_mut(&mut self.custom_names).insert(name.clone());
+                    }
+                }
             }
             Change::Sql(_) => {}
         }

@@ -66,6 +66,10 @@ impl UsedNames {
         self.names.release(pins);
     }
 
+    pub(crate) fn effects_of_calls(&self, reach: &Reach) -> Effects {
+        self.names.effects_of_calls(reach, self.since)
+    }
+
     pub(crate) fn effects(&self, reach: &Reach) -> Effects {
         self.names.effects(reach, self.since)
     }

@@ -11,13 +11,26 @@ use crate::reason::Reason;
 pub(crate) struct Pins {
     /// Some of [`Effects::ANY_PIN`].
     held: Effects,
+    breach: Option<Breach>,
+}
+
+/// Why no new connection will do, whatever the session holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Breach {
     /// After a message that was not the protocol, what the session has is not known.
-    protocol_error: Option<Malformed>,
+    Protocol(Malformed),
+    LostCommit,
+    /// A new connection starts with another value for this parameter.
+    Default(String),
 }
 
 impl Pins {
     pub(crate) fn is_pinned(&self) -> bool {
-        !self.held.is_empty() || self.protocol_error.is_some()
+        !self.held.is_empty() || self.breach.is_some()
+    }
+
+    pub(crate) fn held(&self) -> Effects {
+        self.held
     }
 
     pub(crate) fn add(&mut self, pins: Effects, env: &dyn SessionEnv) {
@@ -36,11 +49,11 @@ impl Pins {
         self.held &= Effects::PINS_FOR_GOOD | later;
     }
 
-    pub(crate) fn protocol_error(&self) -> Option<&Malformed> {
-        self.protocol_error.as_ref()
+    pub(crate) fn breach(&self) -> Option<&Breach> {
+        self.breach.as_ref()
     }
 
-    pub(crate) fn set_protocol_error(&mut self, what: Malformed) {
-        self.protocol_error = Some(what);
+    pub(crate) fn set_breach(&mut self, breach: Breach) {
+        self.breach = Some(breach);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use pgretry_sql::StatementInfo;
+use pgretry_sql::{Effects, StatementInfo};
 
 use crate::protocol::frame::Frame;
 use crate::protocol::reply::fields;
@@ -18,6 +18,8 @@ pub(crate) struct Prepared {
     /// The Parse or Query that made it, unless there was no room to keep that.
     source: Option<Frame>,
     info: Arc<StatementInfo>,
+    /// Replaces `info` once the catalog has told of the routines that it calls.
+    revised: OnceLock<Arc<StatementInfo>>,
     parameters: OnceLock<u64>,
     columns: OnceLock<u64>,
     /// The period in which it was last used, plus 1.
@@ -39,6 +41,7 @@ impl Prepared {
             name: cut_name(name).to_vec(),
             source,
             info: info.into(),
+            revised: OnceLock::new(),
             parameters: OnceLock::new(),
             columns: OnceLock::new(),
             used_in: AtomicU64::new(0),
@@ -54,7 +57,11 @@ impl Prepared {
     }
 
     pub(crate) fn info(&self) -> &Arc<StatementInfo> {
-        &self.info
+        self.revised.get().unwrap_or(&self.info)
+    }
+
+    pub(crate) fn revise(&self, effects: Effects) {
+        self.revised.get_or_init(|| StatementInfo { effects, ..(*self.info).clone() }.into());
     }
 
     pub(crate) fn sql(&self) -> Option<&[u8]> {

@@ -24,6 +24,12 @@ impl SessionSettings {
         self.changes.iter().map(|change| &change.sql[..])
     }
 
+    /// The value that the session has given a parameter, unless a RESET ALL has followed.
+    pub(crate) fn value(&self, name: &[u8]) -> Option<&[u8]> {
+        let latest = self.changes.iter().rfind(|change| change.key == name || change.key == b"all");
+        latest.filter(|change| change.key == name).map(|change| &change.value[..])
+    }
+
     /// `pgretry.replay` is off.
     pub(crate) fn replay_is_off(&self) -> bool {
         self.replay_is_off
@@ -105,6 +111,10 @@ impl PendingSettings {
             Some((_, then)) => self.now = then.clone(),
             None => self.is_in_doubt = true,
         }
+    }
+
+    pub(crate) fn has_savepoint(&self, name: &[u8]) -> bool {
+        self.latest(name).is_some()
     }
 
     fn latest(&self, name: &[u8]) -> Option<usize> {

@@ -25,6 +25,10 @@ pub(crate) struct Execution {
     is_after_error: bool,
     /// How many bytes of replies came before those to its first request for a lock.
     first_lock_at: Option<u64>,
+    /// The same for its first call of a routine, which may turn out to take one.
+    first_call_at: Option<u64>,
+    /// A command tag has counted rows that it changed.
+    has_changed_rows: bool,
     settings: PendingSettings,
     /// The kinds of pin that it has let go of.
     unpinned: Effects,
@@ -63,6 +67,10 @@ impl Execution {
         self.savepoints > 0
     }
 
+    pub(crate) fn has_savepoint_named(&self, name: &[u8]) -> bool {
+        self.settings.has_savepoint(name)
+    }
+
     /// The client has an error, and not yet the ReadyForQuery that follows.
     pub(crate) fn is_after_error(&self) -> bool {
         self.is_after_error
@@ -74,6 +82,10 @@ impl Execution {
         if effects.has_any(Effects::LOCKS) && !self.effects.has_any(Effects::LOCKS) {
             self.first_lock_at = Some(replied);
         }
+        if effects.has_any(Effects::CALLS_ROUTINE) && !self.effects.has_any(Effects::CALLS_ROUTINE)
+        {
+            self.first_call_at = Some(replied);
+        }
         self.effects = effects;
         self.status = status;
     }
@@ -83,9 +95,20 @@ impl Execution {
         self.first_lock_at.is_some_and(|at| given > at)
     }
 
+    /// Whether such a client may have had a routine's result.
+    pub(crate) fn has_shown_call(&self, given: u64) -> bool {
+        self.first_call_at.is_some_and(|at| given > at)
+    }
+
+    /// Whether its commit surely changes something, so that a marker does not turn it into a write.
+    pub(crate) fn surely_writes(&self) -> bool {
+        self.has_changed_rows || self.effects.has_any(Effects::CHANGES_WITHOUT_ROW)
+    }
+
     /// Only the end is left. A lock that the client has not heard of by now is gone when it does.
     pub(crate) fn on_last_request(&mut self, given: u64) {
         self.first_lock_at.take_if(|at| given <= *at);
+        self.first_call_at.take_if(|at| given <= *at);
     }
 
     /// Checks what was read in the SQL against a command tag. Returns whether that shows a commit of
@@ -102,6 +125,7 @@ impl Execution {
             }
             _ if WRITING_TAGS.iter().any(|start| tag.starts_with(start)) => {
                 self.effects.confirm_write();
+                self.has_changed_rows |= !tag.ends_with(b" 0");
             }
             _ => {}
         }
@@ -111,7 +135,8 @@ impl Execution {
     /// A statement has succeeded. `committed` are the session's settings before the transaction.
     pub(crate) fn on_edit(&mut self, edit: Edit, committed: &SessionSettings) {
         match edit {
-            Edit::Set(changes) => self.settings.set(committed, changes),
+            Edit::Set(changes, _) if changes.is_empty() => {}
+            Edit::Set(changes, _) => self.settings.set(committed, changes),
             Edit::Savepoint(name) => self.settings.savepoint(name),
             Edit::Release(name) => self.settings.release(&name),
             Edit::RollbackTo(name) => self.settings.roll_back_to(&name),

@@ -5,6 +5,7 @@ mod execution;
 mod portals;
 
 use pgretry_core::Crashes;
+use pgretry_sql::Effects;
 
 pub(crate) use self::effects::TxnEffects;
 pub(crate) use self::execution::Execution;
@@ -26,6 +27,8 @@ pub(crate) struct Transaction {
     crashes: Crashes,
     has_failed_attempt: bool,
     is_read_in_doubt: bool,
+    /// What its failed attempts are found to have done.
+    effects: Effects,
     is_cancelled: bool,
     /// The error with which the proxy has failed this block, and whether the proxy wrote it.
     failed_by: Option<(Frame, bool)>,
@@ -41,6 +44,7 @@ impl Transaction {
             crashes: Crashes::default(),
             has_failed_attempt: false,
             is_read_in_doubt: false,
+            effects: Effects::empty(),
             is_cancelled: false,
             failed_by: None,
         }
@@ -83,6 +87,19 @@ impl Transaction {
     /// It seemed only to read, and its commit may have happened. So a replay must not write.
     pub(crate) fn is_read_in_doubt(&self) -> bool {
         self.is_read_in_doubt
+    }
+
+    /// Whether its replay runs under READ ONLY. That is a second guard, as the catalog must have shown
+    /// that it cannot write, and is left out where it would change a result.
+    pub(crate) fn needs_read_guard(&self) -> bool {
+        self.is_read_in_doubt
+            && (!self.effects.contains(Effects::READS_SETTINGS)
+                || self.effects.contains(Effects::WRITES))
+    }
+
+    /// Takes what it is found to have done.
+    pub(crate) fn note_effects(&mut self, effects: Effects) {
+        self.effects |= effects;
     }
 
     pub(crate) fn on_failed_attempt(&mut self, leaves_read_in_doubt: bool) {

@@ -107,12 +107,11 @@ fn a_session_survives_anything_from_either_side() {
             while let Some((id, action)) = session.poll_action() {
                 let outcome = random.choice([Outcome::Committed, Outcome::NotCommitted]).unwrap();
                 let result = match action {
-                    Action::LookUpRoutines(_) => ActionResult::RoutinesLookedUp,
                     Action::PlanCommit(_) if random.bool() => probe("P"),
                     Action::PlanCommit(_) => marker("MARK", 0),
                     Action::Settle { .. } => settled(Answer::Final(outcome)),
                     Action::CheckPostmaster => ActionResult::PostmasterChecked { started: None },
-                    Action::ReadReach => reaches_nothing(),
+                    Action::ReadReach | Action::AwaitReach => reaches_nothing(),
                     Action::TakeTurn { .. } => ActionResult::TurnTaken,
                     Action::CheckNode => {
                         ActionResult::NodeChecked { accepts_writes: random.bool() }

@@ -1,6 +1,7 @@
 //! The crate through its public functions.
 
 mod fuzz;
+mod own_statements;
 mod scripts;
 mod simulation;
 mod support;

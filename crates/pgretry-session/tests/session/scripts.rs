@@ -13,11 +13,11 @@ use pgretry_session::{
 };
 
 use crate::support::{
-    Messages, TestEnv, connected, marker, probe, reaches_nothing, refused, replies, requests,
-    show_reply, show_request, token_of,
+    Messages, TestEnv, checked_marker, connected, marker, probe, reaches_nothing, refused, replies,
+    requests, show_reply, show_requests, token_of,
 };
 
-fn play(script: &str) {
+pub(crate) fn play(script: &str) {
     play_with(SessionOptions::default(), script);
 }
 
@@ -30,6 +30,7 @@ fn server(name: &str) -> ServerInfo {
         started: run.clone(),
         recovery: run,
         tells_of_crashes: true,
+        is_pooled: name == "pooler",
         ..ServerInfo::default()
     }
 }
@@ -65,8 +66,9 @@ impl Player<'_> {
             self.env.pass_time_until(deadline);
             self.action = session.poll_action();
         }
-        if let Some((id, _)) =
-            self.action.take_if(|(_, action)| matches!(action, Action::ReadReach))
+        if let Some((id, _)) = self
+            .action
+            .take_if(|(_, action)| matches!(action, Action::ReadReach | Action::AwaitReach))
         {
             session.complete(id, reaches_nothing());
             self.action = session.poll_action();
@@ -86,9 +88,15 @@ impl Player<'_> {
             }
             (">>", _) => {
                 let got = Messages::from(Sender::Client).read(session.for_server());
-                let got: Vec<_> = got.iter().filter_map(show_request).collect();
-                assert_eq!(got.join(" | "), rest, "{session:?}");
+                assert_eq!(show_requests(&got), rest, "{session:?}");
                 session.wrote_to_server(usize::MAX);
+            }
+            ("holds", None) => {
+                let got = Messages::from(Sender::Client).read(session.for_server());
+                assert!(show_requests(&got).contains("own SELECT pg_catalog.concat('held '"));
+                session.wrote_to_server(usize::MAX);
+                let answer = format!("3 | 1 | 2 | D held {rest} | C SELECT 1 | 3 | 3 | Z I");
+                session.server_sent(&replies(&answer));
             }
             ("cut", None | Some(Action::TakeTurn { .. })) => session.server_closed(),
             ("gone", _) => session.client_closed(),
@@ -133,8 +141,9 @@ impl Player<'_> {
             ("unwitnessed", Action::PlanCommit(_)) => {
                 ActionResult::CommitPlanned(WitnessPlan::None)
             }
-            ("look-up", Action::LookUpRoutines(names)) if names == [rest] => {
-                ActionResult::RoutinesLookedUp
+            ("check", Action::PlanCommit(_)) => {
+                self.token += 1;
+                checked_marker(self.token)
             }
             ("node", Action::CheckNode) => {
                 ActionResult::NodeChecked { accepts_writes: rest == "writable" }
@@ -174,7 +183,7 @@ impl Player<'_> {
     }
 }
 
-const OPEN: &str = "
+pub(crate) const OPEN: &str = "
     > Q BEGIN
     << C BEGIN | Z T
     > Q UPDATE t RETURNING n
@@ -182,12 +191,12 @@ const OPEN: &str = "
     >> Q BEGIN | Q UPDATE t RETURNING n
     < C BEGIN | Z T | D 1 | C UPDATE 1 | Z T";
 
-const REPLAY: &str = "
+pub(crate) const REPLAY: &str = "
     >> Q BEGIN
     << C BEGIN | Z T
     >> Q UPDATE t RETURNING n";
 
-const FAILED_BLOCK: &str = "
+pub(crate) const FAILED_BLOCK: &str = "
     >> own BEGIN | own SELECT 'pgretry: this work was cancelled or not replayed'::int | S
     << OWN | 3 | E 22P02 | Z E";
 
@@ -198,7 +207,7 @@ fn a_shutdown_gives_a_commit_in_flight_or_in_doubt_its_ticket() {
             "{OPEN}
             > Q COMMIT
             mark
-            >> Q MARK; COMMIT
+            >> own MARK | own COMMIT | S
             {then}
             shut-down
             says ticket-1
@@ -217,7 +226,7 @@ fn a_shutdown_leaves_unwitnessed_work_in_flight_unknown() {
 
 #[test]
 fn a_shutdown_does_not_answer_work_that_cannot_commit() {
-    let settled = "> Q COMMIT\nmark\n>> Q MARK; COMMIT\ncut\nsettle not_committed";
+    let settled = "> Q COMMIT\nmark\n>> own MARK | own COMMIT | S\ncut\nsettle not_committed";
     for then in ["", "> Q UPDATE t", "> Q UPDATE t\n<< C UPDATE 1", "> Q COMMIT", settled] {
         play(&format!("{OPEN}\n{then}\nshut-down\n<\nleft"));
     }
@@ -256,12 +265,13 @@ fn a_long_request_is_not_whole_until_its_last_byte_is_written() {
 
 #[test]
 fn a_lost_reply_to_commit_is_settled() {
-    for commit in ["COMMIT", "/* x */ commit work;", "END"] {
+    let commented = "/* x */ commit work;";
+    for (commit, sent) in [("COMMIT", "COMMIT"), (commented, commented), ("end;", "COMMIT")] {
         play(&format!(
             "{OPEN}
             > Q {commit}
             mark
-            >> Q MARK; {commit}
+            >> own MARK | own {sent} | S
             cut
             settle committed
             < C COMMIT | Z I"
@@ -282,7 +292,7 @@ fn a_commit_that_did_not_happen_is_replayed() {
         << D 1 | C UPDATE 1 | Z T
         mark
         >> P COMMIT | B | D | own MARK | E | S
-        << 1 | 2 | n | OWN | C COMMIT | Z I
+        << 1 | 2 | n | 1 | 2 | C CALL | C COMMIT | Z I
         < 1 | 2 | n | C COMMIT | Z I"
     ));
 }
@@ -323,7 +333,8 @@ fn a_commit_takes_no_witness_that_was_chosen_for_an_earlier_one() {
     assert!(session.complete(current, marker("MARK", 2)));
     assert!(!session.complete(current, marker("AGAIN", 3)));
 
-    assert_eq!(session.for_server(), requests("Q MARK; COMMIT"));
+    let sent = Messages::from(Sender::Client).read(session.for_server());
+    assert_eq!(show_requests(&sent), "own MARK | own COMMIT | S");
     session.server_closed();
     let Some((_, Action::Settle { evidence, .. })) = session.poll_action() else { panic!() };
     assert_eq!(token_of(&evidence), 2);
@@ -332,7 +343,7 @@ fn a_commit_takes_no_witness_that_was_chosen_for_an_earlier_one() {
 #[test]
 fn an_unknown_outcome_names_only_its_own_commits_ticket() {
     let replayed = format!(
-        "{OPEN}\n> Q COMMIT\nmark\n>> Q MARK; COMMIT\ncut\nsettle not_committed
+        "{OPEN}\n> Q COMMIT\nmark\n>> own MARK | own COMMIT | S\ncut\nsettle not_committed
         connect {REPLAY}\n<< D 1 | C UPDATE 1 | Z T"
     );
     play(&format!("{replayed}\nmark\ncut\nsettle unknown\nsays ticket-2\nleft 2\n< E 08007 | Z I"));
@@ -360,10 +371,10 @@ fn a_probe_is_read_before_commit_travels_alone() {
         "{OPEN}
         > Q COMMIT
         probe
-        >> Q PROBE
-        << D 731 | C SELECT 1 | Z T
-        >> Q COMMIT
-        << E 40003 | Z I
+        >> own PROBE | H
+        << 1 | 2 | D 731 | C SELECT 1
+        >> own COMMIT | S
+        << 1 | 2 | E 40003 | Z I
         settle committed by 731
         < C COMMIT | Z I"
     ));
@@ -423,7 +434,7 @@ fn a_replay_after_a_conflict_waits_for_its_turn() {
     let known = "cut\n> Q SHOW a\nconnect first\n>> Q SHOW a\n<< C SHOW | Z I\n< C SHOW | Z I";
     let killed = "<< E 57P01 FATAL\nconnect first\n< E 57P01 FATAL\nover";
     play(&format!("{known}{OPEN}\n{conflict}\n{killed}"));
-    let pin = "> Q LISTEN c\n<< C LISTEN | Z I\n>> Q LISTEN c\n< C LISTEN | Z I";
+    let pin = "> Q LISTEN c\n<< C LISTEN | Z I\nholds l\n< C LISTEN | Z I";
     play(&format!("{pin}{OPEN}\n{conflict}\ncut\n< E 40001 | Z E | E 08006 FATAL\nover"));
 }
 
@@ -449,8 +460,8 @@ fn an_autocommit_query_is_wrapped_and_hears_of_success_only_after_its_commit() {
         >> Q BEGIN | Q INSERT INTO t (a) VALUES (1)
         << C BEGIN | Z T | C INSERT 0 1 | Z T
         mark
-        >> Q MARK; COMMIT
-        << C CALL | E 23503 | Z I
+        >> own MARK | own COMMIT | S
+        << 1 | 2 | C CALL | 1 | 2 | E 23503 | Z I
         < E 23503 | Z I",
     );
 }
@@ -478,7 +489,7 @@ fn autocommit_work_passes_as_it_is_when_asked() {
 
 #[test]
 fn a_routine_that_the_catalog_does_not_know_counts_as_writing() {
-    play("> Q SELECT reads(1), other(2)\nlook-up other\n>> Q BEGIN | Q SELECT reads(1), other(2)");
+    play("> Q SELECT reads(1), other(2)\n>> Q BEGIN | Q SELECT reads(1), other(2)");
 }
 
 #[test]
@@ -557,7 +568,7 @@ fn a_refused_marker_does_not_fail_the_work() {
         > Q COMMIT
         mark
         << E 42501 | Z E
-        >> Q MARK; COMMIT | Q ROLLBACK
+        >> own MARK | own COMMIT | S | Q ROLLBACK
         << C ROLLBACK | Z I
         wait {REPLAY}
         << D 1 | C UPDATE 1 | Z T
@@ -633,7 +644,7 @@ fn a_sync_during_copy_is_not_awaited() {
         >> d 1 | c | H
         << C COPY 1
         mark
-        << OWN | Z I
+        << 1 | 2 | C CALL | Z I
         >> own MARK | S | Q SELECT 1
         < 1 | 2 | G | C COPY 1 | Z I",
     );
@@ -667,7 +678,8 @@ fn a_session_with_other_state_ends_with_its_connection() {
         "DECLARE c CURSOR WITH HOLD FOR SELECT 1",
         "DO $$ BEGIN EXECUTE 'LISTEN c'; END $$",
     ] {
-        let start = format!("> Q {sql}\n<< C DONE | Z I\n< C DONE | Z I");
+        let asked = if sql.contains("set_config") { "" } else { "holds alct" };
+        let start = format!("> Q {sql}\n<< C DONE | Z I\n< C DONE | Z I\n{asked}");
         play(&format!("{start}\ncut\n< E 08006 FATAL\nover"));
         play(&format!(
             "{start}
@@ -682,7 +694,7 @@ fn a_session_with_other_state_ends_with_its_connection() {
 #[test]
 fn a_pinned_session_hears_of_its_commit_before_it_ends() {
     play(&format!(
-        "> Q LISTEN c\n<< C LISTEN | Z I\n>> Q LISTEN c\n< C LISTEN | Z I {OPEN}
+        "> Q LISTEN c\n<< C LISTEN | Z I\nholds l\n< C LISTEN | Z I {OPEN}
         > Q COMMIT
         mark
         cut
@@ -809,7 +821,7 @@ fn a_transaction_that_seemed_only_to_read_is_replayed_read_only_and_fails_as_unk
 #[test]
 fn an_error_that_leaves_doubt_is_settled_or_else_left_as_it_is() {
     let commit = format!("{OPEN}\n> Q COMMIT");
-    for error in ["E XX000 | Z I", "C CALL | E 57014 | Z I"] {
+    for error in ["E XX000 | Z I", "1 | 2 | C CALL | E 57014 | Z I"] {
         play(&format!("{commit}\nmark\n<< {error}\nsettle committed\n< C COMMIT | Z I"));
     }
     play(&format!("{commit}\nunwitnessed\n<< E 40003 | Z I\n< E 40003 | Z I"));
@@ -901,6 +913,7 @@ fn a_fetch_from_a_held_cursor_is_not_repeated() {
     play(
         "> Q DECLARE c CURSOR WITH HOLD FOR TABLE t | Q BEGIN; FETCH c; DELETE FROM t
         << C DECLARE CURSOR | Z I
+        holds c
         << C BEGIN | C FETCH 0 | E 40001 | Z E
         < C DECLARE CURSOR | Z I | C BEGIN | C FETCH 0 | E 40001 | Z E",
     );

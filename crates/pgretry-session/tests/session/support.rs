@@ -7,7 +7,7 @@ use std::time::Duration;
 use pgretry_core::{Answer, Breaker, Cause, Policy, ServerError};
 use pgretry_session::{
     ActionResult, CommitEvidence, Feedback, Frame, Framer, Piece, Sender, ServerInfo, Session,
-    SessionEnv, SessionEvent, SessionOptions, WitnessPlan, read_error, write_error,
+    SessionEnv, SessionEvent, SessionOptions, WitnessPlan, WitnessSql, read_error, write_error,
 };
 use pgretry_sql::Effects;
 
@@ -43,8 +43,11 @@ impl TestEnv {
 
     /// A session whose greeting the client has read.
     pub(crate) fn session(&self, options: SessionOptions) -> Session<'_> {
-        let mut session =
-            Session::new(self, &self.policy, options, ServerInfo::default(), &[0; 8], 7);
+        self.session_on(ServerInfo::default(), options)
+    }
+
+    pub(crate) fn session_on(&self, server: ServerInfo, options: SessionOptions) -> Session<'_> {
+        let mut session = Session::new(self, &self.policy, options, server, &[0; 8], 7);
         session.wrote_to_client(usize::MAX);
         session
     }
@@ -97,11 +100,22 @@ impl SessionEnv for TestEnv {
 }
 
 pub(crate) fn marker(sql: &str, token: u32) -> ActionResult<'static> {
-    ActionResult::CommitPlanned(WitnessPlan::Marker(vec![sql.into()], CommitEvidence::new(token)))
+    let statements = [(sql.into(), 0)].into();
+    let sql = WitnessSql { statements, values: Vec::new(), in_savepoint: 0 };
+    ActionResult::CommitPlanned(WitnessPlan::Marker(sql, CommitEvidence::new(token)))
+}
+
+/// With a check in a savepoint, and its token as a parameter.
+pub(crate) fn checked_marker(token: u32) -> ActionResult<'static> {
+    let statements = [("CHECK".into(), 0), ("MARK".into(), 1)].into();
+    let sql = WitnessSql { statements, values: vec![token.to_string()], in_savepoint: 1 };
+    ActionResult::CommitPlanned(WitnessPlan::Marker(sql, CommitEvidence::new(token)))
 }
 
 pub(crate) fn probe(sql: &str) -> ActionResult<'static> {
-    ActionResult::CommitPlanned(WitnessPlan::Probe(sql.into(), CommitEvidence::new(0_u32)))
+    let statements = [(sql.into(), 0)].into();
+    let sql = WitnessSql { statements, values: Vec::new(), in_savepoint: 0 };
+    ActionResult::CommitPlanned(WitnessPlan::Probe(sql, CommitEvidence::new(0_u32)))
 }
 
 pub(crate) fn settled(answer: Answer) -> ActionResult<'static> {
@@ -202,16 +216,27 @@ pub(crate) fn show_reply(frame: &Frame) -> String {
     format!("{} {rest}", char::from(frame.tag())).trim_end().to_owned()
 }
 
-/// As [`requests`] reads them. The six messages that run a statement of the proxy's own are `own SQL`.
-pub(crate) fn show_request(frame: &Frame) -> Option<String> {
-    let texts = texts(frame);
-    let rest = match frame.tag() {
-        b'P' if texts[0] == "pgretry_own" => return Some(format!("own {}", texts[1])),
-        _ if texts[0].ends_with("pgretry_own") => return None,
-        b'P' if !texts[0].is_empty() => format!("{}: {}", texts[0], texts[1]),
-        b'P' | b'B' => texts[1].clone(),
-        b'C' | b'D' => texts[0][1..].to_owned(),
-        _ => texts[0].clone(),
-    };
-    Some(format!("{} {rest}", char::from(frame.tag())).trim_end().to_owned())
+/// As [`requests`] reads them. The messages that run a statement of the proxy's own are `own SQL`, or
+/// `again` if it was prepared before.
+pub(crate) fn show_requests(frames: &[Frame]) -> String {
+    let mut shown: Vec<String> = Vec::new();
+    let mut follows_parse = false;
+    for frame in frames {
+        let texts = texts(frame);
+        let is_own = texts[0].contains("pgretry_") && frame.tag() != b'Q';
+        let rest = match frame.tag() {
+            b'P' if !texts[0].is_empty() && !is_own => format!("{}: {}", texts[0], texts[1]),
+            b'P' | b'B' => texts[1].clone(),
+            b'C' | b'D' => texts[0][1..].to_owned(),
+            _ => texts[0].clone(),
+        };
+        match (frame.tag(), shown.last_mut()) {
+            (b'B', Some(parse)) if is_own && follows_parse => parse.replace_range(..1, "own"),
+            (b'B', _) if is_own => shown.push("again".to_owned()),
+            (b'C' | b'E', _) if is_own => {}
+            (tag, _) => shown.push(format!("{} {rest}", char::from(tag)).trim_end().to_owned()),
+        }
+        follows_parse = frame.tag() == b'P';
+    }
+    shown.join(" | ")
 }

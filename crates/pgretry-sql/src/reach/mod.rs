@@ -52,7 +52,12 @@ impl Reach {
         self.since(since).map(|closure| closure.of(name, usage)).collect()
     }
 
-    /// The same for any name of the database's own.
+    fn of_call(&self, name: NameId, since: Duration) -> Effects {
+        let known = self.since(since).filter_map(|closure| closure.by_name.get(&name));
+        known.map(|effects| effects[Access::Call as usize]).collect()
+    }
+
+    /// What any name of the database's own may have done.
     fn of_any_name(&self, since: Duration) -> Effects {
         self.since(since).map(|closure| closure.all).collect()
     }

@@ -80,6 +80,12 @@ impl UsedNames {
         kept.chain(unkept).chain([self.effects]).collect()
     }
 
+    /// What the routines among them may have done.
+    pub fn effects_of_calls(&self, reach: &Reach, since: Duration) -> Effects {
+        let called = self.names.iter().filter(|(_, (usage, _))| usage.contains(Usage::CALLED));
+        called.map(|(name, _)| reach.of_call(*name, since)).collect()
+    }
+
     fn is_called(&self, name: NameId) -> bool {
         let usage = self.names.get(&name).map(|(usage, _)| usage);
         self.overflow.is_some() || usage.is_some_and(|usage| usage.contains(Usage::CALLED))

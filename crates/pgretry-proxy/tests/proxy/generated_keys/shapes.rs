@@ -255,7 +255,7 @@ async fn the_first_attempt_and_a_key_that_was_never_shown_are_left_alone() {
     fixture.direct.run(SERIAL).await;
     fixture.relay.record();
     for (request, second_id) in in_each_protocol(INSERT).iter().zip(["D 2", "D 4"]) {
-        let cut = fixture.relay.inject(Point::statement("mark_token("), Fault::CutBefore);
+        let cut = fixture.relay.inject(Point::Commit, Fault::CutBefore);
         let replies = fixture.client().await.ask(request).await;
         assert!(replies.contains(second_id) && cut.fired() == 1, "{replies}");
     }

@@ -28,6 +28,8 @@ pub(super) struct Database {
     pub(super) sequence: u32,
     /// The next statement of the client's loses a conflict.
     pub(super) conflicts: bool,
+    /// The next check of a marker fails.
+    pub(super) refuses_marker: bool,
     /// A planted bug: a replay's read looks the same as the first, as it would without a digest.
     pub(super) hides_changes: bool,
     pub(super) first_read: Option<u32>,
@@ -123,11 +125,16 @@ impl Backend {
             b'P' if texts[1].ends_with("'::int") => Err("22P02"),
             b'P' if !name.is_empty() && self.statements.contains_key(&name) => Err("42P05"),
             b'P' => {
-                self.statements.insert(name, texts[1].clone());
+                self.statements.insert(name, texts[1].trim_end_matches("; ").to_owned());
                 self.say("1")
             }
             b'B' => {
-                self.portals.insert(name, self.statements.get(&texts[1]).ok_or("26000")?.clone());
+                let mut sql = self.statements.get(&texts[1]).ok_or("26000")?.clone();
+                // Only a marker has a parameter, which follows its length.
+                if let Some(value) = texts.get(8).filter(|_| sql == "MARK") {
+                    sql = format!("MARK {}", &value[1..]);
+                }
+                self.portals.insert(name, sql);
                 self.say("2")
             }
             b'C' => {
@@ -169,7 +176,7 @@ impl Backend {
                 *transaction = Transaction::default();
                 self.say("C ROLLBACK")
             }
-            ("ROLLBACK TO s", _) => {
+            ("ROLLBACK TO s" | "ROLLBACK TO pgretry_witness", _) => {
                 *transaction = *transaction.savepoint.take().ok_or("3B001")?;
                 self.say("C ROLLBACK")
             }
@@ -179,7 +186,18 @@ impl Backend {
                 transaction.is_read_only |= words != "BEGIN";
                 self.say("C BEGIN")
             }
-            ("SAVEPOINT s", _) => {
+            ("CHECK", _) if std::mem::take(&mut database.refuses_marker) => Err("55P03"),
+            ("CHECK", _) => self.say("C SELECT 1"),
+            ("RELEASE pgretry_witness", _) => {
+                transaction.savepoint = None;
+                self.say("C RELEASE")
+            }
+            _ if sql.contains("pg_listening_channels") => self.say(if self.listens {
+                "D held l | C SELECT 1"
+            } else {
+                "D held  | C SELECT 1"
+            }),
+            ("SAVEPOINT s" | "SAVEPOINT pgretry_witness", _) => {
                 transaction.savepoint = Some(Box::new(transaction.clone()));
                 self.say("C SAVEPOINT")
             }

@@ -11,8 +11,8 @@ use pgretry_session::{
 
 use super::server::{Backend, Database};
 use crate::support::{
-    Messages, TestEnv, connected, marker, probe, reaches_nothing, refused, settled, show_reply,
-    token_of,
+    Messages, TestEnv, checked_marker, connected, marker, probe, reaches_nothing, refused, settled,
+    show_reply, token_of,
 };
 
 /// After this many steps in which nothing has happened the link breaks, and after twice as many the
@@ -184,6 +184,7 @@ impl<'r> World<'r> {
     fn inject_faults(&mut self) {
         self.database.counter += u32::from(self.meets(1.0));
         self.database.conflicts |= self.meets(0.5);
+        self.database.refuses_marker |= self.meets(0.5);
         self.connection.backend.is_read_only |= self.meets(0.1);
         if self.meets(2.0) {
             self.deliver_late_requests();
@@ -237,9 +238,8 @@ impl<'r> World<'r> {
         let dice = self.random.f64();
         let fails = |weight: f64| dice < self.fault_rate * weight;
         let result = match action {
-            Action::LookUpRoutines(_) => ActionResult::RoutinesLookedUp,
             Action::CheckPostmaster => ActionResult::PostmasterChecked { started: None },
-            Action::ReadReach => reaches_nothing(),
+            Action::ReadReach | Action::AwaitReach => reaches_nothing(),
             Action::TakeTurn { .. } => ActionResult::TurnTaken,
             Action::CheckNode => {
                 ActionResult::NodeChecked { accepts_writes: !self.connection.backend.is_read_only }
@@ -250,6 +250,8 @@ impl<'r> World<'r> {
                     ActionResult::CommitPlanned(WitnessPlan::None)
                 } else if dice > 0.8 {
                     probe(&format!("PROBE {}", self.token))
+                } else if dice > 0.25 {
+                    checked_marker(self.token)
                 } else {
                     marker(&format!("MARK {}", self.token), self.token)
                 }
@@ -261,7 +263,9 @@ impl<'r> World<'r> {
             }
             Action::Settle { evidence, .. } => settled(self.ask_ledger(token_of(&evidence))),
             Action::Connect { .. } if fails(5.0) => refused(),
-            Action::Connect { .. } => connected(ServerInfo::default()),
+            Action::Connect { .. } => {
+                connected(ServerInfo { is_pooled: dice > 0.7, ..ServerInfo::default() })
+            }
         };
         self.session.complete(id, result);
     }
