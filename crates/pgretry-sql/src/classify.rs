@@ -81,7 +81,8 @@ impl StatementInfo {
 
     /// What its [`calls`](Self::calls) do with these parameters, if that can be told.
     pub fn bound_to(&self, parameters: &[Option<&[u8]>]) -> Option<Self> {
-        Some(Self::assigning(Assignments::of_calls(&self.calls, parameters)?, Effects::READS))
+        let reads = Effects::READS | (self.effects & Effects::READS_SETTINGS);
+        Some(Self::assigning(Assignments::of_calls(&self.calls, parameters)?, reads))
     }
 
     /// For a SELECT that only calls built-in routines.
