@@ -115,7 +115,7 @@ impl Reason {
             Self::CatalogUnread => (
                 "catalog_unread",
                 "the catalog could not be read to see what triggers and views have run",
-                "let the role read the system catalogs, and open one more connection",
+                "let the role read the system catalogs",
             ),
             Self::ReplayOff => ("replay_off", "replay is turned off", "turn it on"),
             Self::Pinned => (
