@@ -1,8 +1,10 @@
 //! Code that runs without being named: no fault is hidden if it may have left state or an outside effect.
 
+mod changed;
 mod dynamic;
 mod engines;
 mod generated;
+mod scale;
 mod unnamed;
 
 use pgretry_lab::{Cluster, Fault, Point};
