@@ -180,6 +180,10 @@ impl ReachBuilder {
 
     fn close(&mut self) -> Closure {
         self.patterns.insert(id(ANY_NAME), Default::default());
+        for (name, version) in &mut self.versions {
+            let callers = self.causes.get(name).map(|causes| &causes[Access::Call as usize]);
+            version.has_caller = callers.is_some_and(|callers| !callers.is_empty());
+        }
         let sum = |uses: &[(Use, Effects)]| uses.iter().map(|(_, effects)| *effects).collect();
         let (own, native): (Effects, Effects) = (sum(&self.own), sum(&self.native));
         let mut pending = [&self.own[..], &self.native].concat();

@@ -33,11 +33,13 @@ struct Closure {
     all: Effects,
 }
 
-/// Sums of hashes, over the routines of one name.
+/// Of the routines of one name. The numbers are sums of hashes.
 #[derive(Clone, Copy, Debug, Default)]
 struct Version {
     text: u64,
     row: u64,
+    /// A trigger, a view or other code calls one of them.
+    has_caller: bool,
 }
 
 impl Reach {

@@ -75,9 +75,17 @@ impl UsedNames {
             let any_sql = reach.of(NameId::of(ANY_NAME.as_bytes()), Usage::WRITTEN, since);
             (reach.of_any_name(since) | any_sql) - undone
         });
+        // A routine that was replaced runs wherever the old one did.
+        let mut replaced = Self::default();
+        for (name, body) in &self.defined {
+            if reach.versions.get(name).is_some_and(|routine| routine.has_caller) {
+                Source::new(body).for_each_text(&mut |tokens| replaced.add_unseen(tokens));
+            }
+        }
+        let replaced = (!replaced.is_empty()).then(|| replaced.effects(reach, since));
         let kept = self.names.iter();
         let kept = kept.map(|(name, (usage, undone))| reach.of(*name, *usage, since) - *undone);
-        kept.chain(unkept).chain([self.effects]).collect()
+        kept.chain(unkept).chain(replaced).chain([self.effects]).collect()
     }
 
     /// What the routines among them may have done.
@@ -122,6 +130,9 @@ impl UsedNames {
             {
                 self.define(name, string_value(&body, strings));
             }
+        } else if creates(&["FOREIGN"]) {
+            // The catalog will not have the table if its transaction fails.
+            self.effects |= Effects::EXTERNAL;
         } else if statement.tokens().any(|token| runs_sql(token.text)) {
             let source = Source { text, arguments: b"", strings };
             source.for_each_passed_text(&mut |tokens| self.add_unseen(tokens));

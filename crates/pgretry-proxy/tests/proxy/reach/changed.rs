@@ -83,3 +83,26 @@ async fn a_routine_that_the_session_defines_counts_once_it_is_called() {
         format!("Q BEGIN; {define}; GRANT ALL ON FUNCTION public.f() TO PUBLIC; COMMIT");
     assert_eq!(super::after_a_cut(&fixture, &migration).await, GOES_ON);
 }
+
+#[tokio::test]
+async fn a_definition_that_was_rolled_back_counts() {
+    let wrapper = "CREATE EXTENSION file_fdw; CREATE SERVER s FOREIGN DATA WRAPPER file_fdw";
+    let fixture = fixture_with("NULL", &format!("{TRIGGER}; {wrapper}")).await;
+    let piped = "CREATE FOREIGN TABLE f (a int) SERVER s OPTIONS (program 'true'); TABLE f";
+    let replace = |body| {
+        format!(
+            "CREATE OR REPLACE FUNCTION hidden() RETURNS int LANGUAGE plpgsql AS $$ BEGIN {body}; RETURN 1; END $$"
+        )
+    };
+    for (definition, is_replayed) in [
+        (&*replace("COPY t TO PROGRAM 'cat >/dev/null'"), false),
+        (piped, false),
+        (&replace("PERFORM 1"), true),
+    ] {
+        fixture.direct.run("ALTER SEQUENCE clashes RESTART").await;
+        let request = format!("Q BEGIN; {definition}; INSERT INTO x VALUES (1); SELECT clash()");
+        let replies = fixture.client().await.ask(&request).await;
+        let end = if is_replayed { "C SELECT 1 | Z T" } else { "E 40001 | Z E" };
+        assert!(replies.ends_with(end), "{definition}: {replies}");
+    }
+}
