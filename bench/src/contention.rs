@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use crate::race::{Contender, Ended, Lap, race};
 use crate::schedule::Schedule;
-use crate::server::{Server, deadpool};
+use crate::server::{POOL_SIZE, Server, deadpool};
 use crate::stats::quantile;
 use crate::table::Table;
 
@@ -24,7 +24,7 @@ pub async fn run(fsync: bool, schedule: Schedule) -> Result<Vec<Table>> {
     // A scan reads every row, so all transfers would conflict, however many rows there are.
     admin.batch_execute("ALTER DATABASE postgres SET enable_seqscan = off").await?;
     server.install().await?;
-    let pool = deadpool(&server.url())?;
+    let pool = deadpool(&server.url(), POOL_SIZE)?;
     let mut table = Table::new("contention", "Policy");
     for rows in [4, 32] {
         let accounts = format!(

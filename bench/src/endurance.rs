@@ -5,7 +5,7 @@ use futures_util::future::try_join_all;
 use pgretry::{Db, Witness};
 
 use crate::meter::Subject;
-use crate::server::{Server, deadpool};
+use crate::server::{POOL_SIZE, Server, deadpool};
 use crate::table::Table;
 
 const CALLERS: u32 = 16;
@@ -18,7 +18,7 @@ pub async fn run(fsync: bool) -> Result<Vec<Table>> {
     // Shortened along with the tokens' life.
     admin.batch_execute("ALTER SYSTEM SET autovacuum_naptime = '5s'").await?;
     admin.batch_execute("SELECT pg_reload_conf(); CREATE TABLE payment (amount int)").await?;
-    let builder = Db::builder(deadpool(&server.url())?).witness(Witness::Ledger);
+    let builder = Db::builder(deadpool(&server.url(), POOL_SIZE)?).witness(Witness::Ledger);
     let db = server.install_short_lived("endurance", builder).await?;
     let mut table = Table::new("endurance", "Calls");
     for step in 1..=STEPS {

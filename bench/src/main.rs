@@ -4,6 +4,7 @@ mod chart;
 mod contention;
 mod decisions;
 mod endurance;
+mod instructions;
 mod library;
 mod meter;
 mod page;
@@ -54,6 +55,8 @@ enum Part {
     Proxy,
     /// Allocations and instructions in the proxy
     Valgrind,
+    /// The instructions that a marker or a key adds in the server
+    Instructions,
     /// The proxy's time and memory at ten times the clients, statements and rows
     Scale,
     /// The library's throughput against the bare driver's
@@ -80,6 +83,7 @@ impl Part {
         match self {
             Self::Proxy => proxy::throughput::run(fsync, length, &args.proxy).await,
             Self::Valgrind => proxy::valgrind::run(fsync, &args.proxy).await,
+            Self::Instructions => instructions::run(&args.proxy, &args.library).await,
             Self::Scale => proxy::scale::run(fsync, &args.proxy).await,
             Self::Library => library::throughput::run(fsync, length, &args.library).await,
             Self::Counts => library::counts::run(fsync, length, &args.library).await,

@@ -11,7 +11,7 @@ use tokio_postgres::{Client, NoTls};
 
 use crate::meter::Subject;
 
-const POOL_SIZE: u32 = 16;
+pub const POOL_SIZE: u32 = 16;
 pub const SHORT_LIFE: Duration = Duration::from_secs(4);
 
 pub struct Server {
@@ -50,7 +50,7 @@ impl Server {
 
     /// Creates pgretry's tables as an application would.
     pub async fn install(&self) -> Result<()> {
-        Db::new(deadpool(&self.url())?).install().await?;
+        Db::new(deadpool(&self.url(), 1)?).install().await?;
         Ok(())
     }
 
@@ -70,10 +70,10 @@ impl Server {
     }
 }
 
-pub fn deadpool(url: &str) -> Result<Pool> {
-    Ok(Pool::builder(Manager::new(url.parse()?, NoTls)).max_size(POOL_SIZE as usize).build()?)
+pub fn deadpool(url: &str, size: u32) -> Result<Pool> {
+    Ok(Pool::builder(Manager::new(url.parse()?, NoTls)).max_size(size as usize).build()?)
 }
 
-pub fn sqlx(url: &str) -> Result<sqlx::PgPool> {
-    Ok(sqlx::postgres::PgPoolOptions::new().max_connections(POOL_SIZE).connect_lazy(url)?)
+pub fn sqlx(url: &str, size: u32) -> Result<sqlx::PgPool> {
+    Ok(sqlx::postgres::PgPoolOptions::new().max_connections(size).connect_lazy(url)?)
 }

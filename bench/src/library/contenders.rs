@@ -14,15 +14,21 @@ use crate::server;
 pub const BARE: &str = "bare";
 const AGAIN: &str = "bare again";
 
-/// They share one new pool.
-pub fn all(driver: DriverName, url: &str, load: Load, ways: &[Way]) -> Result<Vec<Contender>> {
+/// They share one new pool of `size` connections.
+pub fn all(
+    driver: DriverName,
+    url: &str,
+    size: u32,
+    load: Load,
+    ways: &[Way],
+) -> Result<Vec<Contender>> {
     match driver {
         DriverName::Sqlx => {
-            let pool = server::sqlx(url)?;
+            let pool = server::sqlx(url, size)?;
             let others = ways.iter().filter_map(|way| other_crate(&pool, load, *way));
             Ok(on_any_driver(&pool, load, ways)?.into_iter().chain(others).collect())
         }
-        DriverName::TokioPostgres => on_any_driver(&server::deadpool(url)?, load, ways),
+        DriverName::TokioPostgres => on_any_driver(&server::deadpool(url, size)?, load, ways),
     }
 }
 

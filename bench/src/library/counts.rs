@@ -12,6 +12,7 @@ use super::stage::Stage;
 use crate::meter::{Subject, system_calls_cell};
 use crate::race::{Contender, warm_up};
 use crate::schedule::{Length, Schedule};
+use crate::server::POOL_SIZE;
 use crate::stats::median;
 use crate::table::Table;
 
@@ -35,8 +36,8 @@ pub async fn run(fsync: bool, length: Length, filter: &Filter) -> Result<Vec<Tab
         eprintln!("Counts: {}", load.name());
         let mut rows: Vec<(_, Vec<_>)> = Vec::new();
         for &driver in &drivers {
-            let direct = contenders::all(driver, &server.url(), load, &ways)?;
-            let relayed = contenders::all(driver, &relay.url(), load, &ways)?;
+            let direct = contenders::all(driver, &server.url(), POOL_SIZE, load, &ways)?;
+            let relayed = contenders::all(driver, &relay.url(), POOL_SIZE, load, &ways)?;
             let times = cpu(&direct, server.processes, length.or(11, 40)).await?;
             for ((direct, relayed), [client, server]) in direct.iter().zip(&relayed).zip(times) {
                 let cells = [

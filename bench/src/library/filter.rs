@@ -5,7 +5,9 @@ use clap::ValueEnum;
 use super::load::Load;
 
 #[derive(clap::Args, Default, PartialEq)]
-#[command(next_help_heading = "Cases of `library` and `counts` (lists take commas)")]
+#[command(
+    next_help_heading = "Cases of `library`, `counts` and `instructions` (lists take commas)"
+)]
 #[group(id = "library_filter")]
 pub struct Filter {
     #[arg(long, value_delimiter = ',')]
@@ -77,7 +79,11 @@ impl Filter {
     }
 
     pub fn ways(&self) -> Vec<Way> {
-        given_or(&self.with, &[Way::Again, Way::Idempotent, Way::Ledger, Way::Keyed])
+        self.ways_or(&[Way::Again, Way::Idempotent, Way::Ledger, Way::Keyed])
+    }
+
+    pub fn ways_or(&self, usual: &[Way]) -> Vec<Way> {
+        given_or(&self.with, usual)
     }
 }
 

@@ -1,10 +1,10 @@
 //! The SQL that every contender runs.
 
+pub const HISTORY: &str = "CREATE TABLE history (account int, delta int, at timestamptz)";
 pub const TABLES: &str = "
     CREATE TABLE branch (id int PRIMARY KEY, balance int, filler char(88));
     CREATE TABLE teller (id int PRIMARY KEY, balance int, filler char(84));
     CREATE TABLE account (id int PRIMARY KEY, balance int, filler char(84));
-    CREATE TABLE history (account int, delta int, at timestamptz);
     CREATE TABLE marker (id bigint PRIMARY KEY);
     INSERT INTO branch SELECT id, 0, '' FROM generate_series(0, 15) id;
     INSERT INTO teller SELECT id, 0, '' FROM generate_series(0, 159) id;

@@ -8,7 +8,7 @@ use pgretry::{Db, Policy, Witness};
 use super::contenders::{keyed, plain};
 use super::load::Load;
 use super::stage::Stage;
-use crate::server::{SHORT_LIFE, deadpool};
+use crate::server::{POOL_SIZE, SHORT_LIFE, deadpool};
 use crate::table::Table;
 
 /// Over before pgretry would start to prune by itself.
@@ -18,7 +18,7 @@ pub async fn run(fsync: bool) -> Result<Vec<Table>> {
     let Stage { server, .. } = Stage::start(fsync).await?;
     server.admin.batch_execute("ALTER SYSTEM SET autovacuum = off").await?;
     server.admin.batch_execute("SELECT pg_reload_conf()").await?;
-    let pool = deadpool(&server.url())?;
+    let pool = deadpool(&server.url(), POOL_SIZE)?;
     let policy = Policy::builder().key_retention(SHORT_LIFE).build()?;
     let builder = || Db::builder(pool.clone()).witness(Witness::Ledger).policy(policy.clone());
     let tokens = server.install_short_lived("tokens", builder()).await?;

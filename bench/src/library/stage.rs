@@ -14,7 +14,7 @@ pub struct Stage {
 impl Stage {
     pub async fn start(fsync: bool) -> Result<Self> {
         let server = Server::start(fsync).await?;
-        server.admin.batch_execute(load::TABLES).await?;
+        server.admin.batch_execute(&[load::HISTORY, load::TABLES].join(";")).await?;
         server.install().await?;
         Ok(Self { relay: server.distant().await?, server })
     }

@@ -7,6 +7,7 @@ use super::filter::{Filter, Link};
 use super::stage::Stage;
 use crate::race::{Lap, race};
 use crate::schedule::Length;
+use crate::server::POOL_SIZE;
 use crate::stats::{median, ratio};
 use crate::table::Table;
 
@@ -22,7 +23,7 @@ pub async fn run(fsync: bool, length: Length, filter: &Filter) -> Result<Vec<Tab
         };
         for driver in filter.drivers() {
             for load in filter.loads() {
-                let all = contenders::all(driver, &url, load, &filter.ways())?;
+                let all = contenders::all(driver, &url, POOL_SIZE, load, &filter.ways())?;
                 for callers in filter.callers(link) {
                     let column = format!("{place}, {} ×{callers}", driver.name());
                     eprintln!("{column}: {}", load.name());

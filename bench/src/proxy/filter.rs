@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use clap::{ValueEnum, value_parser};
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Cases of `proxy`, `valgrind` and `scale` (lists take commas)")]
+#[command(
+    next_help_heading = "Cases of `proxy`, `valgrind`, `instructions` and `scale` (lists take commas)"
+)]
 #[group(id = "proxy_filter")]
 pub struct Filter {
     /// The `pgretry` binary, which should be a release build
@@ -21,24 +23,26 @@ pub struct Filter {
     /// The routes that run beside each case's baseline
     #[arg(long, value_delimiter = ',')]
     through: Vec<Kind>,
-    /// pgbench's query mode
-    #[arg(long, default_value = PROTOCOL, value_parser = ["simple", "extended", "prepared"])]
-    pub protocol: String,
+    /// pgbench's query modes. The first is for the tables that have only one
+    #[arg(long, value_delimiter = ',', value_parser = PROTOCOLS)]
+    protocol: Vec<String>,
     /// pgbench's scale: a branch and 100,000 accounts for each
     #[arg(long, default_value_t = BRANCHES, value_parser = value_parser!(u16).range(1..))]
     pub branches: u16,
 }
 
-const PROTOCOL: &str = "prepared";
+pub const PROTOCOLS: [&str; 3] = ["prepared", "extended", "simple"];
 const BRANCHES: u16 = 16;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Case {
     /// Select-only, 16 clients
     Select,
+    /// One INSERT in a transaction, 16 clients
+    Insert,
     /// TPC-B, 16 clients
     Tpcb,
-    /// TPC-B, 16 clients, with the server 1 ms away
+    /// One INSERT, and TPC-B, 4 clients, with the server 1 ms away
     Distant,
     /// The time added to one client's transactions
     Latency,
@@ -69,8 +73,16 @@ impl Filter {
         self.through.is_empty() || self.through.contains(&kind)
     }
 
+    pub fn speaks(&self, protocol: &str) -> bool {
+        self.protocol.is_empty() || self.protocol.iter().any(|given| given == protocol)
+    }
+
+    pub fn main_protocol(&self) -> &str {
+        self.protocol.first().map_or(PROTOCOLS[0], String::as_str)
+    }
+
     pub fn is_default(&self) -> bool {
         let has_all = self.case.is_empty() && self.through.is_empty();
-        has_all && self.protocol == PROTOCOL && self.branches == BRANCHES
+        has_all && self.protocol.is_empty() && self.branches == BRANCHES
     }
 }

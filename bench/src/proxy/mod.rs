@@ -1,9 +1,9 @@
 //! The proxy beside a direct connection and other proxies.
 
-mod child;
+pub mod child;
 pub mod filter;
-mod ours;
-mod pgbench;
+pub mod ours;
+pub mod pgbench;
 mod pgpool;
 mod routes;
 pub mod scale;

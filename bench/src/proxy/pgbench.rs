@@ -11,15 +11,24 @@ use tokio::time::sleep;
 
 use super::child::{Child, command};
 use super::routes::url;
+use crate::library::load::HISTORY;
 use crate::meter::Subject;
 use crate::server::Server;
 
 /// New backends are slow until they have mapped the shared buffers, and PgBouncer reuses warm ones.
+/// That hardly shows with inserts alone, or with few clients.
 const WARM_UP: Duration = Duration::from_millis(1500);
+
+const INSERT: &str = "\\set account random(1, 100000)
+BEGIN;
+INSERT INTO history VALUES (:account, 1, now());
+END;
+";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Script {
     Select,
+    Insert,
     TpcB,
 }
 
@@ -27,6 +36,7 @@ impl Script {
     pub fn name(self) -> &'static str {
         match self {
             Self::Select => "Select-only",
+            Self::Insert => "INSERT",
             Self::TpcB => "TPC-B",
         }
     }
@@ -51,6 +61,7 @@ pub async fn start_server(fsync: bool, branches: u16) -> Result<Server> {
     let mut command = pgbench(server.port())?;
     command.args(["--initialize", "--quiet", "--scale", &branches.to_string()]);
     Child::spawn(&mut command, tempfile::tempdir()?)?.finish()?;
+    server.admin.batch_execute(HISTORY).await?;
     server.install().await?;
     Ok(server)
 }
@@ -60,8 +71,14 @@ impl Load<'_> {
         let mut command = pgbench(port)?;
         command.args(["--no-vacuum", "--protocol", self.protocol]).args(arguments);
         command.args(["--client", &self.clients.to_string(), "--jobs", "2"]);
-        command.args((self.script == Script::Select).then_some("--select-only"));
-        Child::spawn(&mut command, tempfile::tempdir()?)
+        let folder = tempfile::tempdir()?;
+        fs::write(folder.path().join("insert.sql"), INSERT)?;
+        command.arg(match self.script {
+            Script::Select => "--builtin=select-only",
+            Script::Insert => "--file=insert.sql",
+            Script::TpcB => "--builtin=tpcb-like",
+        });
+        Child::spawn(&mut command, folder)
     }
 
     /// Each client runs this many.
@@ -74,7 +91,12 @@ impl Load<'_> {
         let mut child = self.spawn(port, &["--time", "3600", "--log"])?;
         let is_written = |log: PathBuf| log.metadata().is_ok_and(|log| log.len() > 0);
         child.wait_for(|child| logs(child).any(is_written).then_some(())).await?;
-        sleep(WARM_UP).await;
+        sleep(if self.script == Script::Insert || self.clients <= 4 {
+            WARM_UP / 5
+        } else {
+            WARM_UP
+        })
+        .await;
         Ok(Running(child))
     }
 }

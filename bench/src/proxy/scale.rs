@@ -63,7 +63,8 @@ pub async fn run(fsync: bool, filter: &Filter) -> Result<Vec<Table>> {
 
 async fn report_threads(filter: &Filter, upstream: u16) -> Result<()> {
     let (proxy, port) = ours::start(&filter.binary, upstream, &[]).await?;
-    Load { script: Script::Select, clients: 16, protocol: &filter.protocol }.run(port, 2000)?;
+    Load { script: Script::Select, clients: 16, protocol: filter.main_protocol() }
+        .run(port, 2000)?;
     let threads = proxy.processes().cpu_by_thread()?;
     let total = threads.iter().sum();
     let shares: Vec<_> = threads

@@ -37,7 +37,7 @@ pub async fn run(fsync: bool, filter: &Filter) -> Result<Vec<Table>> {
     let cases = [(Case::Select, Script::Select), (Case::Tpcb, Script::TpcB)];
     for (_, script) in cases.into_iter().filter(|(case, _)| filter.has(*case)) {
         eprintln!("{}, under Valgrind", script.name());
-        let load = Load { script, clients: 1, protocol: &filter.protocol };
+        let load = Load { script, clients: 1, protocol: filter.main_protocol() };
         for tool in TOOLS {
             let total = async |transactions| {
                 let (mut proxy, port) =
