@@ -22,4 +22,4 @@ pub use config::Config;
 pub use listener::{Monitor, Proxy};
 pub use pgretry_session::Keep;
 pub use stats::{Settled, Stats, TicketStatus};
-pub use upstream::Node;
+pub use upstream::{Node, PasswordSource};

@@ -25,9 +25,15 @@ use crate::upstream::{Credential, CredentialKey, Endpoint, LoginSource, Node, Pa
 /// A cancel request, which is dropped once it has been acted on.
 pub(crate) type Cancel = oneshot::Sender<()>;
 
+/// How many more hosts a reload may name than the start did.
+const SPARE_NODES: usize = 12;
+
 pub(crate) struct ProxyState {
     pub(crate) cluster: Arc<Cluster>,
+    /// One for each of the cluster's places for a node, also those not in use.
     pub(crate) endpoints: Vec<Endpoint>,
+    /// Those places, the one that has been unused longest first.
+    unused: Mutex<Vec<usize>>,
     pub(crate) needs_primary: bool,
     pub(crate) options: SessionOptions,
     pub(crate) spec: Spec,
@@ -63,6 +69,7 @@ impl ProxyState {
             commit_scope,
             quorum_commit,
             addresses,
+            spare_nodes: SPARE_NODES,
             ..ClusterConfig::default()
         };
         let tickets = Arc::new(Tickets::default());
@@ -83,10 +90,12 @@ impl ProxyState {
             transaction_memory: log_limit,
             ..
         } = config;
+        let places = nodes.len() + SPARE_NODES;
         Ok(Self {
             tables: Tables::new(&config.schema)?.trusting(config.trusted_roles)?,
             cluster: Cluster::new(nodes.len(), config.policy, cluster_config, telemetry).into(),
-            endpoints: nodes.into_iter().enumerate().map(endpoint).collect(),
+            unused: Mutex::new((nodes.len()..places).collect()),
+            endpoints: nodes.into_iter().cycle().take(places).enumerate().map(endpoint).collect(),
             options: SessionOptions { replay, replay_locks, protect_autocommit, keep, log_limit },
             needs_primary: config.needs_primary,
             spec: Spec::own("proxy"),
@@ -105,6 +114,35 @@ impl ProxyState {
             latest_outage: Mutex::default(),
             logins: Mutex::default(),
         })
+    }
+
+    /// A host that is in use already keeps its place, and with it what is known of it.
+    pub(crate) fn use_nodes(&self, nodes: Vec<Node>) -> Result<(), String> {
+        if nodes.len() > self.endpoints.len() {
+            return Err(format!("more than {} hosts take a restart", self.endpoints.len()));
+        }
+        let mut unused = lock(&self.unused);
+        let mut free = [&unused[..], self.cluster.members()].concat();
+        let mut take_own = |node: &Node| {
+            let is_its = |place: &usize| {
+                self.cluster.address(*place).is_some()
+                    && lock(&self.endpoints[*place].node).host == node.host
+            };
+            free.iter().rposition(is_its).map(|at| free.remove(at))
+        };
+        let kept = Vec::from_iter(nodes.iter().map(&mut take_own));
+        let mut members = Vec::new();
+        for (node, kept) in nodes.into_iter().zip(kept) {
+            let place = kept.unwrap_or_else(|| free.remove(0));
+            if kept.is_none() {
+                self.cluster.assign(place, node.host.label());
+            }
+            *lock(&self.endpoints[place].node) = node.into();
+            members.push(place);
+        }
+        *unused = free;
+        self.cluster.use_members(members);
+        Ok(())
     }
 
     /// Finds or adds a login. It also forgets those that never succeeded, so that names cannot pile up.

@@ -28,6 +28,11 @@ impl ServerArgs {
         Settings::gather(self.url.as_deref().unwrap_or_default())
     }
 
+    /// Whether the flag was given, and not only its variable.
+    pub(crate) fn has_url_flag(&self) -> bool {
+        self.url != std::env::var("DATABASE_URL").ok()
+    }
+
     pub(crate) fn nodes(&self) -> anyhow::Result<Vec<Node>> {
         nodes(self.url.as_deref().unwrap_or_default())
     }

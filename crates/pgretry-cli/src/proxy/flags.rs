@@ -1,14 +1,15 @@
 //! The flags that `proxy` and `run` share.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, value_parser};
 use pgretry::Witness;
 use pgretry_connect::{Host, Login, Settings, SocketOptions, Tls};
-use pgretry_proxy::{Config, Keep, Node};
+use pgretry_proxy::{Access, Config, Keep, Node, PasswordSource};
 
 use super::logs::LogArgs;
 use crate::database::{self, DatabaseArgs};
@@ -16,6 +17,18 @@ use crate::input::{self, KIB, MIB};
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
+    /// Read the connection string from this file, in place of --url and DATABASE_URL
+    #[arg(long, value_name = "FILE")]
+    url_file: Option<PathBuf>,
+
+    /// Read the server's password from this file at each login, for clients that the proxy has checked
+    #[arg(long, value_name = "FILE")]
+    password_file: Option<PathBuf>,
+
+    /// The same from this shell command, which gets PGUSER, PGHOST and PGPORT
+    #[arg(long, value_name = "COMMAND", conflicts_with = "password_file")]
+    password_command: Option<String>,
+
     /// Who is asked about a commit in doubt
     #[arg(long, default_value = "auto", value_parser = database::witness())]
     witness: Witness,
@@ -83,12 +96,24 @@ impl fmt::Display for Size {
 
 impl Flags {
     pub(crate) fn settings(&self) -> anyhow::Result<Settings> {
-        self.database.server.settings().context("connection settings")
+        let server = &self.database.server;
+        let Some(path) = &self.url_file else {
+            return server.settings().context("connection settings");
+        };
+        ensure!(!server.has_url_flag(), "--url and --url-file cannot be used together");
+        let url = input::text_file(path, 64 * KIB)?;
+        // A file that is being written must not lead to the default host.
+        ensure!(!url.trim().is_empty(), "{} is empty", path.display());
+        Settings::gather(url.trim())
+            .with_context(|| format!("connection settings in {}", path.display()))
     }
 
     pub(crate) fn config(&self, settings: &Settings) -> anyhow::Result<Config> {
         let database = &self.database;
+        let command = self.password_command.clone().map(PasswordSource::Command);
+        let password_source = self.password_file.clone().map(PasswordSource::File).or(command);
         Ok(Config {
+            access: Access { password_source, ..Access::default() },
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             max_clients: self.max_clients as usize,
             replay_memory: self.replay_memory.0,

@@ -41,7 +41,7 @@ Examples:
   pgretry ledger install --url postgres://app@localhost/shop
   pgretry proxy --url 'postgres://db1,db2/?sslmode=verify-full' --listen 6543 --metrics 9543
 
-SIGTERM lets open transactions finish. SIGHUP reads the certificates and the users again."
+SIGTERM lets open transactions finish. SIGHUP reads the hosts, the policy, the certificates and the users again."
 )]
 pub(crate) struct Args {
     /// Where clients connect: a port on 127.0.0.1, or an IP address with a port
@@ -81,17 +81,18 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    fn access(&self) -> anyhow::Result<Access> {
+    /// Reads every file anew.
+    fn config(&self) -> anyhow::Result<Config> {
         let files = self.tls_cert.as_ref().zip(self.tls_key.as_ref());
-        Ok(Access {
-            users: self.users.as_deref().map(read_users).transpose()?.map(Into::into),
-            identity: files.map(|(chain, key)| Identity::read(chain, key)).transpose()?,
-            trust_clients: self.trust_clients,
-        })
+        let users = self.users.as_deref().map(read_users).transpose()?.map(Into::into);
+        let identity = files.map(|(chain, key)| Identity::read(chain, key)).transpose()?;
+        let config = self.flags.config(&self.flags.settings()?)?;
+        let access = Access { users, identity, trust_clients: self.trust_clients, ..config.access };
+        Ok(Config { access, socket_dir: self.socket_dir.clone(), ..config })
     }
 
-    fn reload(&self, proxy: &Proxy) -> anyhow::Result<()> {
-        Ok(proxy.reload(self.access()?, flags::servers(&self.flags.settings()?)?.nodes)?)
+    async fn reload(&self, proxy: &Proxy) -> anyhow::Result<()> {
+        Ok(proxy.reload(block_in_place(|| self.config())?).await?)
     }
 }
 
@@ -108,11 +109,7 @@ fn allow_more_sockets() {
 }
 
 pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
-    let config = Config {
-        access: args.access()?,
-        socket_dir: args.socket_dir.clone(),
-        ..args.flags.config(&args.flags.settings()?)?
-    };
+    let config = args.config()?;
     args.flags.logs.start();
     allow_more_sockets();
     let mut interrupts = Interrupts::without_hangup()?;
@@ -143,7 +140,7 @@ pub(crate) async fn run(args: &Args, format: Format) -> anyhow::Result<Exit> {
     loop {
         tokio::select! {
             () = interrupts.next() => break,
-            _ = hangups.recv() => match block_in_place(|| args.reload(&proxy)) {
+            _ = hangups.recv() => match args.reload(&proxy).await {
                 Ok(()) => info!(target: TARGET, "reloaded"),
                 Err(why) => error!(target: TARGET, "not reloaded, so nothing has changed: {why:#}"),
             },

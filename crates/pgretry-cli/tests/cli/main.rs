@@ -19,6 +19,7 @@ mod privileges;
 mod proxy;
 mod proxy_logins;
 mod proxy_operating;
+mod proxy_reloading;
 mod relay;
 mod rules;
 mod run;

@@ -9,12 +9,13 @@ use pgretry_core::notices::Outage;
 
 use crate::error::Fault;
 use crate::plumbing::lock;
+use crate::settings::Reloadable;
 use crate::telemetry::{Telemetry, connect_error};
 
-pub struct Outages {
+pub(super) struct Outages {
     node: usize,
     /// `host:port`, if it is known.
-    pub address: Option<String>,
+    pub(super) address: Reloadable<Option<String>>,
     /// With the latest error, while it lasts.
     outage: Mutex<(Outage, Option<String>)>,
     /// Spares each call the lock.
@@ -23,7 +24,17 @@ pub struct Outages {
 
 impl Outages {
     pub(super) fn new(node: usize, address: Option<String>) -> Self {
-        Self { node, address, outage: Mutex::default(), is_out: AtomicBool::new(false) }
+        Self {
+            node,
+            address: Reloadable::new(address),
+            outage: Mutex::default(),
+            is_out: AtomicBool::new(false),
+        }
+    }
+
+    pub(super) fn assign(&self, address: String) {
+        self.address.replace(Some(address));
+        *lock(&self.outage) = Default::default();
     }
 
     pub(super) fn failed(&self, telemetry: &Telemetry, fault: &Fault, now: Duration) {
@@ -52,7 +63,7 @@ impl Outages {
         }
     }
 
-    pub fn latest_error(&self) -> Option<String> {
+    pub(super) fn latest_error(&self) -> Option<String> {
         lock(&self.outage).1.clone()
     }
 }

@@ -186,7 +186,7 @@ impl Route {
             ),
             Err(fault) | Ok(Some(fault)) => fault,
             Ok(None) => {
-                self.stale.store(true, Relaxed);
+                self.distrust_idle();
                 timed_out.seen_as(FaultKind::TimedOut)
             }
         }
@@ -207,14 +207,19 @@ impl Route {
         self.stale.fetch_or(fault.kind == FaultKind::TimedOut, Relaxed);
     }
 
+    /// Has the idle connections closed before the next checkout.
+    pub(super) fn distrust_idle(&self) {
+        self.stale.store(true, Relaxed);
+    }
+
     /// Closes the idle connections now, and again before the next checkout, for those in transit.
     pub async fn evict(&self) {
-        self.stale.store(true, Relaxed);
+        self.distrust_idle();
         self.close_idle().await;
     }
 
     async fn close_idle(&self) {
-        // Only bb8 does I/O here, and what it leaves is discarded when it fails.
+        // Only bb8 does I/O here, and it goes on by itself.
         let _ = timeout(SLOW_CHECKOUT, self.source.evict()).await;
     }
 

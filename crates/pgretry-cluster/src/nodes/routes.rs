@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pgretry_core::watch::{Departure, Wait};
+use pgretry_core::watch::Wait;
 use pgretry_core::{Class, Engine};
 
 use super::look::Look;
@@ -46,8 +46,9 @@ impl Routes {
         Self { cluster, all, watch, search: SingleFlight::default() }
     }
 
-    pub fn all(&self) -> &[Arc<Route>] {
-        &self.all
+    /// To each node that is in use.
+    pub fn all(&self) -> Vec<&Arc<Route>> {
+        self.cluster.members().iter().map(|node| self.to(*node)).collect()
     }
 
     pub fn to(&self, node: usize) -> &Arc<Route> {
@@ -56,7 +57,7 @@ impl Routes {
 
     /// To the node that accepts writes, or to the only node.
     pub async fn to_writer(self: &Arc<Self>, certainty: Certainty) -> Result<&Arc<Route>, Fault> {
-        if let [only] = &self.all[..] {
+        if let Some(only) = self.cluster.only_node().map(|node| self.to(node)) {
             if certainty == Certainty::Fresh {
                 Box::pin(only.reach()).await.inspect_err(|fault| self.note_outage(fault))?;
             }
@@ -69,7 +70,7 @@ impl Routes {
         let must_wait = found.is_none()
             || certainty == Certainty::Fresh
             || (failed && (certainty == Certainty::Checked || self.is_doubtful(node)));
-        let may_go_back = node != 0
+        let may_go_back = self.cluster.members().first() != Some(&node)
             && found.is_some_and(|found| found.elapsed() > FAIL_BACK_EVERY)
             && self.prefers_first();
         if must_wait || failed || may_go_back {
@@ -127,8 +128,13 @@ impl Routes {
     }
 
     /// Returns once the watch has evidence against the wait that `current` holds at the time.
-    pub async fn until_departure(&self, current: &Mutex<Option<Wait>>) -> Departure {
-        self.watch.until_departure(current).await
+    pub async fn until_left(&self, current: &Mutex<Option<Wait>>) -> Fault {
+        let departure = self.watch.until_departure(current).await;
+        // A pool may take back the silent connection that it was testing.
+        if let Some(wait) = lock(current).filter(Wait::is_for_connection) {
+            self.to(wait.link().node).distrust_idle();
+        }
+        Fault::left(departure)
     }
 
     /// Runs a step that can simply be repeated, such as a login, until its node is left.
@@ -138,7 +144,7 @@ impl Routes {
         step: impl Future<Output = Result<T, Fault>>,
     ) -> Result<T, Fault> {
         let wait = Mutex::new(Some(Wait::for_connection(node, self.cluster.now())));
-        first_of(step, async { Err(Fault::left(self.until_departure(&wait).await)) }).await
+        first_of(step, async { Err(self.until_left(&wait).await) }).await
     }
 
     /// What a new connection to the node finds.
@@ -153,8 +159,13 @@ impl Routes {
     }
 
     fn in_order(&self) -> Vec<&Arc<Route>> {
-        let first = if self.prefers_first() { 0 } else { lock(&self.cluster.writer).node };
-        self.all.iter().cycle().skip(first).take(self.all.len()).collect()
+        let mut routes = self.all();
+        let writer = self.cluster.writer();
+        if !self.prefers_first() {
+            let first = routes.iter().position(|route| route.node == writer);
+            routes.rotate_left(first.unwrap_or_default());
+        }
+        routes
     }
 
     async fn find_writer(&self) -> Result<(), Fault> {

@@ -17,7 +17,7 @@ use super::settler::Settler;
 use super::turns::Turns;
 use crate::error::Fault;
 use crate::plumbing::{first_of, lock};
-use crate::settings::ClusterConfig;
+use crate::settings::{ClusterConfig, Reloadable};
 use crate::telemetry::Telemetry;
 
 /// A younger wait is left alone. It may be for the new server, and listening would cost every call.
@@ -26,13 +26,15 @@ pub(super) const MIN_WAIT: Duration = Duration::from_millis(300);
 const WATCH_SEATS: usize = 2;
 
 pub struct Cluster {
-    pub policy: Policy,
-    pub limits: Limits,
+    pub policy: Reloadable<Policy>,
+    pub limits: Reloadable<Limits>,
     pub config: ClusterConfig,
     pub telemetry: Arc<Telemetry>,
     pub settler: Arc<Settler>,
     /// For each node.
-    pub outages: Vec<Outages>,
+    pub(super) outages: Vec<Outages>,
+    /// The nodes that are in use, in the order of preference.
+    members: Reloadable<Vec<usize>>,
     pub turns: Turns,
     pub(super) writer: Mutex<Writer>,
     pub(super) watch_seats: Semaphore,
@@ -56,20 +58,24 @@ pub(super) struct Writer {
 }
 
 impl Cluster {
+    /// It has room for `config.spare_nodes` more.
     pub fn new(nodes: usize, policy: Policy, config: ClusterConfig, telemetry: Telemetry) -> Self {
+        let members = Reloadable::new((0..nodes).collect());
+        let nodes = nodes + config.spare_nodes;
         let telemetry = Arc::new(telemetry);
         let max_tickets = config.max_tickets;
         let outages = |node| Outages::new(node, config.addresses.get(&node).cloned());
         Self {
             settler: Settler::new(telemetry.clone(), max_tickets.unwrap_or(MAX_TICKETS)).into(),
             outages: (0..nodes).map(outages).collect(),
-            limits: policy.limits(),
+            members,
+            limits: Reloadable::new(policy.limits()),
             breaker: Mutex::new(Breaker::new(&policy)),
             survey: Mutex::new(Survey::new(nodes, &policy)),
             heard: (0..nodes).map(|_| AtomicBool::default()).collect(),
             changes: watch::Sender::default(),
             watch_seats: Semaphore::new(WATCH_SEATS),
-            policy,
+            policy: Reloadable::new(policy),
             config,
             telemetry,
             turns: Turns::default(),
@@ -89,7 +95,7 @@ impl Cluster {
     }
 
     pub fn only_node(&self) -> Option<usize> {
-        (self.nodes.len() == 1).then_some(0)
+        if let [only] = self.members[..] { Some(only) } else { None }
     }
 
     pub fn address(&self, node: usize) -> Option<&str> {
@@ -98,7 +104,8 @@ impl Cluster {
 
     /// Each node's address and latest error, or else `otherwise`.
     pub fn describe_nodes(&self, otherwise: &str) -> String {
-        let nodes = self.outages.iter().map(|node| {
+        let nodes = self.members.iter().map(|node| {
+            let node = &self.outages[*node];
             let why = node.latest_error().unwrap_or_else(|| otherwise.to_owned());
             format!("{}: {why}", node.address.as_deref().unwrap_or_default())
         });
@@ -214,6 +221,9 @@ impl Cluster {
     }
 
     pub(super) fn use_writer(&self, node: usize) {
+        if !self.members.contains(&node) {
+            return;
+        }
         let new = Writer { node, found: Some(Instant::now()), failed: false };
         let before = std::mem::replace(&mut *lock(&self.writer), new).node;
         if before != node {
@@ -239,5 +249,44 @@ impl Cluster {
             Err(Fault::left(Departure::Replaced))
         };
         first_of(step, changed).await
+    }
+}
+
+/// What a proxy's reload changes.
+impl Cluster {
+    pub fn use_policy(&self, policy: Policy) {
+        self.with_breaker(|_, breaker| breaker.use_policy(&policy));
+        self.survey().use_policy(&policy);
+        self.limits.replace(policy.limits());
+        self.policy.replace(policy);
+        self.changes.send_replace(());
+    }
+
+    /// The nodes that are in use, in the order of preference.
+    pub fn members(&self) -> &[usize] {
+        &self.members
+    }
+
+    /// Gives the place of a node that is not in use to another server.
+    pub fn assign(&self, node: usize, address: String) {
+        self.outages[node].assign(address);
+        *self.health(node) = Health::default();
+        self.report(|survey, _| survey.forget(node));
+    }
+
+    /// New work goes to these nodes. Connections to others stay, until they end or are ruled out.
+    pub fn use_members(&self, members: Vec<usize>) {
+        let Some(&first) = members.first().filter(|_| members != *self.members) else { return };
+        for node in self.members.iter().filter(|node| !members.contains(node)) {
+            self.report(|survey, now| survey.missed(*node, now, now));
+        }
+        let mut writer = lock(&self.writer);
+        if !members.contains(&writer.node) {
+            *writer = Writer { node: first, found: None, failed: true };
+        }
+        self.members.replace(members);
+        drop(writer);
+        // The writer that sessions wait for may be among the new ones.
+        self.announce_writer();
     }
 }

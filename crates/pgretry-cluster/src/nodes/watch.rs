@@ -122,17 +122,18 @@ impl Watch {
 
     async fn take_shift(&self) {
         let has_waits = || lock(&self.demand).waits > 0;
+        let members = self.cluster.members();
         let looking = async {
             let _seat = self.cluster.watch_seats.acquire().await;
-            let is_alone = self.routes.len() == 1;
-            let watchers = (self.routes.iter())
+            let is_alone = members.len() == 1;
+            let watchers = (members.iter().map(|node| &self.routes[*node]))
                 .map(|route| NodeWatcher { route, is_alone, has_waits: &has_waits }.run());
             // A look may take all of its time limit before it counts as failed.
             let shift = SHIFT.max(self.cluster.limits.step_timeout.saturating_mul(2));
             timeout(shift, join_all(watchers)).map(drop).await;
         };
         let unwanted = async {
-            while self.is_wanted(&mut lock(&self.demand)) {
+            while self.is_wanted(&mut lock(&self.demand)) && members == self.cluster.members() {
                 sleep(LOOK_EVERY).await;
             }
         };

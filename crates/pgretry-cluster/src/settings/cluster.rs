@@ -18,6 +18,8 @@ pub struct ClusterConfig {
     pub allow_publication: bool,
     pub log_error_text: bool,
     pub max_tickets: Option<usize>,
+    /// How many nodes a reload may add.
+    pub spare_nodes: usize,
     /// `host:port` of each node for which it is known.
     pub addresses: HashMap<usize, String>,
     pub locals: Locals,

@@ -5,10 +5,12 @@ mod cluster;
 mod isolation;
 mod locals;
 mod names;
+mod reloadable;
 mod spec;
 
 pub use cluster::{ClusterConfig, Witness, check_scope_name};
 pub use isolation::Isolation;
 pub(crate) use locals::{LocalValue, Locals};
 pub use names::intern;
+pub use reloadable::Reloadable;
 pub use spec::{CallSettings, Spec, Verb};

@@ -95,6 +95,17 @@ impl Survey {
         }
     }
 
+    /// Takes another policy's settings.
+    pub fn use_policy(&mut self, policy: &Policy) {
+        self.silence_timeout = policy.settings.silence_timeout;
+        self.window = policy.settings.retry_window;
+    }
+
+    /// The node's place is another server's from now on.
+    pub fn forget(&mut self, node: usize) {
+        self.nodes[node] = NodeView::default();
+    }
+
     /// What has been found since this was last called.
     pub fn take_findings(&mut self) -> Findings {
         std::mem::take(&mut self.findings)

@@ -56,6 +56,11 @@ impl Wait {
         self.link
     }
 
+    /// Whether it has yet to get a connection that answers.
+    pub fn is_for_connection(&self) -> bool {
+        self.awaiting == Awaiting::Connection
+    }
+
     /// Since when it has had no answer.
     pub fn since(&self) -> Duration {
         self.since

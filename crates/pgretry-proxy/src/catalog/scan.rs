@@ -13,8 +13,8 @@ use pgretry_sql::Effects;
 use super::query::CatalogQuery;
 use crate::config::Config;
 use crate::upstream::{
-    ClientTrust, Credential, CredentialKey, Endpoint, MissingCredential, Passwords, Upstream,
-    describe,
+    ClientTrust, Credential, CredentialKey, Endpoint, LoginFor, MissingCredential, Passwords,
+    Upstream, describe,
 };
 
 /// Of a routine in C, only a comment can tell anything.
@@ -61,7 +61,7 @@ pub async fn scan_routines(
     let scanning = async {
         let mut trust = ClientTrust::Never;
         let mut upstream = loop {
-            trust = match endpoint.log_in(&startup, &with(trust)).await {
+            trust = match endpoint.log_in(&startup, &with(trust), LoginFor::Session).await {
                 Ok(upstream) => break upstream,
                 Err(fault) if !MissingCredential::Trust.caused(&fault) => return Err(fault),
                 Err(_) if trust == ClientTrust::Never => ClientTrust::OnLoopback,

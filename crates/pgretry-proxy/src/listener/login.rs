@@ -59,9 +59,9 @@ pub(super) async fn authenticate(
     };
     let too_slow = |_| FinalError::default();
     let passwords = if let Some(users) = &access.users {
-        timeout(state.login_timeout, handshake.check_password(users, user))
-            .await
-            .map_err(too_slow)??
+        let checking = timeout(state.login_timeout, handshake.check_password(users, user));
+        let own = checking.await.map_err(too_slow)??;
+        access.password_source.clone().map_or(own, Passwords::Fetched)
     } else {
         if !state.wants_password(&names) {
             match unless_gone(state, handshake, log_in(Passwords::None)).await? {

@@ -15,13 +15,12 @@ use tokio::time::{sleep, timeout};
 use super::client;
 use super::monitor::Monitor;
 use super::threads::{Runtimes, Threads};
-use crate::auth::Access;
 use crate::config::Config;
 use crate::net::{Sockets, is_loopback};
 use crate::state::ProxyState;
 use crate::stats::{Settled, Stats};
 use crate::stop::{Stage, Stop};
-use crate::upstream::Node;
+use crate::upstream::{Endpoint, Node};
 
 /// After a failure to accept, such as for lack of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -47,17 +46,10 @@ impl Proxy {
     ///
     /// The address is taken, or a setting is not allowed or not safe.
     pub async fn start(config: Config, listen: SocketAddr) -> io::Result<Self> {
-        if config.nodes.is_empty() {
-            return Err(refuse("there must be a node".to_owned()));
-        }
         config.access.check(listen).map_err(refuse)?;
         let listener = Sockets::open(listen, config.socket_dir.as_deref()).await?;
         let address = listener.address;
-        if leads_to(&config.nodes, address).await {
-            return Err(refuse(format!(
-                "{address} is the proxy's own address, and not a server's"
-            )));
-        }
+        check_nodes(&config.nodes, address).await?;
         let (_threads, runtimes) = Threads::start(config.threads)?;
         let state =
             Arc::new(ProxyState::new(config, address).map_err(|why| refuse(why.to_string()))?);
@@ -86,21 +78,28 @@ impl Proxy {
         Monitor { state: self.state.clone(), stop: Stop::of(&self.stop) }
     }
 
-    /// Applies new users and certificates to the logins and connections that follow.
+    /// Applies the users, certificates, hosts and policy of `config` to all that follows. Sessions keep
+    /// their connections.
     ///
     /// # Errors
     ///
-    /// The result would not be safe, or the hosts differ. Nothing has changed then.
-    pub fn reload(&self, access: Access, nodes: Vec<Node>) -> io::Result<()> {
-        access.check(self.address).map_err(refuse)?;
-        let endpoints = &self.state.endpoints;
-        let hosts = endpoints.iter().map(|endpoint| lock(&endpoint.node).host.clone());
-        if !hosts.eq(nodes.iter().map(|node| node.host.clone())) {
-            return Err(refuse("the hosts have changed, which takes a restart".to_owned()));
+    /// The result would not be safe, or needs a restart. Nothing has changed then.
+    pub async fn reload(&self, config: Config) -> io::Result<()> {
+        let state = &self.state;
+        config.access.check(self.address).map_err(refuse)?;
+        check_nodes(&config.nodes, self.address).await?;
+        let is_same = |old: &Endpoint| {
+            (old.options, old.channel_binding) == (config.socket, config.channel_binding)
+        };
+        if !state.endpoints.iter().all(is_same) || config.needs_primary != state.needs_primary {
+            let why = "of the connection settings, only the hosts and TLS change without a restart";
+            return Err(refuse(why.to_owned()));
         }
-        *lock(&self.state.access) = access;
-        for (endpoint, node) in endpoints.iter().zip(nodes) {
-            *lock(&endpoint.node) = node.into();
+        state.use_nodes(config.nodes).map_err(refuse)?;
+        *lock(&state.access) = config.access;
+        // Each policy is kept for good, and a certificate may be renewed every hour.
+        if format!("{:?}", config.policy) != format!("{:?}", *state.cluster.policy) {
+            state.cluster.use_policy(config.policy);
         }
         Ok(())
     }
@@ -140,6 +139,16 @@ impl Proxy {
 
 fn refuse(why: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, why)
+}
+
+async fn check_nodes(nodes: &[Node], own: SocketAddr) -> io::Result<()> {
+    if nodes.is_empty() {
+        Err(refuse("there must be a node".to_owned()))
+    } else if leads_to(nodes, own).await {
+        Err(refuse(format!("{own} is the proxy's own address, and not a server's")))
+    } else {
+        Ok(())
+    }
 }
 
 async fn leads_to(nodes: &[Node], own: SocketAddr) -> bool {

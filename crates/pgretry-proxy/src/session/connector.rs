@@ -20,7 +20,7 @@ use tracing::warn;
 use super::context::SessionContext;
 use super::defaults::Defaults;
 use super::witness;
-use crate::upstream::{Lent, Upstream, describe};
+use crate::upstream::{Lent, LoginFor, Upstream, describe};
 
 const STARTED: &str = "SELECT date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)::text";
 
@@ -202,8 +202,8 @@ impl<'a> Connector<'a> {
     async fn choose_node(&self, certainty: Certainty) -> Result<usize, Fault> {
         let routes = &self.context.login.database.routes;
         // The session's own login shows all that a look at it could.
-        if let [only] = routes.all() {
-            return Ok(only.node);
+        if let Some(only) = self.context.state.cluster.only_node() {
+            return Ok(only);
         }
         match routes.to_writer(certainty).await {
             Ok(route) => Ok(route.node),
@@ -351,7 +351,8 @@ impl<'a> Connector<'a> {
             None => self.could_write.store(true, Relaxed),
             Some(seen) => {
                 // The session may be read-only by its own wish, which is no reason to use a standby.
-                let needs_primary = self.needs_primary.load(Relaxed) || routes.all().len() > 1;
+                let needs_primary =
+                    self.needs_primary.load(Relaxed) || cluster.only_node().is_none();
                 if self.could_write() || (seen.is_standby && needs_primary) {
                     return Err(Fault::new(FaultKind::NodeReadOnly));
                 }
@@ -363,8 +364,9 @@ impl<'a> Connector<'a> {
     async fn log_in_and_check(&self, node: usize) -> Result<Connected, Fault> {
         let state = &self.context.state;
         let asked = state.cluster.now();
-        let mut upstream =
-            state.endpoints[node].log_in(&self.startup, &self.context.login.credential).await?;
+        let mut upstream = state.endpoints[node]
+            .log_in(&self.startup, &self.context.login.credential, LoginFor::Session)
+            .await?;
         if self.startup.is_replication() {
             return Ok((upstream, ServerInfo { node, ..ServerInfo::default() }));
         }

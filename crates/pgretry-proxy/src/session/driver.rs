@@ -194,6 +194,7 @@ impl<'a> SessionDriver<'a> {
     /// It comes before the session acts, so that no request goes to a node that has been left.
     fn poll_changes(&mut self, cx: &mut Context<'_>) {
         while self.watch.poll_change(cx) {
+            self.session.use_policy(&self.context.state.cluster.policy);
             self.session.wake();
             self.leave_if_ruled_out();
         }

@@ -76,7 +76,7 @@ impl<'a> LinkWatch<'a> {
                 let wait = Mutex::new(Some(Wait::new(link, awaiting, since)));
                 let routes = &context.login.database.routes;
                 self.departure =
-                    Some(Box::pin(async move { routes.until_departure(&wait).map(drop).await }));
+                    Some(Box::pin(async move { routes.until_left(&wait).map(drop).await }));
             }
         }
         self.departure.take_if(|departure| departure.poll_unpin(cx).is_ready()).is_some()

@@ -18,7 +18,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::backend_auth::{AuthState, BackendAuth};
 use super::credential::{
-    ClientTrust, Credential, is_about_missing_password, is_own_refusal, refusal,
+    ClientTrust, Credential, LoginFor, is_about_missing_password, is_own_refusal, refusal,
 };
 use super::dial::{DialTarget, Node, lost};
 use crate::net::{Stream, is_loopback};
@@ -60,24 +60,36 @@ pub(crate) struct CancelKey {
     pub(crate) data: Vec<u8>,
 }
 
+/// What one login can show the server.
+#[derive(Clone, Copy)]
+struct Proof<'a> {
+    password: Option<&'a [u8]>,
+    trust: ClientTrust,
+}
+
 impl Endpoint {
     pub(crate) async fn log_in(
         &self,
         startup: &Startup,
         with: &Credential,
+        login: LoginFor,
     ) -> Result<Upstream, Fault> {
-        let result = Box::pin(self.log_in_either_way(startup, with)).await;
-        with.note(self.index, result.as_ref().err());
+        let node = lock(&self.node).clone();
+        let user = startup.get("user").unwrap_or_default();
+        let password = Box::pin(with.password(self.index, (user, &node.host), login)).await?;
+        let proof = Proof { password: password.as_deref(), trust: with.key.trust };
+        let result = Box::pin(self.log_in_either_way(node, startup, proof)).await;
+        with.note(self.index, password, result.as_ref().err());
         result
     }
 
     /// After a refused certificate or a refusal by pg_hba.conf, `sslmode` may allow the other way.
     async fn log_in_either_way(
         &self,
+        node: Arc<Node>,
         startup: &Startup,
-        with: &Credential,
+        with: Proof<'_>,
     ) -> Result<Upstream, Fault> {
-        let node = lock(&self.node).clone();
         let tries = node.tls.as_ref().map_or(Tries::PLAIN, |tls| tls.tries);
         let encryption = tries.first;
         let mut target =
@@ -97,7 +109,7 @@ impl Endpoint {
         &self,
         target: &mut DialTarget,
         startup: &Startup,
-        with: &Credential,
+        with: Proof<'_>,
     ) -> Result<Upstream, Fault> {
         let limit = self.options.and_then(|options| options.connect_timeout);
         let stream = within(limit.unwrap_or(Duration::MAX), target.dial()).await?;
@@ -110,8 +122,8 @@ impl Endpoint {
                 .is_some_and(|tls| tls.config.client_auth_cert_resolver.has_certs());
         let mut auth = BackendAuth {
             user: startup.get("user").unwrap_or_default(),
-            password: with.key.passwords.for_node(self.index),
-            may_go_unchecked: match with.key.trust {
+            password: with.password,
+            may_go_unchecked: match with.trust {
                 ClientTrust::Never => false,
                 ClientTrust::OnLoopback => {
                     target.address.is_some_and(is_loopback) && !shows_certificate
@@ -317,8 +329,9 @@ impl ConnectionSource for LoginSource {
 
     fn direct(&self) -> StepFuture<'_, Box<dyn DbConnection>> {
         Box::pin(async {
-            self.credential.check(self.endpoint.index)?;
-            Ok(Box::new(self.endpoint.log_in(&self.startup, &self.credential).await?) as _)
+            Ok(Box::new(
+                self.endpoint.log_in(&self.startup, &self.credential, LoginFor::Proxy).await?,
+            ) as _)
         })
     }
 

@@ -9,9 +9,12 @@ use std::time::Duration;
 
 use pgretry_cluster::error::Fault;
 use pgretry_cluster::plumbing::lock;
+use pgretry_connect::Host;
 use pgretry_core::{ServerError, sqlstate};
 use tokio::sync::watch;
 use tokio::time::timeout;
+
+use super::password_source::{Fetched, PasswordSource};
 
 const OWN_PREFIX: &str = "pgretry: ";
 
@@ -30,12 +33,20 @@ pub(crate) enum Passwords {
     None,
     Everywhere(Vec<u8>),
     PerNode(Vec<Option<Vec<u8>>>),
+    Fetched(PasswordSource),
+}
+
+/// Whom a login is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LoginFor {
+    Session,
+    Proxy,
 }
 
 impl Passwords {
     pub(crate) fn for_node(&self, node: usize) -> Option<&[u8]> {
         match self {
-            Self::None => None,
+            Self::None | Self::Fetched(_) => None,
             Self::Everywhere(password) => Some(password),
             Self::PerNode(passwords) => passwords.get(node)?.as_deref(),
         }
@@ -60,20 +71,29 @@ pub(crate) struct CredentialKey {
     pub(crate) trust: ClientTrust,
 }
 
+pub(super) type Password = Option<Vec<u8>>;
+
 pub(crate) struct Credential {
     pub(crate) key: CredentialKey,
     refusals: watch::Sender<Option<Fault>>,
     /// What each node that has found the password wrong said. A standby may lag behind a change.
-    wrong_on: Mutex<HashMap<usize, Fault>>,
+    wrong_on: Mutex<HashMap<usize, (Password, Fault)>>,
+    /// For each node.
+    fetched: Mutex<HashMap<usize, Fetched>>,
 }
 
 impl Credential {
     pub(crate) fn new(key: CredentialKey) -> Self {
-        Self { key, refusals: watch::Sender::default(), wrong_on: Mutex::default() }
+        Self {
+            key,
+            refusals: watch::Sender::default(),
+            wrong_on: Mutex::default(),
+            fetched: Mutex::default(),
+        }
     }
 
     /// Notes a login to a node, with its fault if it failed.
-    pub(crate) fn note(&self, node: usize, fault: Option<&Fault>) {
+    pub(super) fn note(&self, node: usize, password: Password, fault: Option<&Fault>) {
         let Some(fault) = fault else {
             lock(&self.wrong_on).remove(&node);
             return;
@@ -82,20 +102,37 @@ impl Credential {
             // PgBouncer's words for a wrong password.
             || (fault.has_code(sqlstate::PROTOCOL_VIOLATION) && fault.mentions("authentication failed"));
         if is_wrong {
-            lock(&self.wrong_on).insert(node, fault.clone());
+            lock(&self.wrong_on).insert(node, (password, fault.clone()));
         }
         if is_wrong || is_about_missing_password(fault) {
             self.refusals.send_replace(Some(fault.clone()));
         }
     }
 
-    /// Fails a login of the proxy's own as the last one failed, since more tries could lock the
-    /// account.
-    pub(crate) fn check(&self, node: usize) -> Result<(), Fault> {
-        lock(&self.wrong_on).get(&node).cloned().map_or(Ok(()), Err)
+    /// The password for one login. A login of the proxy's own fails as the last one with that password
+    /// did, since more tries could lock the account. A client would try again, and may be right.
+    pub(super) async fn password(
+        &self,
+        node: usize,
+        user_and_host: (&[u8], &Host),
+        login: LoginFor,
+    ) -> Result<Password, Fault> {
+        let password = match &self.key.passwords {
+            Passwords::Fetched(source) => {
+                let fetched = lock(&self.fetched).entry(node).or_default().clone();
+                Some(fetched.fetch(source, user_and_host, login).await?)
+            }
+            given => given.for_node(node).map(Vec::from),
+        };
+        match lock(&self.wrong_on).get(&node) {
+            Some((wrong, fault)) if login == LoginFor::Proxy && *wrong == password => {
+                Err(fault.clone())
+            }
+            _ => Ok(password),
+        }
     }
 
-    /// A client that needs a connection would try the password itself, and it may be right again.
+    /// A client needs a connection, which may take a search among the nodes first.
     pub(crate) fn allow_another_try(&self) {
         lock(&self.wrong_on).clear();
     }

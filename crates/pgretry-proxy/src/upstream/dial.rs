@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use pgretry_cluster::error::{Fault, FaultKind};
 use pgretry_connect::{Encryption, Host, SocketOptions, Tls, end_point_hash};
 use pgretry_session::Opening;
@@ -17,8 +19,8 @@ use tokio_rustls::{TlsConnector, rustls};
 use super::credential::refusal;
 use crate::net::{Stream, tune};
 
-/// How long one of a name's addresses may stay silent while there is another to try.
-const NEXT_ADDRESS_AFTER: Duration = Duration::from_secs(2);
+/// How long one of a name's addresses may stay silent before the next is tried beside it.
+const NEXT_ADDRESS_AFTER: Duration = Duration::from_millis(250);
 
 /// One server.
 #[derive(Clone, Debug)]
@@ -95,15 +97,20 @@ impl DialTarget {
     }
 }
 
+/// Takes the first of the name's addresses to answer. Each has a head start on the next.
 async fn connect(name: &str) -> io::Result<TcpStream> {
-    let mut addresses: Vec<_> = lookup_host(name).await?.collect();
-    let last = addresses.pop().ok_or(io::ErrorKind::NotFound)?;
-    for address in addresses {
-        if let Ok(Ok(stream)) = timeout(NEXT_ADDRESS_AFTER, TcpStream::connect(address)).await {
-            return Ok(stream);
+    let mut addresses = lookup_host(name).await?;
+    let mut trying = FuturesUnordered::new();
+    let mut failure = io::ErrorKind::NotFound.into();
+    loop {
+        trying.extend(addresses.next().map(TcpStream::connect));
+        match timeout(NEXT_ADDRESS_AFTER, trying.next()).await {
+            Ok(Some(Ok(stream))) => return Ok(stream),
+            Ok(Some(Err(error))) => failure = error,
+            Ok(None) => return Err(failure),
+            Err(_) => {}
         }
     }
-    TcpStream::connect(last).await
 }
 
 async fn unix_socket(node: &Node) -> io::Result<Stream> {

@@ -4,10 +4,13 @@ mod backend_auth;
 mod connection;
 mod credential;
 mod dial;
+mod password_source;
 
 pub(crate) use connection::{Endpoint, Lent, LoginSource, Upstream};
 pub(crate) use credential::{
-    ClientTrust, Credential, CredentialKey, MissingCredential, Passwords, is_about_missing_password,
+    ClientTrust, Credential, CredentialKey, LoginFor, MissingCredential, Passwords,
+    is_about_missing_password,
 };
 pub use dial::Node;
 pub(crate) use dial::describe;
+pub use password_source::PasswordSource;

@@ -166,7 +166,7 @@ impl<'a> Running<'a> {
             }
             let wait = &Mutex::default();
             let attempt = Attempt { cluster, database, spec, terms, ends, progress, crashes, wait };
-            let left = async { Err(Fault::left(database.routes.until_departure(wait).await)) };
+            let left = async { Err(database.routes.until_left(wait).await) };
             let result = first_of(work.attempt(attempt), left).await;
             if let Some(turn) = turn {
                 turn.end(result.as_ref().is_err_and(|f| cluster.class_of(f) == Class::Conflict));

@@ -125,7 +125,7 @@ async fn begin_to_end<D: Driver>(
     job: &mut dyn TxJob<D>,
     witness: &AttemptWitness<'_>,
 ) -> Result<Claimed, Left> {
-    let limits = attempt.cluster.limits;
+    let limits = *attempt.cluster.limits;
     let opened = attempt.cluster.now();
     let begun = within(limits.step_timeout, D::begin(pooled, begin)).await;
     let open = begun.map_err(|fault| {

@@ -10,7 +10,7 @@ use diesel_async::{
     AnsiTransactionManager, AsyncConnection, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection,
     TransactionManager,
 };
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 use pgretry_cluster::error::{Fault, FaultKind};
 use pgretry_cluster::sql::{
     Begin, ConnectionSource, DbConnection, Prelude, Sql, StepFuture, Usage,
@@ -182,11 +182,16 @@ impl ConnectionSource for Bb8Source {
 
     fn evict(&self) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            for _ in 0..self.0.state().idle_connections {
-                if let Ok(connection) = bb8_checkout(&self.0).await {
-                    Box::new(DieselAsync(connection)).discard();
-                }
-            }
+            // bb8 tests a connection as it lends it, and puts a silent one back if that is given up.
+            let evict_one = |_| {
+                let pool = self.0.clone();
+                tokio::spawn(async move {
+                    if let Ok(connection) = bb8_checkout(&pool).await {
+                        Box::new(DieselAsync(connection)).discard();
+                    }
+                })
+            };
+            join_all((0..self.0.state().idle_connections).map(evict_one)).await;
         })
     }
 }
