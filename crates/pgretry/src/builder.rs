@@ -62,7 +62,8 @@ impl<D: Driver> Builder<D> {
 
     /// Adds the pool of another node of the same cluster.
     ///
-    /// All calls, reads too, go to the first node found that accepts writes, until it fails.
+    /// All calls, reads too, go to the first node found that accepts writes, until it fails or a
+    /// later timeline shows that another has taken over.
     pub fn node(mut self, pool: D) -> Self {
         self.pools.push(pool);
         self

@@ -115,8 +115,8 @@ settings! {
     breaker_min_attempts(u32): u32 = 10, count;
     /// The rolling window over which the breaker counts. Default: 10 s.
     breaker_window(Duration): Duration = Duration::from_secs(10), limit;
-    /// How long the breaker stays open before one probe. Set it to at least your cluster's failover
-    /// time, typically 5 to 30 s. Default: 5 s.
+    /// How long the breaker stays open before one probe. Without the early probe, set it to at
+    /// least your cluster's failover time, typically 5 to 30 s. Default: 5 s.
     breaker_open_for(Duration): Duration = Duration::from_secs(5), limit;
     /// Whether the probe goes as soon as the watch has found a writer. Without this, the breaker
     /// stays open for its full time. Default: true.
