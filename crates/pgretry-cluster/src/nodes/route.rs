@@ -418,6 +418,14 @@ impl Route {
             || (survey.has_failed_over() && !survey.was_primary_since(self.node, lately()))
     }
 
+    pub(super) fn is_refused(&self) -> bool {
+        lock(&self.seen).refused_at.is_some()
+    }
+
+    pub(super) fn has_let_in(&self) -> bool {
+        lock(&self.seen).abilities.is_some()
+    }
+
     pub(super) fn shows_activity(&self) -> bool {
         lock(&self.seen).abilities.is_some_and(|abilities| abilities.activity)
     }

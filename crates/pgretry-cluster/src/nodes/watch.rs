@@ -160,6 +160,9 @@ impl Watch {
             && !cluster.survey().is_missed(writer)
             && cluster.breaker_state() == BreakerState::Closed;
         let has_given_up = cluster.now() >= failed.saturating_add(cluster.limits.retry_window);
-        !(has_served || has_given_up || route.has_accepted_writes_since(failed))
+        // A login that no node takes could see nothing, and would keep another from its seat.
+        let is_blind = self.routes.iter().any(|route| route.is_refused())
+            && !self.routes.iter().any(|route| route.has_let_in());
+        !(is_blind || has_served || has_given_up || route.has_accepted_writes_since(failed))
     }
 }

@@ -86,7 +86,8 @@ impl Doubt {
             return camo::ask_pair(&database.cluster, &database.routes, id).await;
         }
         let route = database.routes.to_writer(Certainty::Checked).await?;
-        let ask_on = |conn| self.ask_on(conn, database, route.node);
+        let ask_on =
+            |conn| database.routes.watched(route.node, self.ask_on(conn, database, route.node));
         let mut result = async { ask_on(AdminConn::separate(route).await?).await }.await;
         // The pool's hooks may be what gives its connections their role.
         if result.as_ref().is_err_and(|fault| fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE)) {

@@ -273,7 +273,15 @@ impl<'p> Call<'p> {
 
     fn start_attempt(&mut self, now: Duration, breaker: &mut Breaker) -> Step {
         if let Some(stop) = self.too_late(now) {
-            return self.finish(stop);
+            // A sleep behind the breaker may overrun the window by a moment.
+            let retry_after = match breaker.state(now) {
+                _ if stop != Stop::WindowClosed || !self.is_returning => None,
+                BreakerState::Closed => None,
+                BreakerState::Open { retry_after } => Some(retry_after),
+                BreakerState::HalfOpen => Some(PROBE_POLL),
+            };
+            return self
+                .finish(retry_after.map_or(stop, |retry_after| Stop::BreakerOpen { retry_after }));
         }
         if std::mem::take(&mut self.is_returning) && breaker.state(now) == BreakerState::Closed {
             let pause = breaker.book_return(now, self.random.f64());

@@ -11,7 +11,9 @@ use pgretry_cluster::nodes::{AdminConn, Certainty, Sleeper, activity};
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::sql::Sql;
 use pgretry_core::watch::{Link, Sighting};
-use pgretry_core::{AttemptFailure, BreakerState, Call, Effect, Engine, Plan, Step, sqlstate};
+use pgretry_core::{
+    AttemptFailure, BreakerState, Call, Class, Effect, Engine, Plan, Step, sqlstate,
+};
 use pgretry_session::{CommitEvidence, ReplyTag, ServerInfo, Startup};
 use pgretry_sql::Reach;
 use tokio::time::Instant;
@@ -146,8 +148,10 @@ impl<'a> Connector<'a> {
             server.lacks_commit = self.unless_refused(asking.await)? == Some(false);
         }
         let conn = async { Ok(&mut upstream as &mut dyn Sql) };
+        let login = &self.context.login;
+        let reading = login.read_reach(server.node, since, conn);
         let reach =
-            self.unless_refused(self.context.login.read_reach(server.node, since, conn).await)?;
+            self.unless_refused(login.database.routes.watched(server.node, reading).await)?;
         Ok(Replacement { upstream, server, reach })
     }
 
@@ -233,8 +237,13 @@ impl<'a> Connector<'a> {
         let (mut upstream, mut server) = match connected {
             Some(connected) => connected,
             None => {
-                let read = login.database.refresh(node).await;
-                self.unless_refused(read)?;
+                // A gateway may let in only the client's own form of login.
+                if let Err(fault) = login.database.refresh(node).await
+                    && login.database.cluster.class_of(&fault) == Class::Transient
+                    && fault.kind != FaultKind::TimedOut
+                {
+                    return Err(fault);
+                }
                 self.connect_to(node).await?
             }
         };
@@ -256,16 +265,19 @@ impl<'a> Connector<'a> {
     }
 
     /// Reads the database on the session's connection. It is not given back if the server has refused
-    /// a part of that.
+    /// a part of that, or taken too long.
     async fn lend(&self, node: usize, upstream: Upstream) -> Result<Option<Upstream>, Fault> {
         let login = &self.context.login;
-        let _one_at_a_time = login.reading.lock().await;
-        if !login.database.wants_reading(node) {
+        let Ok(_reading) = login.reading.try_lock() else {
+            drop(login.reading.lock().await);
             return Ok(Some(upstream));
-        }
+        };
         let shared = Arc::new(tokio::sync::Mutex::new(upstream));
         let lent = Box::new(Lent(shared.clone().lock_owned().await));
-        let read = self.unless_refused(login.database.read_on_lent(node, lent).await)?;
+        let read = match login.database.read_on_lent(node, lent).await {
+            Err(fault) if fault.kind == FaultKind::TimedOut => None,
+            read => self.unless_refused(read)?,
+        };
         Ok(read.and(Arc::into_inner(shared)).map(tokio::sync::Mutex::into_inner))
     }
 

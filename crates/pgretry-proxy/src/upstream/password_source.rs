@@ -41,7 +41,9 @@ impl PasswordSource {
 
 /// The latest run of the command for one user and node, and when it ended.
 #[derive(Clone, Default)]
-pub(super) struct Fetched(Arc<Mutex<Option<(Instant, Result<Vec<u8>, String>)>>>);
+pub(super) struct Fetched(Arc<Mutex<Option<Run>>>);
+
+type Run = (Instant, Result<Vec<u8>, String>);
 
 impl Fetched {
     pub(super) async fn fetch(

@@ -1,6 +1,6 @@
 //! The proxy's own logins never take a slot that a client needs.
 
-use pgretry_lab::{Fault, Point};
+use pgretry_lab::{Fault, Point, ServerError};
 use pgretry_testkit::Queries;
 
 use crate::client::Client;
@@ -51,4 +51,18 @@ async fn a_lost_commit_is_settled_for_a_role_that_has_one_slot() {
 
         assert_eq!(fixture.direct.text("SELECT array_agg(id ORDER BY id) FROM t").await, "{1,2}");
     }
+}
+
+#[tokio::test]
+async fn a_client_is_let_in_although_the_proxys_own_login_is_refused() {
+    let fixture = ProxyFixture::new().await;
+    let refusal = Fault::Error(ServerError::new("28000", "the options must name an endpoint"));
+    let refused = fixture.relay.inject(Point::Connect, refusal);
+    let parameters =
+        format!("user\0postgres\0database\0{}\0options\0-cwork_mem=5MB", fixture.database);
+
+    let mut client = Client::start(fixture.proxy.address(), &parameters).await;
+
+    assert!(client.until_ready().await.ends_with("Z I"), "{}", client.error);
+    assert_eq!(refused.fired(), 1);
 }

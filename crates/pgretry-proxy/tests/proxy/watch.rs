@@ -80,6 +80,26 @@ async fn a_session_behind_pgbouncer_leaves_a_frozen_primary() {
 }
 
 #[tokio::test]
+async fn a_question_to_a_silent_primary_moves_to_the_new_one() {
+    let pair = Pair::start(Addresses::List).await;
+    let proxy =
+        proxy_for(&pair, by_evidence_alone().step_timeout(NEVER).resolution_timeout(NEVER)).await;
+    let mut client = client_of(&proxy).await;
+    client.ask("Q BEGIN; INSERT INTO t VALUES (1)").await;
+    pair.relays[0].inject(Point::Commit, Fault::CutAfter);
+    let question =
+        pair.relays[0].inject(Point::statement("ISOLATION LEVEL READ COMMITTED"), Fault::Silence);
+    client.send("Q COMMIT").await;
+    question.wait().await;
+
+    pair.lose_primary(Loss::Silent).await;
+    pair.promote().await;
+
+    client.play("< C COMMIT | Z I").await;
+    assert_eq!(Pair::ids_on(&pair.new).await, "1");
+}
+
+#[tokio::test]
 async fn a_first_login_does_not_wait_for_a_silent_host() {
     let pair = Pair::start(Addresses::List).await;
     pair.lose_primary(Loss::Silent).await;
