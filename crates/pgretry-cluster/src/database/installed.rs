@@ -60,7 +60,7 @@ pub struct Installed {
     ledger_locked: AtomicBool,
     pub(super) keys_locked: bool,
     /// The installation's row could not be read for a lock.
-    pub(crate) unread: bool,
+    pub(super) unread: bool,
     /// All three tables exist, whoever may use them.
     pub complete: bool,
     /// The connection that read this was in another role than `role`.

@@ -6,7 +6,7 @@ use crate::error::Fault;
 use crate::sql::{Sql, literal};
 use crate::ticket::{Subject, Ticket};
 
-/// `probed` is the reply that an xid's ticket was read from. A witness that cannot tell counts for yes.
+/// `probed` is the reply that an xid's ticket was read from.
 pub async fn is_kept(
     conn: &mut dyn Sql,
     database: &Database,
@@ -20,12 +20,13 @@ pub async fn is_kept(
             let step_in = role.map(|role| format!("SET LOCAL role = {role}; ")).unwrap_or_default();
             step_in + &ledger::is_kept_sql(&database.tables, token)
         }
-        // The server has lost the ledger too, unless a lock only hides it.
-        Subject::Ledger(_) => return Ok(info.installed.unread),
+        Subject::Ledger(_) => return Err(info.installed.refuse("the ledger is gone")),
         _ => match probed.and_then(xid::is_kept_sql) {
             Some(sql) => sql,
-            None => return Ok(true),
+            None => return Ok(false),
         },
     };
+    // The connection is a client's, whose limits are not for this.
+    let sql = format!("SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0; {sql}");
     Ok(conn.secure_text(&sql).await?.as_deref() == Some("true"))
 }

@@ -145,7 +145,7 @@ impl<'a> Connector<'a> {
             && !server.has_run_since(earlier)
         {
             let asking = witness::is_kept(self.context, &mut upstream, server.node, evidence);
-            server.lacks_commit = self.unless_refused(asking.await)? == Some(false);
+            server.lacks_commit = self.unless_permanent(asking.await)? != Some(true);
         }
         let conn = async { Ok(&mut upstream as &mut dyn Sql) };
         let login = &self.context.login;
@@ -314,13 +314,18 @@ impl<'a> Connector<'a> {
     ) -> Result<(), Fault> {
         let limit = self.context.state.cluster.limits.step_timeout;
         let reading = within(limit, Defaults::read(upstream, server));
-        let Some(new) = self.unless_refused(reading.await)? else { return Ok(()) };
-        let restore = {
-            let mut known = lock(&self.context.defaults);
-            let known = known.get_or_insert_with(|| new.clone());
-            server.changed_default = known.follow(&new);
-            server.client_check = known.client_check();
-            known.restore_limits_sql(&new)
+        let new = self.unless_permanent(reading.await)?;
+        let restore = match (lock(&self.context.defaults).get_or_insert_with(|| new.clone()), new) {
+            (Some(known), Some(new)) => {
+                server.changed_default = known.follow(&new);
+                server.client_check = known.client_check();
+                known.restore_limits_sql(&new)
+            }
+            _ => {
+                server.changed_default =
+                    Some("set of defaults, for all that the server tells".into());
+                None
+            }
         };
         match restore {
             Some(sql) => self.unless_refused(within(limit, upstream.batch(&sql)).await).map(drop),
@@ -411,6 +416,14 @@ impl<'a> Connector<'a> {
         match answer {
             Err(fault) if !cluster.judge(&fault).spends_connection() => Ok(None),
             answer => answer.map(Some),
+        }
+    }
+
+    /// For a proof that the session needs, which another attempt may get.
+    fn unless_permanent<T>(&self, answer: Result<T, Fault>) -> Result<Option<T>, Fault> {
+        match answer {
+            Err(fault) if self.context.state.cluster.class_of(&fault).is_retried() => Err(fault),
+            answer => self.unless_refused(answer),
         }
     }
 

@@ -34,7 +34,8 @@ pub(crate) struct SessionContext {
     observer: SessionObserver,
     pub(super) own_query: OwnQuery,
     /// What the session's settings are until it changes them.
-    pub(super) defaults: Mutex<Option<Defaults>>,
+    /// It is `None` inside if its first connection would not tell.
+    pub(super) defaults: Mutex<Option<Option<Defaults>>>,
 }
 
 /// The open transaction's place among those that replay after a conflict.

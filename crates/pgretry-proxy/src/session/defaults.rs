@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use pgretry_cluster::error::Fault;
+use pgretry_cluster::error::{Fault, FaultKind};
 use pgretry_cluster::sql::{Sql, literal};
 use pgretry_session::{ServerInfo, duration};
 
@@ -44,16 +44,27 @@ const LIMITS: [&str; 6] = [
 ];
 const CLIENT_CHECK: &str = "client_connection_check_interval";
 
-/// It qualifies its names, since it must see the session's own `search_path`. It gives the values of
-/// `$names`, and what the role and the database set, the least specific first.
-const READ: &str = "SELECT pg_catalog.json_build_array(ARRAY(\
-    SELECT pg_catalog.current_setting(name, true) FROM pg_catalog.unnest('{$names}'::pg_catalog.text[]) name\
-    ), ARRAY(SELECT pg_catalog.unnest(setconfig) FROM (SELECT setconfig FROM pg_catalog.pg_db_role_setting \
+/// What the role and the database set, the least specific first.
+const ALTERED: &str = "ARRAY(SELECT pg_catalog.unnest(setconfig) FROM (\
+    SELECT setconfig FROM pg_catalog.pg_db_role_setting \
     WHERE (setdatabase OPERATOR(pg_catalog.=) 0::pg_catalog.oid OR setdatabase OPERATOR(pg_catalog.=) \
     (SELECT oid FROM pg_catalog.pg_database WHERE datname OPERATOR(pg_catalog.=) pg_catalog.current_database())) \
     AND (setrole OPERATOR(pg_catalog.=) 0::pg_catalog.oid \
     OR pg_catalog.pg_get_userbyid(setrole) OPERATOR(pg_catalog.=) session_user) \
-    ORDER BY setrole, setdatabase) s))::pg_catalog.text";
+    ORDER BY setrole, setdatabase) s)";
+
+fn names() -> impl Iterator<Item = &'static str> {
+    MEANING.into_iter().chain(LIMITS)
+}
+
+/// It qualifies its names, since it must see the session's own `search_path`.
+fn read_sql(altered: &str) -> String {
+    format!(
+        "SELECT pg_catalog.json_build_array(ARRAY(SELECT pg_catalog.current_setting(name, true) \
+         FROM pg_catalog.unnest('{{{}}}'::pg_catalog.text[]) AS each_one (name)), {altered})::pg_catalog.text",
+        Vec::from_iter(names()).join(",")
+    )
+}
 
 #[derive(Clone)]
 pub(super) struct Defaults {
@@ -61,21 +72,28 @@ pub(super) struct Defaults {
     server: (usize, Option<String>),
     values: BTreeMap<&'static str, String>,
     /// By ALTER ROLE or ALTER DATABASE. A reload of the server's configuration does not change these.
-    altered: BTreeMap<String, String>,
+    /// `None` if the role may not read them.
+    altered: Option<BTreeMap<String, String>>,
 }
 
 impl Defaults {
     pub(super) async fn read(conn: &mut dyn Sql, server: &ServerInfo) -> Result<Self, Fault> {
-        let names = || MEANING.into_iter().chain(LIMITS);
-        let sql = READ.replace("$names", &Vec::from_iter(names()).join(","));
-        let reply = conn.text(&sql, &[]).await?.unwrap_or_default();
-        let (values, altered): (Vec<Option<String>>, Vec<String>) =
-            serde_json::from_str(&reply).map_err(|_| Fault::odd_reply("its settings"))?;
-        let altered = altered.iter().filter_map(|setting| setting.split_once('='));
+        let reply = match conn.text(&read_sql(ALTERED), &[]).await {
+            Err(fault) if fault.kind == FaultKind::Server => {
+                conn.text(&read_sql("NULL"), &[]).await
+            }
+            reply => reply,
+        };
+        let (values, altered): (Vec<Option<String>>, Option<Vec<String>>) =
+            serde_json::from_str(&reply?.unwrap_or_default())
+                .map_err(|_| Fault::odd_reply("its settings"))?;
+        let pair = |setting: &String| {
+            setting.split_once('=').map(|(name, value)| (name.to_lowercase(), value.to_owned()))
+        };
         Ok(Self {
             server: (server.node, server.started.clone()),
             values: names().zip(values).filter_map(|(name, value)| Some((name, value?))).collect(),
-            altered: altered.map(|(name, value)| (name.to_lowercase(), value.into())).collect(),
+            altered: altered.map(|altered| altered.iter().filter_map(pair).collect()),
         })
     }
 
@@ -90,7 +108,8 @@ impl Defaults {
         let differs = |name: &&str| self.values.get(name) != new.values.get(name);
         let standard = MEANING.into_iter().filter(differs).find(|name| may_be_new(name));
         // An application keeps its own settings, such as a tenant, under names with a dot.
-        let mut custom = self.altered.keys().chain(new.altered.keys()).map(String::as_str);
+        let mut custom =
+            self.altered.iter().chain(&new.altered).flatten().map(|(name, _)| name.as_str());
         let custom = custom.find(|name| name.contains('.') && self.is_altered(new, name));
         if let Some(name) = standard.or(custom) {
             return Some(name.to_owned());
@@ -117,6 +136,9 @@ impl Defaults {
     }
 
     fn is_altered(&self, new: &Self, name: &str) -> bool {
-        self.altered.get(name) != new.altered.get(name)
+        match self.altered.as_ref().zip(new.altered.as_ref()) {
+            Some((old, new)) => old.get(name) != new.get(name),
+            None => self.values.get(name) != new.values.get(name),
+        }
     }
 }

@@ -138,8 +138,12 @@ pub(super) async fn is_kept(
     evidence: &CommitEvidence,
 ) -> Result<bool, Fault> {
     let database = &context.login.database;
-    let info = database.known_info(node).filter(|info| info.node.engine == Engine::Postgres);
-    let Some((info, ticket)) = info.zip(ticket_of(evidence)) else { return Ok(true) };
+    let Some((info, ticket)) = database.known_info(node).zip(ticket_of(evidence)) else {
+        return Ok(false);
+    };
+    if info.node.engine != Engine::Postgres {
+        return Ok(true);
+    }
     let asking = witness::is_kept(conn, database, &info, &ticket, evidence.probed());
     within(database.cluster.limits.step_timeout, asking).await
 }

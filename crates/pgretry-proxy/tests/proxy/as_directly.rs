@@ -212,3 +212,20 @@ async fn a_poolers_error_answers_the_begin_that_met_it() {
         assert_eq!((&*client.ask(begin).await, error.fired()), ("E 42501 | Z I", 1));
     }
 }
+
+#[tokio::test]
+async fn a_transaction_can_have_any_number_of_deferred_savepoints() {
+    let fixture = ProxyFixture::new().await;
+    let mut client = fixture.client().await;
+    client.ask("Q BEGIN").await;
+    for n in 0..300 {
+        for sql in
+            [format!("SAVEPOINT s{n}"), "INSERT INTO t VALUES (1)".into(), format!("RELEASE s{n}")]
+        {
+            assert!(client.ask(&format!("Q {sql}")).await.ends_with("Z T"), "{}", client.error);
+        }
+    }
+    assert_eq!(client.ask("Q TABLE pg_cursors").await, "T | C SELECT 0 | Z T");
+    client.ask("Q COMMIT").await;
+    assert_eq!((fixture.direct.count("t").await, fixture.proxy.stats().hidden), (300, 0));
+}

@@ -1,12 +1,21 @@
 //! A session goes on over a new connection only if that is as good as the old one.
 
-use pgretry_lab::{Cluster, Relay, Replication, wait_until};
+use pgretry_lab::{Cluster, Fault, Point, Relay, Replication, ServerError, wait_until};
 use pgretry_testkit::Queries;
 
 use crate::client::Client;
 use crate::fixture::{Observations, ProxyFixture, config, prepare, start};
 
 const ENDED: &str = "E 08006 FATAL | closed";
+
+/// A request that was sent before the proxy noticed the loss gets an error of its own first.
+async fn assert_ends(client: &mut Client, request: &str) {
+    let mut replies = client.ask(request).await;
+    if replies.starts_with('E') && replies.ends_with("Z I") {
+        replies = client.until_ready().await;
+    }
+    assert_eq!(replies, ENDED);
+}
 
 #[tokio::test]
 async fn a_session_ends_rather_than_go_on_with_other_defaults() {
@@ -60,7 +69,7 @@ async fn a_reloaded_configuration_is_no_change_and_another_nodes_is() {
 
     primary.crash().await.unwrap();
     standby.promote().await.unwrap();
-    assert_eq!(client.ask("Q SHOW search_path").await, ENDED);
+    assert_ends(&mut client, "Q SHOW search_path").await;
 }
 
 #[tokio::test]
@@ -116,7 +125,7 @@ async fn a_session_whose_commit_a_promotion_has_lost_is_told_so() {
         for _ in 0..3 {
             assert_eq!(safe.ask("Q INSERT INTO t VALUES (3)").await, "C INSERT 0 1 | Z I");
         }
-        assert_eq!(robbed.ask("Q INSERT INTO t VALUES (4)").await, ENDED, "{has_ledger}");
+        assert_ends(&mut robbed, "Q INSERT INTO t VALUES (4)").await;
         assert!(robbed.error.contains("has lost a commit"), "{}", robbed.error);
         assert_eq!(standby.connect().await.unwrap().ids().await, "1 3 3 3");
     }
@@ -142,7 +151,7 @@ async fn a_session_whose_commit_a_crash_has_lost_is_told_so() {
     cluster.restart().await.unwrap();
 
     assert_eq!(safe.ask("Q TABLE t").await, "T | D 1 | C SELECT 1 | Z I");
-    assert_eq!(robbed.ask("Q TABLE t").await, ENDED);
+    assert_ends(&mut robbed, "Q TABLE t").await;
 }
 
 #[tokio::test]
@@ -227,4 +236,37 @@ async fn the_lock_of_a_routine_that_is_newer_than_the_login_is_not_replayed() {
 
         assert_eq!(client.ask("Q INSERT INTO t VALUES (1); COMMIT").await, "E 40001 | Z E");
     }
+}
+
+#[tokio::test]
+async fn a_role_that_may_not_read_the_defaults_has_its_settings_compared_all_the_same() {
+    let cluster = Cluster::start().await.unwrap();
+    let direct = cluster.connect().await.unwrap();
+    direct.run("CREATE ROLE plain LOGIN; REVOKE SELECT ON pg_db_role_setting FROM PUBLIC").await;
+    let relay = Relay::start(&cluster.url()).await.unwrap();
+    let proxy = start(config([relay.addr()])).await;
+    let mut client = Client::log_in(proxy.address(), "plain", "postgres").await;
+    relay.cut_all();
+    assert_eq!(client.ask("Q SHOW role").await, "T | D none | C SHOW | Z I");
+
+    direct.run("ALTER ROLE plain SET search_path = other").await;
+    relay.cut_all();
+
+    assert_ends(&mut client, "Q SHOW role").await;
+}
+
+#[tokio::test]
+async fn a_commit_that_the_server_will_not_show_counts_as_lost() {
+    let cluster = Cluster::start().await.unwrap();
+    prepare(&cluster.url()).await;
+    let relay = Relay::start(&cluster.url()).await.unwrap();
+    let proxy = start(config([relay.addr()])).await;
+    let mut client = Client::log_in(proxy.address(), "postgres", "postgres").await;
+    client.ask("Q INSERT INTO t VALUES (1)").await;
+    cluster.restart().await.unwrap();
+    let error = Fault::Error(ServerError::new("42501", "permission denied"));
+    let refusal = relay.inject(Point::statement("+ grace_seconds AND NOT EXISTS"), error);
+
+    assert_ends(&mut client, "Q SHOW role").await;
+    assert_eq!(refusal.fired(), 1);
 }

@@ -121,14 +121,20 @@ async fn the_marker_is_prepared_once_and_outlives_whatever_deallocates_it() {
     write(&mut client, WRITES[0]).await;
     assert_eq!(client.ask(prepared).await, first);
 
-    for reset in ["DEALLOCATE ALL", "DISCARD ALL", "SELECT forget()"] {
+    for reset in [
+        "DEALLOCATE ALL",
+        "DISCARD ALL",
+        "SELECT forget()",
+        "BEGIN; SELECT forget(); ROLLBACK",
+        "DO $$ BEGIN EXECUTE 'DEALLOCATE ALL'; END $$",
+    ] {
         for requests in WRITES {
             client.ask(&format!("Q {reset}")).await;
             write(&mut client, requests).await;
         }
     }
 
-    assert_eq!((fixture.direct.count("t").await, markers(&fixture.direct).await), (20, 20));
+    assert_eq!((fixture.direct.count("t").await, markers(&fixture.direct).await), (32, 32));
 }
 
 #[tokio::test]

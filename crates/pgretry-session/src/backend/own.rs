@@ -72,6 +72,14 @@ impl Backend {
         self.bind_and_execute(owners, b"", values);
     }
 
+    /// Runs what a client has sent as a Query, which would have replaced its unnamed portal too.
+    pub(crate) fn run_for_query(&mut self, owner: &Owner, sql: &[u8]) {
+        self.note_unnamed_lost();
+        for step in [request::parse(b"", sql), request::bind(b""), request::execute(b"")] {
+            self.send_for(owner.clone(), &step);
+        }
+    }
+
     fn bind_and_execute(&mut self, [binds, runs]: [&Owner; 2], name: &[u8], values: &[String]) {
         let own = &mut self.conn.own;
         own.last_portal = own.last_portal.wrapping_add(1);

@@ -69,11 +69,8 @@ impl Forwarder<'_> {
 
     /// Takes the plan that the commit waits for.
     pub(crate) fn on_commit_planned(&mut self, plan: WitnessPlan) {
+        self.doubt_own_statements();
         let Some(commit) = &mut self.commit else { return };
-        // A routine may have run DEALLOCATE ALL.
-        if self.execution.effects().has_any(Effects::PINS_AT_ONCE | Effects::CALLS_UNKNOWN) {
-            self.backend.doubt_own_statements();
-        }
         match plan {
             WitnessPlan::None => self.send_commit(self.unprotected(Reason::NoWitness)),
             WitnessPlan::Marker(marker, evidence) => {
@@ -84,6 +81,13 @@ impl Forwarder<'_> {
                 commit.send_probe(&probe, evidence, &mut self.backend);
                 self.limit_commit();
             }
+        }
+    }
+
+    /// A routine may have run DEALLOCATE ALL.
+    pub(super) fn doubt_own_statements(&mut self) {
+        if self.execution.effects().has_any(Effects::PINS_AT_ONCE | Effects::CALLS_UNKNOWN) {
+            self.backend.doubt_own_statements();
         }
     }
 

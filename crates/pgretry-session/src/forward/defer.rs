@@ -28,11 +28,14 @@ impl Forwarder<'_> {
         sql: &[u8],
     ) -> Option<&'static str> {
         match (info.control, &info.edit, status) {
-            (Control::Begin, _, TxStatus::Idle) => match sql.first()?.to_ascii_uppercase() {
-                b'B' => Some("BEGIN"),
-                b'S' => Some("START TRANSACTION"),
-                _ => None,
-            },
+            // After other work, an isolation level would be refused.
+            (Control::Begin, _, TxStatus::Idle) if self.execution.effects().all().is_empty() => {
+                match sql.first()?.to_ascii_uppercase() {
+                    b'B' => Some("BEGIN"),
+                    b'S' => Some("START TRANSACTION"),
+                    _ => None,
+                }
+            }
             // A longer name gets a notice.
             (_, Some(Edit::Savepoint(name)), TxStatus::Open) if name.len() + 4 < MAX_NAME_LEN => {
                 Some("SAVEPOINT")
@@ -80,7 +83,7 @@ impl Forwarder<'_> {
             return Ok(false);
         }
         self.requests.take();
-        self.backend.run_unnamed([&Owner::Deferred; 2], sql, &[]);
+        self.backend.run_for_query(&Owner::Deferred, sql);
         self.answer_early(&[], expected.changes().cloned().collect(), tag, actions)
     }
 

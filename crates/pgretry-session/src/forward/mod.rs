@@ -420,6 +420,7 @@ impl<'e> Forwarder<'e> {
 
     /// Returns the execution that `next` replaces.
     fn start_execution(&mut self, next: Execution) -> Execution {
+        self.doubt_own_statements();
         self.portals = Portals::default();
         self.commit = None;
         self.trying_form = None;

@@ -116,7 +116,7 @@ impl Forwarder<'_> {
             is_resyncing: !self.backend.is_synced() && !self.backend.is_absent(),
             is_copying_in: self.backend.is_copying_in(),
             may_start_copy: self.input == ClientInput::MaybeCopy,
-            outstanding: self.backend.queue().len(),
+            outstanding: if self.backend.is_quiet() { 0 } else { self.backend.queue().len() },
         };
         match plan_request(frame.tag().into(), facts) {
             RequestPlan::Dispatch => {

@@ -95,7 +95,7 @@ fn a_begin_that_has_succeeded_travels_with_the_next_request() {
         < C BEGIN | Z T
         >>
         > Q DELETE FROM t
-        >> own BEGIN | Q DELETE FROM t
+        >> P BEGIN | B | E | Q DELETE FROM t
         << 1 | 2 | C BEGIN | C DELETE 1 | Z T
         < C DELETE 1 | Z T"
     ));
@@ -118,7 +118,7 @@ fn a_begin_that_nothing_follows_goes_alone_and_the_next_request_waits_for_it() {
         wait
         < C BEGIN | Z T
         > Q DELETE FROM t
-        >> own BEGIN | S
+        >> P BEGIN | B | E | S
         << 1 | 2 | C BEGIN | Z T
         >> Q DELETE FROM t"
     ));
@@ -134,7 +134,7 @@ fn a_cancel_reaches_a_request_that_waits_behind_a_deferred_begin() {
         > Q DELETE FROM t
         cancel
         << 1 | 2 | C BEGIN | Z T
-        >> own BEGIN | S | Q SELECT 'pgretry: this work was cancelled or not replayed'::int"
+        >> P BEGIN | B | E | S | Q SELECT 'pgretry: this work was cancelled or not replayed'::int"
     ));
 }
 
@@ -143,7 +143,7 @@ fn a_deferred_begin_that_fails_fails_the_block_and_nothing_runs_outside_it() {
     play(&format!(
         "{KNOWS_BEGIN}
         > Q BEGIN | Q DELETE FROM t
-        >> own BEGIN | Q DELETE FROM t
+        >> P BEGIN | B | E | Q DELETE FROM t
         << 1 | 2 | E 57014
         < C BEGIN | Z T | E 57014 | Z E
         >> S
@@ -181,7 +181,7 @@ fn a_savepoint_and_its_release_are_deferred_once_their_form_has_succeeded() {
         > Q SAVEPOINT s20 | Q RELEASE s20
         < C SAVEPOINT | Z T | C RELEASE | Z T
         > Q RELEASE s20
-        >> own SAVEPOINT s20 | own RELEASE s20 | Q RELEASE s20"
+        >> P SAVEPOINT s20 | B | E | P RELEASE s20 | B | E | Q RELEASE s20"
     ));
 }
 
@@ -216,4 +216,25 @@ fn a_custom_parameter_stays_defined_on_a_new_connection() {
         connect
         >> Q SELECT pg_catalog.set_config('app.tenant', NULL, true)",
     );
+}
+
+#[test]
+fn a_begin_that_follows_other_work_is_left_to_the_server() {
+    play(&format!(
+        "{KNOWS_BEGIN}
+        > P DELETE FROM t | B | E | H | Q BEGIN
+        << 1 | 2 | C DELETE 1
+        < 1 | 2 | C DELETE 1
+        >> P DELETE FROM t | B | E | H | Q BEGIN"
+    ));
+}
+
+#[test]
+fn the_rest_of_an_ended_copy_is_dropped_behind_a_deferred_begin() {
+    play(&format!(
+        "{KNOWS_BEGIN}
+        > Q BEGIN | c | Q TABLE t
+        < C BEGIN | Z T
+        >> P BEGIN | B | E | Q TABLE t"
+    ));
 }
