@@ -119,10 +119,12 @@ pub(super) async fn backends(sql: &mut dyn Sql) -> Result<Vec<Backend>, Fault> {
     backends.ok_or_else(|| Fault::odd_reply("its sessions"))
 }
 
+pub const LATEST_RECOVERY: &str =
+    "SELECT CASE WHEN NOT pg_is_in_recovery() THEN pg_last_wal_replay_lsn()::text END";
+
 /// Changes each time that the server recovers from a crash; `None` after a clean start.
 pub async fn latest_recovery(sql: &mut dyn Sql) -> Result<Option<String>, Fault> {
-    let query = "SELECT CASE WHEN NOT pg_is_in_recovery() THEN pg_last_wal_replay_lsn()::text END";
-    sql.secure_text(query).await
+    sql.secure_text(LATEST_RECOVERY).await
 }
 
 /// Selects JSON outside a transaction. The view hides the login's sessions from a role that it has

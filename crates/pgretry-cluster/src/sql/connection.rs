@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 use super::guard::RELEASED_GUARD;
-use super::search_path::SECURE_PATH;
+use super::search_path::{SECURE_PATH, secured};
 use crate::error::{Fault, FaultKind};
 
 pub type StepFuture<'a, T> = BoxFuture<'a, Result<T, Fault>>;
@@ -87,7 +87,7 @@ pub trait Sql: Send {
     fn secure_text<'a>(&'a mut self, sql: &'a str) -> StepFuture<'a, Option<String>> {
         Box::pin(async move {
             if self.reads_batches() {
-                return self.text(&format!("{SECURE_PATH}; {sql}"), &[]).await;
+                return self.text(&secured(sql), &[]).await;
             }
             self.batch(&format!("BEGIN; {SECURE_PATH}")).await?;
             let reply = self.text(sql, &[]).await;

@@ -16,5 +16,6 @@ pub(crate) use guard::Guard;
 pub use guard::{GUARD, TRANSACTION_ENDED};
 pub use locals::{add_locals, blame_locals};
 pub use prelude::Prelude;
+pub use search_path::secured;
 pub(crate) use search_path::{CLOCK, EQ, LT, NE, SECURE_PATH};
 pub use text::{host_and_port, json, literal};

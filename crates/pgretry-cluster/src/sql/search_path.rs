@@ -8,6 +8,11 @@
 /// It ends with the transaction, so that it reaches neither the application nor a pooler's next client.
 pub(crate) const SECURE_PATH: &str = "SET LOCAL search_path = pg_catalog, pg_temp";
 
+/// One message that runs `sql` after [`SECURE_PATH`].
+pub fn secured(sql: &str) -> String {
+    format!("{SECURE_PATH}; {sql}")
+}
+
 // In this form all operators have the same precedence, so a compound operand needs parentheses.
 pub(crate) const EQ: &str = "OPERATOR(pg_catalog.=)";
 pub(crate) const NE: &str = "OPERATOR(pg_catalog.<>)";

@@ -9,7 +9,7 @@ use std::time::Duration;
 use pgretry_cluster::error::{Fault, FaultKind, within};
 use pgretry_cluster::nodes::{AdminConn, Certainty, Sleeper, activity};
 use pgretry_cluster::plumbing::lock;
-use pgretry_cluster::sql::Sql;
+use pgretry_cluster::sql::{Sql, secured};
 use pgretry_core::watch::{Link, Sighting};
 use pgretry_core::{
     AttemptFailure, BreakerState, Call, Class, Effect, Engine, Plan, Step, sqlstate,
@@ -295,8 +295,7 @@ impl<'a> Connector<'a> {
         let info = login.database.known_info(server.node).filter(|info| info.problem.is_none());
         let engine = info.map(|info| info.node.engine).or(cluster.config.engine);
         server.engine = Engine::or_most_doubtful(engine);
-        let last_seen = *lock(&login.database.routes.to(server.node).engine);
-        if last_seen.is_some_and(|engine| !engine.is_distributed()) {
+        if self.tells_of_crashes(server.node) {
             let asking = within(cluster.limits.step_timeout, activity::latest_recovery(upstream));
             let answer = self.unless_refused(asking.await)?;
             server.tells_of_crashes = answer.is_some();
@@ -304,6 +303,11 @@ impl<'a> Connector<'a> {
         }
         self.compare_defaults(upstream, server).await?;
         self.unless_refused(login.read_at_login(server.node, upstream).await).map(drop)
+    }
+
+    fn tells_of_crashes(&self, node: usize) -> bool {
+        let last_seen = *lock(&self.context.login.database.routes.to(node).engine);
+        last_seen.is_some_and(|engine| !engine.is_distributed())
     }
 
     /// Notes the settings that the session starts with, or compares them with its first ones.
@@ -387,6 +391,9 @@ impl<'a> Connector<'a> {
         if self.startup.is_replication() {
             return Ok((upstream, ServerInfo { node, ..ServerInfo::default() }));
         }
+        let mut queries = vec![secured(STARTED), Defaults::sql()];
+        queries.extend(self.tells_of_crashes(node).then(|| secured(activity::LATEST_RECOVERY)));
+        upstream.ask_ahead(queries).await?;
         self.check_server(node, &mut upstream, asked).await?;
         let started = self.unless_refused(upstream.secure_text(STARTED).await)?.flatten();
         let parameters = upstream

@@ -77,8 +77,13 @@ pub(super) struct Defaults {
 }
 
 impl Defaults {
+    /// The query that [`read`](Self::read) starts with.
+    pub(super) fn sql() -> String {
+        read_sql(ALTERED)
+    }
+
     pub(super) async fn read(conn: &mut dyn Sql, server: &ServerInfo) -> Result<Self, Fault> {
-        let reply = match conn.text(&read_sql(ALTERED), &[]).await {
+        let reply = match conn.text(&Self::sql(), &[]).await {
             Err(fault) if fault.kind == FaultKind::Server => {
                 conn.text(&read_sql("NULL"), &[]).await
             }

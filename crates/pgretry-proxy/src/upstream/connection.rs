@@ -13,6 +13,7 @@ use pgretry_connect::{ChannelBinding, Encryption, Refusal, SocketOptions, Tries}
 use pgretry_core::watch::{Link, Sighting};
 use pgretry_session::{
     Frame, Framer, Opening, Piece, ReplyTag, RequestTag, Sender, Startup, first_column, read_error,
+    text_request,
 };
 use tokio::sync::OwnedMutexGuard;
 
@@ -28,6 +29,8 @@ const MAX_STARTUP_MESSAGES: usize = 256;
 /// A longer answer to a query of the proxy's own, such as a whole catalog, counts as none.
 const MAX_ROW_LEN: usize = 64 << 20;
 
+type Answer = Result<Option<String>, Fault>;
+
 /// Where a node is.
 #[derive(Clone)]
 pub(crate) struct Endpoint {
@@ -42,6 +45,8 @@ pub(crate) struct Endpoint {
 pub(crate) struct Upstream {
     pub(crate) stream: Stream,
     framer: Framer,
+    /// Queries that were sent ahead, each with its answer once that has been read.
+    ahead: Vec<(String, Option<Answer>)>,
     /// The login's ParameterStatus and NoticeResponse messages.
     pub(crate) startup_messages: Vec<Frame>,
     pub(crate) key: CancelKey,
@@ -139,6 +144,7 @@ impl Endpoint {
         let mut upstream = Upstream {
             stream,
             framer,
+            ahead: Vec::new(),
             startup_messages: Vec::new(),
             key,
             may_terminate: false,
@@ -244,11 +250,45 @@ impl Upstream {
         }
     }
 
-    async fn run(&mut self, request: Vec<u8>) -> Result<Option<String>, Fault> {
+    /// Sends queries that will be asked soon, so that they share the round trip of the next one. That
+    /// one must follow before the connection is put to another use.
+    pub(crate) async fn ask_ahead(&mut self, queries: Vec<String>) -> Result<(), Fault> {
+        let requests = queries.iter().flat_map(|sql| text_request(sql, &[])).collect();
+        self.ahead.extend(queries.into_iter().map(|sql| (sql, None)));
+        self.write(requests).await
+    }
+
+    async fn run(&mut self, sql: &str, params: &[&str]) -> Answer {
+        let asked = self.ahead.iter().position(|(earlier, _)| earlier == sql);
+        if asked.is_none() {
+            self.write(text_request(sql, params)).await?;
+        }
+        while let Some(next) = self.ahead.iter().position(|(_, answer)| answer.is_none()) {
+            match self.read_answer().await {
+                Err(fault)
+                    if fault.kind != FaultKind::Server
+                        || fault.server.as_ref().is_some_and(|error| error.is_fatal()) =>
+                {
+                    return Err(fault);
+                }
+                answer => self.ahead[next].1 = Some(answer),
+            }
+        }
+        match asked.and_then(|at| self.ahead.remove(at).1) {
+            Some(answer) => answer,
+            None => self.read_answer().await,
+        }
+    }
+
+    async fn write(&mut self, request: Vec<u8>) -> Result<(), Fault> {
         // This future may be dropped in the middle of the write.
         let may_terminate = std::mem::take(&mut self.may_terminate);
         self.stream.write_all(&request).await.map_err(lost)?;
         self.may_terminate = may_terminate;
+        Ok(())
+    }
+
+    async fn read_answer(&mut self) -> Answer {
         let mut result = None;
         loop {
             let frame = match self.next().await {
@@ -277,7 +317,7 @@ impl Sql for Upstream {
         sql: &'a str,
         params: &'a [&'a str],
     ) -> StepFuture<'a, Option<String>> {
-        Box::pin(self.run(pgretry_session::text_request(sql, params)))
+        Box::pin(self.run(sql, params))
     }
 
     fn reads_batches(&self) -> bool {
