@@ -19,6 +19,9 @@ const SHIFT: Duration = Duration::from_secs(10);
 /// Most failures are of one connection, whose call has another before this.
 const AFTER_FAILURE: Duration = Duration::from_millis(200);
 
+/// HAProxy, as Patroni sets it up, takes 9 s to give up the old primary.
+const BALANCER_OVERLAP: Duration = Duration::from_secs(15);
+
 /// One role's part in its cluster's watch. The cluster has no login of its own to look with.
 pub(super) struct Watch {
     cluster: Arc<Cluster>,
@@ -147,9 +150,23 @@ impl Watch {
     }
 
     fn is_wanted(&self, demand: &mut Demand) -> bool {
-        demand.failed.take_if(|failed| !self.lacks_writer_since(*failed));
+        if demand.failed.take_if(|failed| !self.lacks_writer_since(*failed)).is_some() {
+            self.wake_the_unlucky();
+        }
         let sits_out = || self.cluster.peek_breaker(|now, breaker| breaker.sits_out(now));
         demand.waits > 0 || (demand.failed.is_some() && !sits_out())
+    }
+
+    /// For a while, a load balancer sends some logins to the old primary, and others to the new. Whoever
+    /// met the old one need not back off.
+    fn wake_the_unlucky(&self) {
+        let cluster = &self.cluster;
+        let writer = cluster.writer();
+        let changed_at = cluster.survey().changed_at(writer);
+        let is_recent = !changed_at.is_zero() && cluster.now() < changed_at + BALANCER_OVERLAP;
+        if is_recent && cluster.survey().is_primary(writer) {
+            cluster.announce_writer();
+        }
     }
 
     fn lacks_writer_since(&self, failed: Duration) -> bool {
