@@ -282,8 +282,11 @@ impl Database {
 
     /// Draws the consequences of a failed attempt or question.
     pub async fn note_fault(&self, node: usize, fault: &Fault) {
+        // A primary's reading holds for its successor, which the same address may lead to already.
+        let is_of_no_writer = || self.latest_info(node).is_some_and(|info| !info.node.writable);
         if matches!(fault.blame, Some((FailureKind::Setup, _)))
-            || matches!(fault.kind, FaultKind::NodeReadOnly | FaultKind::TokenExpired)
+            || fault.kind == FaultKind::TokenExpired
+            || (fault.kind == FaultKind::NodeReadOnly && is_of_no_writer())
         {
             self.forget_info(node);
         } else if fault.kind == FaultKind::LedgerChanged

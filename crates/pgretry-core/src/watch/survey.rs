@@ -337,7 +337,10 @@ impl Survey {
     pub fn grace_for(&self, node: usize, is_preferred: bool, found: &Sighting) -> Duration {
         let view = &self.nodes[node];
         let is_silent = view.silence.is_some_and(|(since, at)| since + PREFERENCE_GRACE <= at);
-        if is_silent || view.is_left || self.miss(node) == Some(MissKind::Unreachable) {
+        // A preferred node may be back, and then all processes must choose it.
+        let is_passed_over =
+            found.identity.is_some() && self.miss(node) == Some(MissKind::Unreachable);
+        if is_silent || view.is_left || is_passed_over {
             Duration::ZERO
         } else if !found.accepts_writes {
             PREFERENCE_GRACE

@@ -31,6 +31,8 @@ pub(crate) struct Progress {
     pub(crate) held_key: bool,
     /// The transaction ended inside the closure, whose later statements each committed.
     pub(crate) ended_early: bool,
+    /// The server has answered after the attempt's error, so that is no outage.
+    pub(crate) has_answered: bool,
     /// Whom to ask if the reply to COMMIT leaves doubt.
     pub(crate) doubt: Option<Doubt>,
 }
@@ -44,6 +46,7 @@ impl Progress {
             waiting_for_turn: false,
             held_key: false,
             ended_early: false,
+            has_answered: false,
             doubt: None,
         }
     }
@@ -189,9 +192,19 @@ impl<'a> Attempt<'a> {
         self.cluster.policy.judge(fault.cause(), engine).spends_connection()
     }
 
-    /// Judges anew an error without its CONTEXT, after which the connection has answered.
-    pub(crate) fn outlived(&self, fault: Fault) -> Fault {
-        if self.spends_connection(&fault) { fault.raised_by_statement() } else { fault }
+    /// Judges anew an error without its CONTEXT, after which the connection has answered. A gateway
+    /// may report its own trouble so, in class 08, which one more run on another connection shows.
+    pub(crate) fn outlived(&mut self, fault: Fault) -> Fault {
+        if !self.spends_connection(&fault) {
+            return fault;
+        }
+        self.progress.has_answered = true;
+        let is_class_08 = fault.sqlstate().is_some_and(|code| code.starts_with("08"));
+        if is_class_08 && !self.crashes.are_possible() {
+            fault
+        } else {
+            fault.raised_by_statement()
+        }
     }
 
     /// Releases the connection of a failed attempt, which is outside any transaction.

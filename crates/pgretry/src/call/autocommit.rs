@@ -103,7 +103,7 @@ impl<D: Driver> Autocommit<'_, D> {
 /// What the closure's error says of this call's own connection.
 async fn own_fault<D: Driver>(
     error: WorkError,
-    attempt: &Attempt<'_>,
+    attempt: &mut Attempt<'_>,
     lease: &mut Lease<D::Pooled>,
 ) -> Fault {
     let is_statement = attempt.spec.verb == Verb::Statement;

@@ -245,7 +245,7 @@ impl<'a> Running<'a> {
             None => routes.all().iter().all(|node| node.is_suspect()),
         };
         let failure = AttemptFailure::new(&verdict, progress.phase)
-            .spares_breaker(timed_out && !in_outage)
+            .spares_breaker((timed_out && !in_outage) || progress.has_answered)
             .witnessed(progress.doubt.is_some())
             .witness_may_miss(progress.doubt.as_ref().is_some_and(Doubt::may_be_missed))
             .held_key(progress.held_key);

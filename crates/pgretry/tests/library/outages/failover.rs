@@ -3,8 +3,8 @@
 use pgretry::{Outcome, Witness};
 use pgretry_lab::{Cluster, Fault, Injection, Point, Replication, connect, with_addr};
 use pgretry_testkit::{
-    DieselBb8, DieselDeadpool, Fixture, Pool, Queries, SeaOrm, Sqlx, TokioPostgres, installed,
-    on_nodes, pay_once,
+    DieselBb8, DieselDeadpool, Fixture, NEVER, Pool, Queries, SeaOrm, Sqlx, TokioPostgres,
+    installed, on_nodes, patient, pay_once,
 };
 use tokio::task::JoinHandle;
 
@@ -25,7 +25,10 @@ async fn commits_in_doubt<D: Pool>(primary: &Cluster, standby: &Cluster) -> Vec<
         for fault in [Fault::Silence, Fault::SilenceAfter] {
             let fixture = Fixture::at(&primary.url()).await;
             let nodes = [fixture.relay.url(), with_addr(&fixture.relay.url(), standby.addr())];
-            let db = installed(on_nodes::<D>(&fixture, &nodes).witness(witness)).await;
+            // The first call waits while all the others are set up.
+            let policy = patient().retry_window(NEVER).silence_timeout(NEVER).commit_timeout(NEVER);
+            let builder = on_nodes::<D>(&fixture, &nodes).policy(policy.build().unwrap());
+            let db = installed(builder.witness(witness)).await;
             let label = format!("{}, {witness}, {fault:?}", D::NAME);
             // The new primary may reuse a lost transaction's id, so no id vouches for a commit.
             let allowed: &[_] = match (witness, &fault) {

@@ -34,7 +34,10 @@ async fn is_returned_at_once<D: Pool>(fixture: &Fixture) {
         "TABLE dying",
     ] {
         for verb in VERBS {
-            run(db.with(), verb, sql).await.is(End::Own, 1);
+            // Diesel hides what would tell an error of class 08 from a gateway's.
+            let ran = run(db.with(), verb, sql).await;
+            let is_class_08 = sql.contains("08006") || ran.error.contains("ClosedConnection");
+            ran.is(End::Own, if D::NAME.contains("diesel") && is_class_08 { 2 } else { 1 });
         }
     }
     // So many transient errors would have opened the breaker.

@@ -41,10 +41,13 @@ async fn the_write_passes_a_silent_node_and_a_standby<D: Pool>() {
 
     assert_eq!((Fixture::pay(&db).await.unwrap(), fixture.payments().await), (1, 1));
 
-    // It stays there without looking at the others again.
-    let knocks = silence.fired();
-    Fixture::pay(&db).await.unwrap();
-    assert_eq!((knocks > 0, silence.fired(), fixture.payments().await), (true, knocks, 2));
+    // It stays there, and looks at the others again only while a call is slow.
+    let pays_without_looking = async || {
+        let knocks = silence.fired();
+        Fixture::pay(&db).await.unwrap();
+        knocks > 0 && silence.fired() == knocks
+    };
+    wait_until("a call leaves the silent node alone", pays_without_looking).await.unwrap();
 }
 
 async fn a_node_that_turns_read_only_is_evicted_and_the_write_moves_on<D: Pool>() {

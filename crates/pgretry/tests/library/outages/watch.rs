@@ -6,14 +6,14 @@ use futures_util::future::join_all;
 use pgretry::{BreakerState, Db, PolicyBuilder, Witness};
 use pgretry_lab::{Cluster, Fault, Point, Replication, wait_until};
 use pgretry_testkit::{
-    Addresses, DieselBb8, DieselDeadpool, End, Fixture, LOSSES, Loss, NEVER, PAY, Pair, Pool,
-    Queries, SeaOrm, Sqlx, TokioPostgres, Verb, connect_to, patient, run, transact,
+    Addresses, DieselBb8, DieselDeadpool, End, Fixture, LONG_TIMEOUT, LOSSES, Loss, NEVER, PAY,
+    Pair, Pool, Queries, SeaOrm, Sqlx, TokioPostgres, Verb, connect_to, patient, run, transact,
 };
 use tokio::sync::Barrier;
 use tokio::time::timeout;
 
 const MOMENT: Duration = Duration::from_millis(300);
-const HANGS: Duration = Duration::from_secs(25);
+const HANGS: Duration = LONG_TIMEOUT;
 
 /// No timer can come to the test's aid.
 fn by_evidence_alone() -> PolicyBuilder {
