@@ -16,6 +16,9 @@ use tokio::time::Instant;
 
 use super::Driver;
 
+/// How long after a failover a pool that pgretry cannot reach into may lend connections to the old node.
+const POOL_RENEWED_AFTER: Duration = Duration::from_secs(5);
+
 /// A verb, as the retry loop sees it.
 pub(crate) trait Work: Send {
     /// `Ok` means that the work committed.
@@ -225,7 +228,8 @@ impl<'a> Attempt<'a> {
             // The answer came on any of the pool's connections, which may not all lead to one server.
             let changed_at = self.cluster.survey().changed_at(route.node);
             let may_be_mixed = !D::LENDS_CONNECTIONS
-                && (self.terms.number == 1 || self.cluster.time_of(lease.since) < changed_at)
+                && (self.terms.number == 1
+                    || self.cluster.time_of(lease.since) < changed_at + POOL_RENEWED_AFTER)
                 && !changed_at.is_zero();
             if !accepts_writes || may_be_mixed {
                 fault = fault.seen_as(FaultKind::NodeReadOnly);

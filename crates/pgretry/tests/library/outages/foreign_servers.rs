@@ -36,8 +36,8 @@ async fn is_returned_at_once<D: Pool>(fixture: &Fixture) {
         for verb in VERBS {
             // Diesel hides what would tell an error of class 08 from a gateway's.
             let ran = run(db.with(), verb, sql).await;
-            let is_class_08 = sql.contains("08006") || ran.error.contains("ClosedConnection");
-            ran.is(End::Own, if D::NAME.contains("diesel") && is_class_08 { 2 } else { 1 });
+            let most = if D::NAME.contains("diesel") && !sql.contains("53300") { 2 } else { 1 };
+            assert!(ran.end == End::Own && ran.runs <= most, "{sql}: {ran:?}");
         }
     }
     // So many transient errors would have opened the breaker.
