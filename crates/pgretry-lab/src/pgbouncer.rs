@@ -48,6 +48,24 @@ impl PgBouncer {
     /// # Errors
     /// As [`start`](Self::start).
     pub async fn start_with(upstream_url: &str, settings: &[(&str, &str)]) -> Result<Self> {
+        Self::launch(upstream_url, settings, "").await
+    }
+
+    /// As [`start`](Self::start), with names that lead to the database `postgres` of other servers.
+    ///
+    /// # Errors
+    /// As [`start`](Self::start).
+    pub async fn start_with_aliases(
+        upstream_url: &str,
+        aliases: &[(&str, SocketAddr)],
+    ) -> Result<Self> {
+        let line = |(name, to): &(&str, SocketAddr)| {
+            format!("{name} = host={} port={} dbname=postgres\n", to.ip(), to.port())
+        };
+        Self::launch(upstream_url, &[], &String::from_iter(aliases.iter().map(line))).await
+    }
+
+    async fn launch(upstream_url: &str, settings: &[(&str, &str)], aliases: &str) -> Result<Self> {
         let (host, upstream_port) = host_and_port(upstream_url)?;
         let users = user_list(upstream_url)?;
         let program = program()?;
@@ -72,8 +90,9 @@ impl PgBouncer {
         .chain(settings.iter().copied())
         .map(|(name, value)| format!("{name} = {value}\n"))
         .collect();
-        let ini =
-            format!("[databases]\n* = host={host} port={upstream_port}\n[pgbouncer]\n{lines}");
+        let ini = format!(
+            "[databases]\n{aliases}* = host={host} port={upstream_port}\n[pgbouncer]\n{lines}"
+        );
         sandbox.write("pgbouncer.ini", ini.as_bytes())?;
         sandbox.write("users.txt", users.as_bytes())?;
 

@@ -8,11 +8,12 @@ use super::table::Table;
 /// Goes up when a reader of the old format would decide wrongly. New rules do not change it.
 const VERSION: u32 = 1;
 
-const STEPS: [&str; 9] = [
+const STEPS: [&str; 10] = [
     "An entry of `sqlstates` covers a code if it is `*`, the code itself, or the code's first two characters.",
     "An entry of `messages` fits if, with both in lower case, its parts between `*` occur in the primary message in that order. No other character is special. DETAIL, HINT and CONTEXT are not searched. If the rule has `from_gateway`, the first part must start the message, and the error must have no CONTEXT.",
     "A rule matches if one of its `sqlstates` covers the code, and its `messages` are empty or one of them fits. Take the first match in `rules`; the last rule matches every error.",
     "A rule in `rules` also matches if an entry of `by_context` names it and applies: its `when` holds and none of its `unless` does. Conditions are as for `doubts`, with two more fields, `has_context` and `last_context_line` (the whole last line of CONTEXT, in any letter case).",
+    "If the first match has `discard_connection` and an entry of `replacements` applies, the rule that the entry names counts as the first match.",
     "The first match gives `class`, `at_commit` and `discard_connection`. After severity FATAL or PANIC, always discard the connection.",
     "If an entry of `custom_rules` matches, the first one replaces the rule's `id` and `class`, and nothing else.",
     "`rolled_back` becomes `in_doubt` if any of `doubts` applies: its `when` holds and none of its `unless` does. A condition holds if all of its fields do: `fatal` (the severity is FATAL or PANIC), `engine`, `sqlstates` (one covers the code), `message_starts_with` (in this letter case), `mentions` (one occurs in the primary message or in DETAIL, in lower case).",
@@ -58,6 +59,16 @@ pub(super) fn document(table: &Table<'_>) -> Value {
             "rule": "remote_connection",
             "why": "A function or a foreign table raised it on a living server. A pooler sends no CONTEXT.",
             "when": { "engine": "postgresql", "sqlstates": ["08"], "has_context": true },
+            "unless": [{ "fatal": true }],
+        }],
+        "replacements": [{
+            "rule": "remote_connection",
+            "why": "A statement raised the code, so it says nothing of this connection.",
+            "when": {
+                "engine": "postgresql",
+                "sqlstates": ["08", "25P03", "53300", "57P01", "57P02", "57P03", "57P05"],
+                "has_context": true,
+            },
             "unless": [{ "fatal": true }],
         }],
         "doubts": doubts(),

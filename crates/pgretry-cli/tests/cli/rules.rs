@@ -129,7 +129,12 @@ fn decide<'a>(
         items(&document["by_context"]).any(|case| case["rule"] == rule["id"] && applies(case))
     };
     let built_in = items(&document["rules"]).find(|rule| matches(rule, error) || by_context(rule));
-    let built_in = built_in.unwrap();
+    let mut built_in = built_in.unwrap();
+    if built_in["discard_connection"] == true
+        && let Some(case) = items(&document["replacements"]).find(|case| applies(case))
+    {
+        built_in = items(&document["rules"]).find(|rule| rule["id"] == case["rule"]).unwrap();
+    }
     let custom = items(&document["custom_rules"]).find(|rule| matches(rule, error));
     let rule = custom.unwrap_or(built_in);
     let doubted = items(&document["doubts"]).any(applies);

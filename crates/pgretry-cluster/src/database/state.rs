@@ -179,7 +179,7 @@ impl Database {
                 None => self.read_first(route).await,
             }
         };
-        let info = self.cluster.unless_changed(node, reading).await?;
+        let info = self.routes.view.unless_changed(node, reading).await?;
         Ok((self.keep(node, info, asked, edition), edition))
     }
 
@@ -303,7 +303,7 @@ impl Database {
         self.pruning.start_if_due(info, || {
             let database = self.clone();
             async move {
-                if database.allows_upkeep(database.cluster.writer())
+                if database.allows_upkeep(database.routes.view.writer_node())
                     && let Err(fault) = database.prune(&mut 0).await
                 {
                     let _entered = database.span.enter();

@@ -41,7 +41,7 @@ impl AdminConn {
     /// a primary that is known to have been succeeded, whose answers would be wrong.
     pub async fn separate(route: &Arc<Route>) -> Result<Self, Fault> {
         let conn = Self::separate_unchecked(route).await?;
-        let has_failed_over = route.cluster.survey().has_failed_over();
+        let has_failed_over = route.view.survey().has_failed_over();
         if has_failed_over { conn.unless_outdated().await } else { Ok(conn) }
     }
 
@@ -51,7 +51,7 @@ impl AdminConn {
         let asked = route.cluster.now();
         let look = self.examine().await?;
         route.note_own_look(&look, asked);
-        if route.cluster.survey().is_outdated(&look.sighting) {
+        if route.view.survey().is_outdated(&look.sighting) {
             self.close();
             return Err(Fault::outdated());
         }

@@ -139,7 +139,7 @@ impl<S: DbConnection + ?Sized> Drop for Lease<S> {
             return;
         };
         let cluster = &self.route.cluster;
-        let changed_at = cluster.survey().changed_at(self.route.node);
+        let changed_at = self.route.view.survey().changed_at(self.route.node);
         match self.state {
             // It may lead to a server that has been replaced.
             _ if cluster.time_of(self.since) < changed_at => session.discard(),

@@ -19,6 +19,7 @@ use super::room::Room;
 use super::single_flight::SingleFlight;
 use super::state::Cluster;
 use super::timer::EarlyTimer;
+use super::topology::DatabaseView;
 use crate::error::{FailureKind, Fault, FaultKind, within};
 use crate::plumbing::lock;
 use crate::sql::{ConnectionSource, DbConnection, Sql, StepFuture};
@@ -45,6 +46,7 @@ pub struct Route {
     /// The node's place in the cluster.
     pub node: usize,
     pub(super) cluster: Arc<Cluster>,
+    pub view: DatabaseView,
     pub(super) source: Box<dyn ConnectionSource>,
     pub(super) closing: Semaphore,
     /// Once it is known. PGD is an extension, so one server's databases can differ.
@@ -77,12 +79,14 @@ struct Seen {
 impl Route {
     pub(super) fn new(
         cluster: Arc<Cluster>,
+        view: DatabaseView,
         node: usize,
         source: Box<dyn ConnectionSource>,
     ) -> Self {
         Self {
             node,
             cluster,
+            view,
             source,
             closing: Semaphore::new(CLOSING),
             engine: Mutex::default(),
@@ -143,7 +147,7 @@ impl Route {
     }
 
     fn has_changed(&self) -> bool {
-        let changed_at = self.cluster.survey().changed_at(self.node);
+        let changed_at = self.view.survey().changed_at(self.node);
         !changed_at.is_zero()
             && std::mem::replace(&mut lock(&self.seen).evicted_for, changed_at) != changed_at
     }
@@ -265,7 +269,7 @@ impl Route {
     async fn log_in(&self) -> Result<Box<dyn DbConnection>, Fault> {
         self.health().login_started(self.cluster.now());
         let login = within(self.cluster.limits.step_timeout, self.source.direct());
-        let result = self.cluster.unless_changed(self.node, login).await;
+        let result = self.view.unless_changed(self.node, login).await;
         self.report_login(result.as_ref().err());
         let answered = result.as_ref().err().is_none_or(|fault| self.is_refusal(fault));
         let mut health = self.health();
@@ -340,19 +344,19 @@ impl Route {
 
     /// Tells the cluster of a look that was begun at `asked`.
     pub fn note_look(&self, look: &Look, asked: Duration) {
-        self.cluster.report(|survey, now| survey.saw(self.node, &look.sighting, asked, now));
+        self.view.report(|survey, now| survey.saw(self.node, &look.sighting, asked, now));
         lock(&self.seen).refused_at = None;
-        if self.cluster.only_node().is_some() && self.cluster.survey().is_primary(self.node) {
-            lock(&self.cluster.writer).failed = false;
+        if self.cluster.only_node().is_some() && self.view.survey().is_primary(self.node) {
+            self.view.writer().failed = false;
         }
     }
 
     /// The same for a look of pgretry's own, whose session has no settings of a client's.
     pub(crate) fn note_own_look(&self, look: &Look, asked: Duration) {
-        let was_primary = self.cluster.survey().is_primary(self.node);
+        let was_primary = self.view.survey().is_primary(self.node);
         self.note_look(look, asked);
         let writes =
-            look.sighting.accepts_writes && !self.cluster.survey().is_outdated(&look.sighting);
+            look.sighting.accepts_writes && !self.view.survey().is_outdated(&look.sighting);
         let before = lock(&self.seen).latest.replace((asked, writes));
         // A primary can also be made read-only, and writable again, by a setting.
         if writes && was_primary && before.is_some_and(|(_, wrote)| !wrote) {
@@ -363,14 +367,14 @@ impl Route {
     pub(super) fn note_failed_look(&self, fault: &Fault, asked: Duration) {
         let Self { cluster, node, .. } = self;
         if !self.is_refusal(fault) {
-            return cluster.report(|survey, now| survey.missed(*node, asked, now));
+            return self.view.report(|survey, now| survey.missed(*node, asked, now));
         }
         if cluster.judge(fault).is_at_capacity() {
             self.note_full();
         } else {
             lock(&self.seen).refused_at = Some(asked);
         }
-        cluster.report(|survey, _| survey.was_refused(*node));
+        self.view.report(|survey, _| survey.was_refused(*node));
     }
 
     /// A login has found no slot, so upkeep gives up what it holds.
@@ -393,8 +397,8 @@ impl Route {
     pub(super) fn may_be_watched(&self) -> bool {
         let Self { cluster, node, .. } = self;
         let now = cluster.now();
-        let is_unused = lock(&cluster.writer).node != *node
-            || cluster.survey().is_in_doubt(*node, now)
+        let is_unused = self.view.writer().node != *node
+            || self.view.survey().is_in_doubt(*node, now)
             || cluster.outages[*node].latest_error().is_some();
         let seen = lock(&self.seen);
         seen.refused_at.is_none_or(|at| now.saturating_sub(at) >= AFTER_REFUSAL)
@@ -411,8 +415,8 @@ impl Route {
         if cluster.only_node().is_none() {
             return false;
         }
-        let has_failed = lock(&cluster.writer).failed;
-        let survey = cluster.survey();
+        let has_failed = self.view.writer().failed;
+        let survey = self.view.survey();
         let lately = || cluster.now().saturating_sub(CHECK_EVERY);
         (has_failed && survey.has_timeline(self.node))
             || (survey.has_failed_over() && !survey.was_primary_since(self.node, lately()))

@@ -10,7 +10,8 @@ use super::look::Look;
 use super::route::Route;
 use super::search::{find_writer, look_at};
 use super::single_flight::SingleFlight;
-use super::state::{Cluster, Writer};
+use super::state::Cluster;
+use super::topology::{DatabaseView, Writer};
 use super::watch::Watch;
 use crate::error::{Fault, FaultKind};
 use crate::plumbing::{first_of, lock};
@@ -31,6 +32,7 @@ pub enum Certainty {
 
 pub struct Routes {
     cluster: Arc<Cluster>,
+    pub view: DatabaseView,
     all: Arc<[Arc<Route>]>,
     watch: Arc<Watch>,
     /// Not the cluster's, since one role's refused login must not fail another's call.
@@ -40,10 +42,12 @@ pub struct Routes {
 impl Routes {
     /// `sources` has one for each of the cluster's nodes, in their order.
     pub fn new(cluster: Arc<Cluster>, sources: Vec<Box<dyn ConnectionSource>>) -> Self {
-        let route = |(node, source)| Arc::new(Route::new(cluster.clone(), node, source));
+        let view = DatabaseView::new(cluster.clone(), sources.first().and_then(|it| it.database()));
+        let route =
+            |(node, source)| Arc::new(Route::new(cluster.clone(), view.clone(), node, source));
         let all: Arc<[_]> = sources.into_iter().enumerate().map(route).collect();
-        let watch = Arc::new(Watch::new(cluster.clone(), all.clone()));
-        Self { cluster, all, watch, search: SingleFlight::default() }
+        let watch = Arc::new(Watch::new(cluster.clone(), view.clone(), all.clone()));
+        Self { cluster, view, all, watch, search: SingleFlight::default() }
     }
 
     /// To each node that is in use.
@@ -61,12 +65,12 @@ impl Routes {
             if certainty == Certainty::Fresh {
                 Box::pin(only.reach()).await.inspect_err(|fault| self.note_outage(fault))?;
             }
-            if self.cluster.survey().leads_to_outdated(only.node) {
+            if self.view.survey().leads_to_outdated(only.node) {
                 Box::pin(self.refuse_outdated(only)).await?;
             }
             return Ok(only);
         }
-        let Writer { node, found, failed } = *lock(&self.cluster.writer);
+        let Writer { node, found, failed } = *self.view.writer();
         let must_wait = found.is_none()
             || certainty == Certainty::Fresh
             || (failed && (certainty == Certainty::Checked || self.is_doubtful(node)));
@@ -80,11 +84,11 @@ impl Routes {
                 found.await?;
             }
         }
-        Ok(self.to(lock(&self.cluster.writer).node))
+        Ok(self.to(self.view.writer().node))
     }
 
     fn is_doubtful(&self, node: usize) -> bool {
-        self.to(node).is_suspect() || self.cluster.survey().is_missed(node)
+        self.to(node).is_suspect() || self.view.survey().is_missed(node)
     }
 
     /// Every PGD node accepts writes, so only a fixed order keeps processes on the same one.
@@ -99,7 +103,7 @@ impl Routes {
         let of_server =
             matches!(fault.kind, FaultKind::Server | FaultKind::Lost | FaultKind::TimedOut);
         if read_only || (of_server && class != Class::Permanent) {
-            let mut writer = lock(&self.cluster.writer);
+            let mut writer = self.view.writer();
             writer.failed |= node == writer.node && class != Class::Conflict;
         }
         self.note_outage(fault);
@@ -155,12 +159,12 @@ impl Routes {
     /// A node that the latest search found to be a primary, for a role that is read-only everywhere.
     pub fn primary(&self) -> Option<usize> {
         let nodes = self.in_order().into_iter().map(|route| route.node);
-        nodes.into_iter().find(|node| self.cluster.survey().is_primary(*node))
+        nodes.into_iter().find(|node| self.view.survey().is_primary(*node))
     }
 
     fn in_order(&self) -> Vec<&Arc<Route>> {
         let mut routes = self.all();
-        let writer = self.cluster.writer();
+        let writer = self.view.writer_node();
         if !self.prefers_first() {
             let first = routes.iter().position(|route| route.node == writer);
             routes.rotate_left(first.unwrap_or_default());
@@ -169,10 +173,10 @@ impl Routes {
     }
 
     async fn find_writer(&self) -> Result<(), Fault> {
-        let before = lock(&self.cluster.writer).node;
-        let found = find_writer(&self.cluster, &self.in_order()).await;
+        let before = self.view.writer().node;
+        let found = find_writer(&self.cluster, &self.view, &self.in_order()).await;
         found.inspect_err(|fault| self.note_outage(fault))?;
-        if lock(&self.cluster.writer).node != before {
+        if self.view.writer().node != before {
             self.to(before).evict().await;
         }
         Ok(())
@@ -180,9 +184,8 @@ impl Routes {
 
     /// Looks whether an address that led to an outdated primary still does.
     async fn refuse_outdated(&self, only: &Arc<Route>) -> Result<(), Fault> {
-        let cluster = &self.cluster;
         drop(look_at(only).await);
-        if cluster.survey().leads_to_outdated(only.node) {
+        if self.view.survey().leads_to_outdated(only.node) {
             only.evict().await;
             self.watch.note_failure();
             return Err(Fault::outdated());

@@ -12,8 +12,9 @@ use super::admin_conn::AdminConn;
 use super::look::Look;
 use super::route::Route;
 use super::state::Cluster;
+use super::topology::DatabaseView;
 use crate::error::{Fault, FaultKind};
-use crate::plumbing::{first_of, lock};
+use crate::plumbing::first_of;
 
 /// One look on a new connection. It goes on without its caller, so that a late answer still counts.
 pub(super) fn look_at(route: &Arc<Route>) -> impl Future<Output = Result<Look, Fault>> + use<> {
@@ -21,14 +22,18 @@ pub(super) fn look_at(route: &Arc<Route>) -> impl Future<Output = Result<Look, F
     route.looking.join(async move {
         let asked = own.cluster.now();
         let looking = async { AdminConn::separate_unchecked(&own).await?.examine().await };
-        let look = own.cluster.unless_changed(own.node, looking).await;
+        let look = own.view.unless_changed(own.node, looking).await;
         look.inspect(|look| own.note_own_look(look, asked))
             .inspect_err(|fault| own.note_failed_look(fault, asked))
     })
 }
 
 /// `routes` are in the order of preference.
-pub(super) async fn find_writer(cluster: &Cluster, routes: &[&Arc<Route>]) -> Result<(), Fault> {
+pub(super) async fn find_writer(
+    cluster: &Cluster,
+    view: &DatabaseView,
+    routes: &[&Arc<Route>],
+) -> Result<(), Fault> {
     let began = Instant::now();
     let mut changes = cluster.changes();
     let look = |place: usize| look_at(routes[place]).map(move |answer| (place, answer));
@@ -36,13 +41,13 @@ pub(super) async fn find_writer(cluster: &Cluster, routes: &[&Arc<Route>]) -> Re
     let mut answers = vec![None; routes.len()];
     let mut has_primary_since = None;
     loop {
-        let writer = *lock(&cluster.writer);
+        let writer = *view.writer();
         if !writer.failed && writer.found > Some(began) {
             return Ok(());
         }
-        let best = best_of(cluster, &answers);
+        let best = best_of(view, &answers);
         let wait = best.map_or(Duration::MAX, |(chosen, sighting)| {
-            let survey = cluster.survey();
+            let survey = view.survey();
             let pending = (0..routes.len()).filter(|place| answers[*place].is_none());
             let grace = pending.map(|it| survey.grace_for(routes[it].node, it < chosen, &sighting));
             let waited = has_primary_since.get_or_insert_with(Instant::now).elapsed();
@@ -51,7 +56,7 @@ pub(super) async fn find_writer(cluster: &Cluster, routes: &[&Arc<Route>]) -> Re
         if wait.is_zero() || looking.is_empty() {
             let writer = best.filter(|(_, sighting)| sighting.accepts_writes);
             let (place, _) = writer.ok_or_else(|| why_none(cluster, answers))?;
-            cluster.use_writer(routes[place].node);
+            view.use_writer(routes[place].node);
             return Ok(());
         }
         match timeout(wait, first_of(looking.next(), changes.next().map(|()| None))).await {
@@ -61,7 +66,7 @@ pub(super) async fn find_writer(cluster: &Cluster, routes: &[&Arc<Route>]) -> Re
                 for (place, answer) in answers.iter_mut().enumerate() {
                     let said_no =
                         matches!(answer, Some(Err(_) | Ok(Sighting { accepts_writes: false, .. })));
-                    if said_no && cluster.survey().is_primary(routes[place].node) {
+                    if said_no && view.survey().is_primary(routes[place].node) {
                         *answer = None;
                         looking.push(look(place));
                     }
@@ -75,8 +80,8 @@ pub(super) async fn find_writer(cluster: &Cluster, routes: &[&Arc<Route>]) -> Re
 type Answer = Option<Result<Sighting, Fault>>;
 
 /// The first primary that accepts writes, or else the first that does not.
-fn best_of(cluster: &Cluster, answers: &[Answer]) -> Option<(usize, Sighting)> {
-    let survey = cluster.survey();
+fn best_of(view: &DatabaseView, answers: &[Answer]) -> Option<(usize, Sighting)> {
+    let survey = view.survey();
     (answers.iter().enumerate())
         .filter_map(|(place, answer)| Some((place, *answer.as_ref()?.as_ref().ok()?)))
         .filter(|(_, sighting)| !sighting.is_standby && !survey.is_outdated(sighting))

@@ -6,24 +6,23 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use pgretry_core::settling::MAX_TICKETS;
-use pgretry_core::watch::{Departure, Findings, Survey};
+use pgretry_core::watch::{Departure, Survey};
 use pgretry_core::{Breaker, BreakerState, Class, Engine, Health, Limits, Policy, Verdict};
-use tokio::sync::{Semaphore, watch};
-use tokio::time::{Instant, sleep};
+use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::changes::Changes;
 use super::outages::Outages;
 use super::settler::Settler;
+use super::topology::{Topologies, Writer};
 use super::turns::Turns;
 use crate::error::Fault;
-use crate::plumbing::{first_of, lock};
+use crate::plumbing::lock;
 use crate::settings::{ClusterConfig, Reloadable};
 use crate::telemetry::Telemetry;
 
 /// A younger wait is left alone. It may be for the new server, and listening would cost every call.
 pub(super) const MIN_WAIT: Duration = Duration::from_millis(300);
-/// How many roles may watch at once, each with its own connections.
-const WATCH_SEATS: usize = 2;
 
 pub struct Cluster {
     pub policy: Reloadable<Policy>,
@@ -36,25 +35,13 @@ pub struct Cluster {
     /// The nodes that are in use, in the order of preference.
     members: Reloadable<Vec<usize>>,
     pub turns: Turns,
-    pub(super) writer: Mutex<Writer>,
-    pub(super) watch_seats: Semaphore,
+    pub(super) topologies: Topologies,
     nodes: Vec<Mutex<Health>>,
     /// Each node's having answered somebody, until the survey is told. It spares sessions a lock.
     heard: Vec<AtomicBool>,
-    survey: Mutex<Survey>,
-    changes: watch::Sender<()>,
+    pub(super) changes: watch::Sender<()>,
     breaker: Mutex<Breaker>,
     origin: Instant,
-}
-
-/// The node that takes the calls.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Writer {
-    pub(super) node: usize,
-    /// When a search last found one.
-    pub(super) found: Option<Instant>,
-    /// It has failed since.
-    pub(super) failed: bool,
 }
 
 impl Cluster {
@@ -71,15 +58,13 @@ impl Cluster {
             members,
             limits: Reloadable::new(policy.limits()),
             breaker: Mutex::new(Breaker::new(&policy)),
-            survey: Mutex::new(Survey::new(nodes, &policy)),
+            topologies: Topologies::new(Survey::new(nodes, &policy)),
             heard: (0..nodes).map(|_| AtomicBool::default()).collect(),
             changes: watch::Sender::default(),
-            watch_seats: Semaphore::new(WATCH_SEATS),
             policy: Reloadable::new(policy),
             config,
             telemetry,
             turns: Turns::default(),
-            writer: Mutex::default(),
             nodes: (0..nodes).map(|_| Mutex::default()).collect(),
             origin: Instant::now(),
         }
@@ -87,11 +72,6 @@ impl Cluster {
 
     pub(super) fn health(&self, node: usize) -> MutexGuard<'_, Health> {
         lock(&self.nodes[node])
-    }
-
-    /// The node that takes the calls, as far as is known.
-    pub fn writer(&self) -> usize {
-        lock(&self.writer).node
     }
 
     pub fn only_node(&self) -> Option<usize> {
@@ -153,11 +133,6 @@ impl Cluster {
 
 /// What the watch has found.
 impl Cluster {
-    /// For questions only, and not to be held.
-    pub fn survey(&self) -> MutexGuard<'_, Survey> {
-        lock(&self.survey)
-    }
-
     pub fn changes(&self) -> Changes {
         Changes(self.changes.subscribe())
     }
@@ -170,12 +145,22 @@ impl Cluster {
     }
 
     pub(super) fn note_unanswered(&self, node: usize) {
-        self.report(|survey, now| {
-            if self.heard[node].swap(false, Relaxed) {
-                survey.heard(node);
-            }
-            survey.is_unanswered(node, now);
-        });
+        let is_heard = self.heard[node].swap(false, Relaxed);
+        for topology in self.topologies.in_use() {
+            topology.report(self, |survey, now| {
+                if is_heard {
+                    survey.heard(node);
+                }
+                survey.is_unanswered(node, now);
+            });
+        }
+    }
+
+    /// For what holds of an address, whatever the database.
+    pub(super) fn report_to_all(&self, tell: impl Fn(&mut Survey, Duration)) {
+        for topology in self.topologies.all() {
+            topology.report(self, &tell);
+        }
     }
 
     /// Logs what concerns one connection. What concerns its whole node has been logged already.
@@ -185,70 +170,9 @@ impl Cluster {
         }
     }
 
-    /// Tells the survey something, and acts on what it makes of that.
-    pub(super) fn report(&self, tell: impl FnOnce(&mut Survey, Duration)) {
-        let findings = {
-            let mut survey = self.survey();
-            tell(&mut survey, self.now());
-            survey.take_findings()
-        };
-        let Findings { has_writer, promoted, left, outdated, readmitted } = findings;
-        for &(node, why) in &left {
-            self.telemetry.left_node(node, self.address(node), why.as_str());
-        }
-        if let Some(node) = outdated {
-            self.telemetry.node_is_outdated(node, self.address(node));
-        }
-        if let Some(node) = readmitted {
-            self.telemetry.node_is_readmitted(node, self.address(node));
-        }
-        let mut writer = lock(&self.writer);
-        writer.failed |= outdated == Some(writer.node) || left.iter().any(|it| it.0 == writer.node);
-        drop(writer);
-        if let Some(node) = promoted {
-            self.use_writer(node);
-        }
-        if has_writer {
-            self.announce_writer();
-        } else if !left.is_empty() {
-            self.changes.send_replace(());
-        }
-    }
-
     pub(super) fn announce_writer(&self) {
         self.with_breaker(|now, breaker| breaker.writer_found(now));
         self.changes.send_replace(());
-    }
-
-    pub(super) fn use_writer(&self, node: usize) {
-        if !self.members.contains(&node) {
-            return;
-        }
-        let new = Writer { node, found: Some(Instant::now()), failed: false };
-        let before = std::mem::replace(&mut *lock(&self.writer), new).node;
-        if before != node {
-            self.survey().moved_from(before, self.now());
-            self.telemetry.moved_to(node, self.address(node));
-            self.changes.send_replace(());
-        }
-    }
-
-    /// Ends a step that others wait for once the node's address leads elsewhere, or the node is left.
-    pub(crate) async fn unless_changed<T>(
-        &self,
-        node: usize,
-        step: impl Future<Output = Result<T, Fault>>,
-    ) -> Result<T, Fault> {
-        let began = self.now();
-        let changed = async {
-            sleep(MIN_WAIT).await;
-            let mut changes = self.changes();
-            while self.survey().changed_at(node) <= began {
-                changes.next().await;
-            }
-            Err(Fault::left(Departure::Replaced))
-        };
-        first_of(step, changed).await
     }
 }
 
@@ -256,7 +180,7 @@ impl Cluster {
 impl Cluster {
     pub fn use_policy(&self, policy: Policy) {
         self.with_breaker(|_, breaker| breaker.use_policy(&policy));
-        self.survey().use_policy(&policy);
+        self.report_to_all(|survey, _| survey.use_policy(&policy));
         self.limits.replace(policy.limits());
         self.policy.replace(policy);
         self.changes.send_replace(());
@@ -271,21 +195,20 @@ impl Cluster {
     pub fn assign(&self, node: usize, address: String) {
         self.outages[node].assign(address);
         *self.health(node) = Health::default();
-        self.report(|survey, _| survey.forget(node));
+        self.report_to_all(|survey, _| survey.forget(node));
     }
 
     /// New work goes to these nodes. Connections to others stay, until they end or are ruled out.
     pub fn use_members(&self, members: Vec<usize>) {
         let Some(&first) = members.first().filter(|_| members != *self.members) else { return };
-        for node in self.members.iter().filter(|node| !members.contains(node)) {
-            self.report(|survey, now| survey.missed(*node, now, now));
-        }
-        let mut writer = lock(&self.writer);
-        if !members.contains(&writer.node) {
-            *writer = Writer { node: first, found: None, failed: true };
-        }
         self.members.replace(members);
-        drop(writer);
+        for topology in self.topologies.all() {
+            topology.report(self, |survey, now| survey.use_members(&self.members, now));
+            let mut writer = lock(&topology.writer);
+            if !self.members.contains(&writer.node) {
+                *writer = Writer { node: first, found: None, failed: true };
+            }
+        }
         // The writer that sessions wait for may be among the new ones.
         self.announce_writer();
     }

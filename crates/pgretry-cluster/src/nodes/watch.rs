@@ -11,6 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::route::Route;
 use super::state::{Cluster, MIN_WAIT};
+use super::topology::DatabaseView;
 use super::watcher::{LOOK_EVERY, NodeWatcher};
 use crate::plumbing::{first_of, lock, spawn};
 
@@ -25,6 +26,7 @@ const BALANCER_OVERLAP: Duration = Duration::from_secs(15);
 /// One role's part in its cluster's watch. The cluster has no login of its own to look with.
 pub(super) struct Watch {
     cluster: Arc<Cluster>,
+    view: DatabaseView,
     routes: Arc<[Arc<Route>]>,
     demand: Mutex<Demand>,
 }
@@ -58,8 +60,12 @@ impl Drop for Running {
 }
 
 impl Watch {
-    pub(super) fn new(cluster: Arc<Cluster>, routes: Arc<[Arc<Route>]>) -> Self {
-        Self { cluster, routes, demand: Mutex::default() }
+    pub(super) fn new(
+        cluster: Arc<Cluster>,
+        view: DatabaseView,
+        routes: Arc<[Arc<Route>]>,
+    ) -> Self {
+        Self { cluster, view, routes, demand: Mutex::default() }
     }
 
     /// Returns once there is evidence against the wait that `current` holds at the time.
@@ -77,7 +83,7 @@ impl Watch {
             if let Some(wait) = &mut *lock(current) {
                 let node = wait.link().node;
                 let activity = lock(&self.routes[node].activity).clone();
-                let departure = wait.judge(&cluster.survey(), activity.as_deref());
+                let departure = wait.judge(&self.view.survey(), activity.as_deref());
                 if let Some(departure) = departure {
                     cluster.note_departure(node, departure);
                     return departure;
@@ -127,7 +133,7 @@ impl Watch {
         let has_waits = || lock(&self.demand).waits > 0;
         let members = self.cluster.members();
         let looking = async {
-            let _seat = self.cluster.watch_seats.acquire().await;
+            let _seat = self.view.topology().watch_seats.acquire().await;
             let is_alone = members.len() == 1;
             let watchers = (members.iter().map(|node| &self.routes[*node]))
                 .map(|route| NodeWatcher { route, is_alone, has_waits: &has_waits }.run());
@@ -161,20 +167,20 @@ impl Watch {
     /// met the old one need not back off.
     fn wake_the_unlucky(&self) {
         let cluster = &self.cluster;
-        let writer = cluster.writer();
-        let changed_at = cluster.survey().changed_at(writer);
+        let writer = self.view.writer_node();
+        let changed_at = self.view.survey().changed_at(writer);
         let is_recent = !changed_at.is_zero() && cluster.now() < changed_at + BALANCER_OVERLAP;
-        if is_recent && cluster.survey().is_primary(writer) {
+        if is_recent && self.view.survey().is_primary(writer) {
             cluster.announce_writer();
         }
     }
 
     fn lacks_writer_since(&self, failed: Duration) -> bool {
         let cluster = &self.cluster;
-        let writer = lock(&cluster.writer).node;
+        let writer = self.view.writer().node;
         let route = &self.routes[writer];
         let has_served = route.health().has_served_since(failed)
-            && !cluster.survey().is_missed(writer)
+            && !self.view.survey().is_missed(writer)
             && cluster.breaker_state() == BreakerState::Closed;
         let has_given_up = cluster.now() >= failed.saturating_add(cluster.limits.retry_window);
         // A login that no node takes could see nothing, and would keep another from its seat.

@@ -3,6 +3,8 @@
 use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::{Either, select, select_all};
@@ -19,6 +21,8 @@ use crate::telemetry::connect_error;
 pub(super) const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// How often a look that is still unanswered is reported.
 const REPORT_EVERY: Duration = Duration::from_millis(100);
+/// A report that comes this late shows that this process was paused or starved.
+const LATE: Duration = Duration::from_millis(500);
 /// An address may come to lead elsewhere while a look hangs, so new ones start beside it this often.
 const RETRY_EVERY: Duration = Duration::from_millis(400);
 /// How many of those there are at once.
@@ -57,12 +61,23 @@ impl NodeWatcher<'_> {
         let Route { cluster, node, .. } = &**self.route;
         let asked = cluster.now();
         let had_connection = kept.is_some();
-        let first = pin!(within(cluster.limits.step_timeout, self.look(kept)));
-        let retries = select_all((1..=RETRIES).map(|lane| Box::pin(self.retry(lane))));
+        let has_asked = AtomicBool::new(had_connection);
+        let limit = cluster.limits.step_timeout;
+        let first = pin!(within(limit, self.look(kept, &has_asked)));
+        let retries = select_all((1..=RETRIES).map(|lane| Box::pin(self.retry(lane, &has_asked))));
+        let mut reported = Instant::now();
+        // How long the node has had to answer, while this process could have heard it.
+        let mut waited = Duration::ZERO;
         let reporting = async {
             loop {
                 sleep(REPORT_EVERY).await;
-                cluster.note_unanswered(*node);
+                let gap = std::mem::replace(&mut reported, Instant::now()).elapsed();
+                if gap >= LATE {
+                    cluster.report_to_all(|survey, _| survey.was_not_asked(*node));
+                } else if has_asked.load(Relaxed) {
+                    waited += gap;
+                    cluster.note_unanswered(*node);
+                }
             }
         };
         let looking = async {
@@ -75,7 +90,11 @@ impl NodeWatcher<'_> {
             Ok(kept) => return kept,
             Err(fault) => fault,
         };
-        if is_silence(&fault) {
+        // Its time may have gone on delays of our own.
+        if cluster.now() >= asked.saturating_add(limit) && waited + REPORT_EVERY < limit / 2 {
+            return None;
+        }
+        if is_silence(&fault) && has_asked.load(Relaxed) {
             cluster.note_unanswered(*node);
         }
         // One connection may break while its node is well.
@@ -85,10 +104,10 @@ impl NodeWatcher<'_> {
         None
     }
 
-    async fn retry(&self, lane: u32) -> Option<Kept> {
+    async fn retry(&self, lane: u32, has_asked: &AtomicBool) -> Option<Kept> {
         let Route { cluster, node, .. } = &**self.route;
         // On a server that is only slow, these logins could take the last slots.
-        let is_harmless = self.route.has_room() || cluster.survey().is_missed(*node);
+        let is_harmless = self.route.has_room() || self.route.view.survey().is_missed(*node);
         if !is_harmless || !self.route.source.can_abandon_login() {
             return pending().await;
         }
@@ -99,7 +118,7 @@ impl NodeWatcher<'_> {
             if !self.route.may_be_watched() {
                 continue;
             }
-            match timeout(RETRY_EVERY * RETRIES, self.look(None)).await {
+            match timeout(RETRY_EVERY * RETRIES, self.look(None, has_asked)).await {
                 Ok(Ok(kept)) => return kept,
                 Ok(Err(fault)) if self.route.is_refusal(&fault) => {
                     self.route.note_failed_look(&fault, cluster.now());
@@ -109,19 +128,23 @@ impl NodeWatcher<'_> {
         }
     }
 
-    async fn look(&self, kept: Option<Kept>) -> Result<Option<Kept>, Fault> {
+    async fn look(
+        &self,
+        kept: Option<Kept>,
+        has_asked: &AtomicBool,
+    ) -> Result<Option<Kept>, Fault> {
         let route = self.route;
         let Route { cluster, node, .. } = &**route;
         let asked = cluster.now();
         let (mut conn, logged_in) = match kept {
             Some(kept) => kept,
-            None => (route.source.direct().await?, Instant::now()),
+            None => (route.source.direct_noting(has_asked).await?, Instant::now()),
         };
         // A pooler lets us in, and then has us queue with the work that is only waiting its turn.
         cluster.note_heard(*node);
         let look = route.examine(conn.sql(), true).await?;
         route.note_own_look(&look, asked);
-        let mut is_in_flux = cluster.survey().is_mixed(*node);
+        let mut is_in_flux = self.route.view.survey().is_mixed(*node);
         if let Some(server) = look.sighting.identity
             && (self.has_waits)()
             && route.shows_activity()
@@ -136,7 +159,7 @@ impl NodeWatcher<'_> {
             *lock(&route.activity) = Some(Arc::new(activity));
         }
         // Only a new login shows where a lone address leads now.
-        let is_useful = !self.is_alone || cluster.survey().is_primary(*node);
+        let is_useful = !self.is_alone || self.route.view.survey().is_primary(*node);
         let is_due = is_in_flux && logged_in.elapsed() >= BRIEFLY;
         Ok((is_useful && !is_due && route.has_room()).then_some((conn, logged_in)))
     }

@@ -1,5 +1,7 @@
 //! A connection, and where connections come from.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -18,6 +20,20 @@ pub trait ConnectionSource: Send + Sync + 'static {
     fn usage(&self) -> Usage;
     /// Closes the idle connections.
     fn evict(&self) -> BoxFuture<'_, ()>;
+
+    /// As [`direct`](Self::direct). It sets `has_asked` once only the server can delay the login.
+    fn direct_noting<'a>(
+        &'a self,
+        has_asked: &'a AtomicBool,
+    ) -> StepFuture<'a, Box<dyn DbConnection>> {
+        has_asked.store(true, Relaxed);
+        self.direct()
+    }
+
+    /// Its database's name, where one cluster serves several.
+    fn database(&self) -> Option<&[u8]> {
+        None
+    }
 
     /// Whether a login ends when its future is dropped, so that many may be tried.
     fn can_abandon_login(&self) -> bool {

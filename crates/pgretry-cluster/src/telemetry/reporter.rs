@@ -121,6 +121,14 @@ impl Telemetry {
         warn!(target: TARGET, db, node, address, "a primary on an earlier timeline gets no work");
     }
 
+    pub(crate) fn node_is_rival(&self, node: usize, address: Option<&str>) {
+        error!(
+            target: TARGET,
+            { db = self.db, node, address },
+            "a second primary gets no work, since the first still answers"
+        );
+    }
+
     pub(crate) fn node_is_readmitted(&self, node: usize, address: Option<&str>) {
         error!(
             target: TARGET,

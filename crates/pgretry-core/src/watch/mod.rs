@@ -4,6 +4,7 @@
 //! has had no answer, and judges it by the survey and by what its server shows of its backends.
 
 mod evidence;
+mod rival;
 mod survey;
 mod wait;
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::evidence::{Departure, Identity, Link, Sighting};
+use super::rival::{Incumbent, Rival};
 use crate::policy::Policy;
 
 /// Reports that are further apart prove nothing of the time between them.
@@ -11,6 +12,8 @@ pub(super) const LONGEST_GAP: Duration = Duration::from_secs(2);
 pub(super) const WITHOUT_ALTERNATIVE: u32 = 3;
 /// Two addresses may lead to one server, so a node has this long to show the new timeline too.
 const ALIAS_GRACE: Duration = Duration::from_millis(200);
+/// A primary that leaves looks unanswered for this long may have stopped.
+const LAPSE: Duration = Duration::from_secs(2);
 /// How long the search for a writer waits for a node that could show a later timeline.
 const TIMELINE_GRACE: Duration = Duration::from_millis(500);
 /// How long it waits for a preferred node, where there are no timelines.
@@ -33,6 +36,16 @@ pub struct Survey {
 pub(super) struct NodeView {
     /// The latest primary at this address that was not outdated.
     primary: Option<Identity>,
+    /// When that run was first seen as one.
+    primary_since: Duration,
+    accepted_writes: bool,
+    /// The system identifier of the latest standby at this address.
+    standby_of: Option<i64>,
+    rival: Option<Rival>,
+    /// A reload has taken it off the list.
+    is_removed: bool,
+    /// The first and the latest time at which looks were unanswered. A pooler may answer meanwhile.
+    lapse: Option<(Duration, Duration)>,
     /// When the latest look that found a primary in good standing was asked.
     served: Option<Duration>,
     /// What the looks since then have found.
@@ -46,8 +59,14 @@ pub(super) struct NodeView {
     silenced_before: Duration,
     /// Connections that were open before this may lead to one.
     pub(super) changed_at: Duration,
-    /// The address has led to more than one cluster.
+    /// The address may lead to several primaries at once.
     pub(super) is_mixed: bool,
+}
+
+impl NodeView {
+    fn has_lapsed(&self) -> bool {
+        self.lapse.is_some_and(|(since, at)| since + LAPSE <= at)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -64,6 +83,7 @@ enum MissKind {
     Closed,
     Standby,
     Outdated,
+    Rival,
 }
 
 /// What the reports have led to.
@@ -77,6 +97,8 @@ pub struct Findings {
     pub left: Vec<(usize, Departure)>,
     /// This node has turned out to be a primary on an earlier timeline.
     pub outdated: Option<usize>,
+    /// This node has turned out to be a second primary, beside one that still answers.
+    pub rival: Option<usize>,
     /// This one is used all the same, since no better one has been seen for a retry window.
     pub readmitted: Option<usize>,
 }
@@ -106,6 +128,21 @@ impl Survey {
         self.nodes[node] = NodeView::default();
     }
 
+    /// Only these nodes can succeed another from now on.
+    pub fn use_members(&mut self, members: &[usize], now: Duration) {
+        for node in 0..self.nodes.len() {
+            let view = &mut self.nodes[node];
+            let is_removed = !members.contains(&node);
+            view.rival.take_if(|rival| is_removed || !members.contains(&rival.against));
+            match (std::mem::replace(&mut view.is_removed, is_removed), is_removed) {
+                (false, true) => self.note_miss(node, MissKind::Unreachable, now),
+                (true, false) => (view.primary, view.standby_of) = (None, None),
+                _ => {}
+            }
+        }
+        self.leave_the_succeeded(now);
+    }
+
     /// What has been found since this was last called.
     pub fn take_findings(&mut self) -> Findings {
         std::mem::take(&mut self.findings)
@@ -115,18 +152,24 @@ impl Survey {
     pub fn saw(&mut self, node: usize, sighting: &Sighting, asked: Duration, now: Duration) {
         self.heard(node);
         if sighting.is_standby {
+            let view = &mut self.nodes[node];
+            view.standby_of = sighting.identity.map(|identity| identity.system);
+            view.rival.take_if(|rival| rival.met <= asked);
             self.note_miss(node, MissKind::Standby, asked);
+        } else if self.note_rival(node, sighting, asked, now) {
+            self.note_miss(node, MissKind::Rival, asked);
         } else if self.is_outdated(sighting) && !self.readmits(node, sighting, now) {
             self.note_miss(node, MissKind::Outdated, asked);
         } else if self.nodes[node].served.is_none_or(|served| served <= asked) {
-            self.note_primary(node, sighting.identity, asked, now);
+            self.note_primary(node, sighting, asked, now);
         }
+        self.nodes[node].lapse = None;
         self.leave_the_succeeded(now);
     }
 
     /// A node has refused a look's login, as only a living one can.
     pub fn was_refused(&mut self, node: usize) {
-        self.heard(node);
+        self.was_not_asked(node);
         if let Some(miss) = &mut self.nodes[node].miss
             && miss.kind == MissKind::Unreachable
         {
@@ -146,6 +189,12 @@ impl Survey {
         self.nodes[node].silence = None;
     }
 
+    /// The wait so far shows nothing of the node, as when this process was paused.
+    pub fn was_not_asked(&mut self, node: usize) {
+        self.heard(node);
+        self.nodes[node].lapse = None;
+    }
+
     /// A look has had no sign of life so far.
     pub fn is_unanswered(&mut self, node: usize, now: Duration) {
         let is_recent = |at: Duration| now.saturating_sub(at) <= LONGEST_GAP;
@@ -156,6 +205,8 @@ impl Survey {
         let view = &mut self.nodes[node];
         let since = view.silence.filter(|(_, at)| is_recent(*at)).map_or(now, |(since, _)| since);
         view.silence = Some((since, now));
+        let lapse = view.lapse.filter(|(_, at)| is_recent(*at));
+        view.lapse = Some((lapse.map_or(now, |(since, _)| since), now));
         if now.saturating_sub(since) >= self.silence_timeout.saturating_mul(factor) {
             view.silence = None;
             (view.silenced_before, view.changed_at) = (now, now);
@@ -181,16 +232,92 @@ impl Survey {
         view.miss = Some(Miss { kind, first, latest: latest.max(asked) });
     }
 
-    fn note_primary(
-        &mut self,
-        node: usize,
-        identity: Option<Identity>,
-        asked: Duration,
-        now: Duration,
-    ) {
+    /// Returns whether this primary is a rival.
+    fn note_rival(&mut self, node: usize, seen: &Sighting, asked: Duration, now: Duration) -> bool {
+        let Some(identity) = seen.identity else { return false };
+        let view = &self.nodes[node];
+        let is_incumbent = |(other, view): (usize, &NodeView)| {
+            other != node
+                && self.is_primary(other)
+                && view.primary_since < asked
+                && view.primary.is_some_and(|old| identity.succeeds(&old))
+        };
+        let known = view.rival.filter(|rival| rival.identity.system == identity.system);
+        let rival = known.or_else(|| {
+            let systems = [view.standby_of, view.primary.map(|primary| primary.system)];
+            Some(Rival {
+                identity,
+                against: self.nodes.iter().enumerate().position(is_incumbent)?,
+                met: now,
+                accepts_writes: false,
+                is_familiar: systems.contains(&Some(identity.system)),
+                is_confirmed: false,
+            })
+        });
+        let rival = rival.map(|rival| Rival {
+            identity,
+            accepts_writes: rival.accepts_writes || seen.accepts_writes,
+            ..rival
+        });
+        let mut rival = rival.filter(|rival| !self.has_won(node, rival));
+        // The cluster's own primary may be lost for good.
+        if rival.is_some()
+            && !(0..self.nodes.len()).any(|other| self.is_primary(other))
+            && now.saturating_sub(*self.refusing_since.get_or_insert(now)) >= self.window
+        {
+            rival = None;
+        }
+        self.nodes[node].rival = rival;
+        rival.is_some()
+    }
+
+    fn has_won(&self, node: usize, rival: &Rival) -> bool {
+        let view = &self.nodes[rival.against];
+        let could_succeed = |(third, view): (usize, &NodeView)| {
+            ![node, rival.against].contains(&third)
+                && !view.is_removed
+                && view.standby_of == Some(rival.identity.system)
+        };
+        rival.succeeds(Incumbent {
+            accepted_writes: view.accepted_writes,
+            has_stopped: view.miss.is_some() || view.has_lapsed() || view.primary_since > rival.met,
+            has_yielded: self.miss(rival.against) == Some(MissKind::Standby)
+                && !self.nodes.iter().enumerate().any(could_succeed),
+        })
+    }
+
+    fn admit_rivals(&mut self, now: Duration) {
+        for node in 0..self.nodes.len() {
+            let view = &self.nodes[node];
+            if let Some(rival) = view.rival.filter(|rival| self.has_won(node, rival))
+                && let Some(miss) = view.miss.filter(|miss| miss.kind == MissKind::Rival)
+            {
+                let Rival { identity, accepts_writes, .. } = rival;
+                let seen = Sighting { is_standby: false, accepts_writes, identity: Some(identity) };
+                self.nodes[node].rival = None;
+                self.note_primary(node, &seen, miss.latest, now);
+            }
+        }
+    }
+
+    fn confirm_rivals(&mut self, incumbent: usize, asked: Duration) {
+        let since = self.nodes[incumbent].primary_since;
+        for (node, view) in self.nodes.iter_mut().enumerate() {
+            if let Some(rival) = &mut view.rival
+                && rival.against == incumbent
+                && (since..=asked).contains(&rival.met)
+                && !std::mem::replace(&mut rival.is_confirmed, true)
+            {
+                self.findings.rival = Some(node);
+            }
+        }
+    }
+
+    fn note_primary(&mut self, node: usize, seen: &Sighting, asked: Duration, now: Duration) {
+        let identity = seen.identity;
         let is_promoted = identity.is_some_and(|new| {
-            let mut known = self.primaries().filter(|old| old.system == new.system).peekable();
-            known.peek().is_some() && known.all(|old| new.succeeds(&old))
+            self.nodes.iter().any(|view| view.primary.is_some_and(|old| new.succeeds(&old)))
+                && self.primaries().all(|old| old.system != new.system || new.succeeds(&old))
         });
         self.has_failed_over |= is_promoted;
         self.findings.promoted = self.findings.promoted.or(is_promoted.then_some(node));
@@ -198,11 +325,20 @@ impl Survey {
         let view = &mut self.nodes[node];
         let miss = view.miss.take();
         self.findings.has_writer |= is_promoted || miss.is_some();
+        let has_stopped = miss.is_some() || view.has_lapsed();
         match view.primary.zip(identity) {
             Some((old, new)) if old.system != new.system => view.is_mixed = true,
+            // Copies of one image differ only in when they started.
+            Some((old, new))
+                if old.timeline == new.timeline
+                    && (new.started < old.started || (new != old && !has_stopped)) =>
+            {
+                view.is_mixed = true;
+            }
             Some((old, new)) if !old.is_same_run(&new) => {
                 // Later connections may lead to the new server already.
-                let sure = miss.map(|miss| miss.latest).unwrap_or_default();
+                let lapse = view.lapse.filter(|_| view.has_lapsed()).map(|(since, _)| since);
+                let sure = miss.map(|miss| miss.latest).or(lapse).unwrap_or_default();
                 view.replaced_before = view.replaced_before.max(sure);
                 view.changed_at = now;
                 self.findings.has_writer = true;
@@ -210,9 +346,14 @@ impl Survey {
             }
             _ => {}
         }
+        if identity.is_some_and(|new| view.primary != Some(new)) {
+            view.primary_since = now;
+        }
         view.primary = identity.or(view.primary);
+        view.accepted_writes = seen.accepts_writes;
         view.served = Some(asked);
         view.is_left = false;
+        self.confirm_rivals(node, asked);
     }
 
     /// A restore can put a cluster on an earlier timeline for good.
@@ -234,6 +375,7 @@ impl Survey {
     }
 
     fn leave_the_succeeded(&mut self, now: Duration) {
+        self.admit_rivals(now);
         for node in 0..self.nodes.len() {
             let is_succeeded = self.nodes[node].primary.is_some_and(|old| self.is_succeeded(&old));
             let view = &mut self.nodes[node];
@@ -264,16 +406,22 @@ impl Survey {
                 let is_restarted = view.primary.is_some_and(|primary| {
                     primary.system == server.system && !primary.is_same_run(&server)
                 });
-                self.is_succeeded(&server) || (is_restarted && view.served > Some(link.opened))
+                self.is_succeeded(&server) || (is_restarted && link.opened < view.replaced_before)
             }
             None => view.is_left || link.opened < view.replaced_before,
         };
         is_replaced.then_some(Departure::Replaced)
     }
 
-    /// Whether this is a primary that a later one has succeeded. It must get no work.
+    /// Whether this is a primary that a later one has succeeded, or a rival. It must get no work.
     pub fn is_outdated(&self, sighting: &Sighting) -> bool {
-        sighting.identity.is_some_and(|identity| self.is_succeeded(&identity))
+        sighting.identity.is_some_and(|identity| {
+            self.is_succeeded(&identity)
+                || self
+                    .nodes
+                    .iter()
+                    .any(|view| view.rival.is_some_and(|it| it.identity == identity))
+        })
     }
 
     /// Whether the latest look at the node found such a primary.
@@ -320,7 +468,7 @@ impl Survey {
         if is_standby { self.expects_primary(node, now) } else { !self.is_primary(node) }
     }
 
-    /// Whether the node's address has led to more than one cluster, as a load balancer's may.
+    /// Whether the node's address may lead to several primaries at once, as a load balancer's may.
     pub fn is_mixed(&self, node: usize) -> bool {
         self.nodes[node].is_mixed
     }
@@ -360,7 +508,7 @@ impl Survey {
     }
 
     fn primaries(&self) -> impl Iterator<Item = Identity> {
-        self.nodes.iter().filter_map(|view| view.primary)
+        self.nodes.iter().filter(|view| !view.is_removed).filter_map(|view| view.primary)
     }
 
     fn is_succeeded(&self, identity: &Identity) -> bool {

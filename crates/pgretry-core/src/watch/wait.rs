@@ -36,6 +36,8 @@ pub struct Wait {
     link: Link,
     awaiting: Awaiting,
     since: Duration,
+    /// Its requests were sent no earlier than this.
+    sent: Duration,
     /// When the first of the readings that lacked it was answered.
     missing_since: Option<Duration>,
 }
@@ -43,7 +45,13 @@ pub struct Wait {
 impl Wait {
     /// Work that has had no answer `since`.
     pub fn new(link: Link, awaiting: Awaiting, since: Duration) -> Self {
-        Self { link, awaiting, since, missing_since: None }
+        Self { link, awaiting, since, sent: since, missing_since: None }
+    }
+
+    /// For requests that were `sent` earlier, and have had a notice or a part of their reply.
+    #[must_use]
+    pub fn sent_at(self, sent: Duration) -> Self {
+        Self { sent, ..self }
     }
 
     /// A wait for a connection to `node`.
@@ -89,7 +97,11 @@ impl Wait {
             }
             // One address may spread its connections over standbys, or over several clusters.
             _ if activity.server.timeline.is_none() => None,
-            Some((server, _)) if server.system == activity.server.system => None,
+            Some((server, _))
+                if server.system == activity.server.system && server.timeline.is_none() =>
+            {
+                None
+            }
             Some(_) => Some((Departure::BackendGone, longest)),
             None if activity.backends.iter().any(|one| self.may_be(one, activity, has_changed)) => {
                 None
@@ -127,7 +139,7 @@ impl Wait {
                 _ => !has_changed && is_lasting && began_after(backend.state_age, begun),
             },
             (BackendState::Idle, _) => false,
-            _ => is_lasting && began_after(backend.state_age, self.since),
+            _ => is_lasting && began_after(backend.state_age, self.sent),
         }
     }
 }

@@ -57,6 +57,62 @@ fn a_later_timeline_rules_out_the_old_primarys_connections() {
 }
 
 #[test]
+fn a_node_that_is_met_already_promoted_waits_until_the_primary_stops_answering() {
+    let mut survey = survey();
+    assert_eq!(see(&mut survey, 1, NEW, secs(3)), Findings::default());
+    assert!(survey.is_outdated(&sighting(NEW)) && survey.rules_out(&known(OLD)).is_none());
+
+    stay_silent(&mut survey, 3, 5);
+
+    assert_eq!(survey.take_findings().promoted, Some(1));
+    assert_eq!(survey.rules_out(&known(OLD)), Some(Departure::Replaced));
+}
+
+#[test]
+fn a_second_primary_gets_the_work_only_after_a_demotion_or_a_window() {
+    for is_demoted in [true, false] {
+        let mut survey = survey();
+        see(&mut survey, 1, NEW, secs(3));
+        assert_eq!(see(&mut survey, 0, OLD, secs(4)).rival, Some(1));
+        survey.missed(0, secs(5), secs(5));
+        assert_eq!(see(&mut survey, 1, NEW, secs(6)).promoted, None);
+
+        let findings = if is_demoted {
+            see(&mut survey, 0, Identity { timeline: None, ..OLD }, secs(7))
+        } else {
+            see(&mut survey, 1, NEW, secs(66))
+        };
+        assert_eq!(findings.promoted, Some(1));
+    }
+}
+
+#[test]
+fn a_read_only_copy_does_not_succeed_a_primary_that_accepts_writes() {
+    let mut survey = survey();
+    see(&mut survey, 1, STANDBY, secs(2));
+    survey.saw(1, &Sighting { accepts_writes: false, ..sighting(NEW) }, secs(3), secs(3));
+    assert!(survey.is_primary(0) && survey.rules_out(&known(OLD)).is_none());
+}
+
+#[test]
+fn of_two_primaries_that_one_search_meets_the_later_timeline_wins() {
+    let mut survey = Survey::new(2, &Policy::default());
+    survey.saw(0, &sighting(OLD), secs(1), secs(2));
+    survey.saw(1, &sighting(NEW), secs(1), secs(3));
+    assert!(survey.is_primary(1) && survey.is_outdated(&sighting(OLD)));
+}
+
+#[test]
+fn another_start_time_alone_rules_out_nothing() {
+    let mut survey = survey();
+    let copy = Identity { started: 300, ..OLD };
+    assert_eq!(see(&mut survey, 0, copy, secs(3)), Findings::default());
+    assert_eq!([survey.rules_out(&known(OLD)), survey.rules_out(&POOLED)], [None; 2]);
+    let waiting = (known(OLD), Awaiting::Ready);
+    assert_eq!(verdict(&survey, waiting, copy, |_| None), Some((Departure::BackendGone, 33)));
+}
+
+#[test]
 fn a_failover_that_nobody_noticed_rules_out_no_pooled_connection() {
     let mut survey = survey();
     see(&mut survey, 0, NEW, secs(3));
@@ -88,6 +144,7 @@ fn a_standby_that_is_promoted_keeps_its_connections() {
 #[test]
 fn an_earlier_timeline_is_refused_while_a_better_node_may_return() {
     let mut survey = survey();
+    see(&mut survey, 1, STANDBY, secs(2));
     see(&mut survey, 1, NEW, secs(3));
     assert_eq!(see(&mut survey, 0, OLD, secs(4)).outdated, Some(0));
     see(&mut survey, 0, OLD, secs(1000));

@@ -358,13 +358,16 @@ impl<'a> Connector<'a> {
         let look = self.unless_refused(route.examine(upstream, false).await)?;
         let mut backend = None;
         if let Some(look) = look {
-            route.note_look(&look, asked);
-            if cluster.survey().is_outdated(&look.sighting) {
-                return Err(Fault::outdated());
-            }
             // A pooler gives out process ids of its own.
             backend =
                 look.sighting.identity.zip(look.pid.filter(|pid| Some(*pid) == upstream.key.pid()));
+            if backend.is_none() {
+                route.view.note_pooler();
+            }
+            route.note_look(&look, asked);
+            if route.view.survey().is_outdated(&look.sighting) {
+                return Err(Fault::outdated());
+            }
         }
         upstream.link = Some(Link { node, opened: cluster.now(), backend });
         upstream.sighting = look.map(|look| look.sighting);
@@ -452,7 +455,14 @@ impl<'a> Connector<'a> {
         let found =
             self.context.login.database.routes.look_at(node).await.ok().map(|it| it.sighting);
         if is_on_standby {
-            let is_demoted = cluster.survey().expects_primary(node, cluster.now());
+            let is_demoted = self
+                .context
+                .login
+                .database
+                .routes
+                .view
+                .survey()
+                .expects_primary(node, cluster.now());
             self.needs_primary.fetch_or(is_demoted, Relaxed);
             return !is_demoted;
         }

@@ -125,6 +125,7 @@ impl<'a> SessionDriver<'a> {
 
     fn try_write_server(&mut self) {
         if let Some(upstream) = &self.upstream {
+            self.watch.note_request();
             let written = upstream.stream.try_write(self.session.for_server());
             self.wrote_to_server(written.unwrap_or(0));
         }
@@ -202,14 +203,19 @@ impl<'a> SessionDriver<'a> {
 
     fn leave_if_ruled_out(&mut self) {
         let link = self.upstream.as_ref().and_then(|upstream| upstream.link);
-        if link.is_some_and(|link| self.context.state.cluster.survey().rules_out(&link).is_some()) {
+        let view = &self.context.login.database.routes.view;
+        if link.is_some_and(|link| view.survey().rules_out(&link).is_some()) {
             self.leave_server();
         }
     }
 
     fn poll_departure(&mut self, cx: &mut Context<'_>) -> bool {
         let link = self.upstream.as_ref().and_then(|upstream| upstream.link);
-        let must_leave = self.watch.poll_departure(cx, link.zip(self.session.owed()));
+        let owed = self.session.owed();
+        if owed.is_none() && self.session.wants_server_bytes() {
+            self.watch.note_answered();
+        }
+        let must_leave = self.watch.poll_departure(cx, link.zip(owed));
         if must_leave {
             self.leave_server();
         }
@@ -262,6 +268,9 @@ impl<'a> SessionDriver<'a> {
         if let Poll::Ready(written) = client.poll_write(cx, session.for_client())? {
             session.wrote_to_client(written);
             return Ok(true);
+        }
+        if !session.for_server().is_empty() {
+            self.watch.note_request();
         }
         if let Some(Poll::Ready(written)) = server.map(|to| to.poll_write(cx, session.for_server()))
         {

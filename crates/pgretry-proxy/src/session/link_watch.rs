@@ -20,6 +20,8 @@ pub(super) struct LinkWatch<'a> {
     changes: FuturesUnordered<BoxFuture<'static, Changes>>,
     /// What has been owed, and since when no byte has moved.
     stall: Option<(Owed, Duration)>,
+    /// No request that is still unanswered was sent before this.
+    sent: Option<Duration>,
     timer: Timer,
     /// Once that has lasted too long. It ends when the connection is to be left.
     departure: Option<BoxFuture<'a, ()>>,
@@ -37,7 +39,7 @@ impl<'a> LinkWatch<'a> {
         // The first change is for those that have come since the login.
         let changes = std::future::ready(context.state.cluster.changes()).boxed();
         let changes = FuturesUnordered::from_iter([changes]);
-        Self { context, changes, stall: None, timer: Timer::default(), departure: None }
+        Self { context, changes, stall: None, sent: None, timer: Timer::default(), departure: None }
     }
 
     /// Whether a writer has been found, a node left, or the policy replaced.
@@ -45,6 +47,16 @@ impl<'a> LinkWatch<'a> {
         let Poll::Ready(Some(changes)) = self.changes.poll_next_unpin(cx) else { return false };
         self.changes.push(next(changes));
         true
+    }
+
+    /// A request is about to be written.
+    pub(super) fn note_request(&mut self) {
+        self.sent.get_or_insert_with(|| self.context.state.cluster.now());
+    }
+
+    /// The server owes nothing.
+    pub(super) fn note_answered(&mut self) {
+        self.sent = None;
     }
 
     /// Bytes have moved, or the session has another connection.
@@ -73,7 +85,8 @@ impl<'a> LinkWatch<'a> {
                     Owed::Ready => Awaiting::Ready,
                     Owed::Commit => Awaiting::Commit,
                 };
-                let wait = Mutex::new(Some(Wait::new(link, awaiting, since)));
+                let sent = self.sent.unwrap_or(link.opened);
+                let wait = Mutex::new(Some(Wait::new(link, awaiting, since).sent_at(sent)));
                 let routes = &context.login.database.routes;
                 self.departure =
                     Some(Box::pin(async move { routes.until_left(&wait).map(drop).await }));

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -79,11 +80,22 @@ impl Endpoint {
         with: &Credential,
         login: LoginFor,
     ) -> Result<Upstream, Fault> {
+        self.log_in_noting(startup, with, login, &AtomicBool::default()).await
+    }
+
+    /// Sets `has_asked` once the password has been fetched and the name looked up.
+    async fn log_in_noting(
+        &self,
+        startup: &Startup,
+        with: &Credential,
+        login: LoginFor,
+        has_asked: &AtomicBool,
+    ) -> Result<Upstream, Fault> {
         let node = lock(&self.node).clone();
         let user = startup.get("user").unwrap_or_default();
         let password = Box::pin(with.password(self.index, (user, &node.host), login)).await?;
         let proof = Proof { password: password.as_deref(), trust: with.key.trust };
-        let result = Box::pin(self.log_in_either_way(node, startup, proof)).await;
+        let result = Box::pin(self.log_in_either_way(node, startup, proof, has_asked)).await;
         with.note(self.index, password, result.as_ref().err());
         result
     }
@@ -94,19 +106,20 @@ impl Endpoint {
         node: Arc<Node>,
         startup: &Startup,
         with: Proof<'_>,
+        has_asked: &AtomicBool,
     ) -> Result<Upstream, Fault> {
         let tries = node.tls.as_ref().map_or(Tries::PLAIN, |tls| tls.tries);
         let encryption = tries.first;
         let mut target =
             DialTarget { node, options: self.options, encryption, address: None, binding: None };
-        let first = match self.log_in_by(&mut target, startup, with).await {
+        let first = match self.log_in_by(&mut target, startup, with, has_asked).await {
             Err(fault) => fault,
             connected => return connected,
         };
         let second = as_refusal(&first).and_then(|why| tries.second(target.encryption, why));
         let Some(encryption) = second else { return Err(first) };
         let mut target = DialTarget { encryption, binding: None, ..target };
-        let result = self.log_in_by(&mut target, startup, with).await;
+        let result = self.log_in_by(&mut target, startup, with, has_asked).await;
         result.map_err(|second| if as_refusal(&second).is_some() { first } else { second })
     }
 
@@ -115,9 +128,10 @@ impl Endpoint {
         target: &mut DialTarget,
         startup: &Startup,
         with: Proof<'_>,
+        has_asked: &AtomicBool,
     ) -> Result<Upstream, Fault> {
         let limit = self.options.and_then(|options| options.connect_timeout);
-        let stream = within(limit.unwrap_or(Duration::MAX), target.dial()).await?;
+        let stream = within(limit.unwrap_or(Duration::MAX), target.dial(has_asked)).await?;
         stream.write_all(&startup.message()).await.map_err(lost)?;
         let shows_certificate = target.encryption != Encryption::Disable
             && target
@@ -202,7 +216,7 @@ impl CancelKey {
 
     /// Returns once the server has acted on it, which it shows by closing.
     pub(crate) async fn cancel(&self) -> Result<(), Fault> {
-        let stream = Box::pin(self.target.clone().dial()).await?;
+        let stream = Box::pin(self.target.clone().dial(&AtomicBool::default())).await?;
         stream.write_all(&Opening::cancel_message(&self.data)).await.map_err(lost)?;
         stream.read(&mut [0]).await.map(drop).map_err(lost)
     }
@@ -373,6 +387,19 @@ impl ConnectionSource for LoginSource {
                 self.endpoint.log_in(&self.startup, &self.credential, LoginFor::Proxy).await?,
             ) as _)
         })
+    }
+
+    fn direct_noting<'a>(
+        &'a self,
+        has_asked: &'a AtomicBool,
+    ) -> StepFuture<'a, Box<dyn DbConnection>> {
+        let Self { endpoint, startup, credential } = self;
+        let login = endpoint.log_in_noting(startup, credential, LoginFor::Proxy, has_asked);
+        Box::pin(async { Ok(Box::new(login.await?) as _) })
+    }
+
+    fn database(&self) -> Option<&[u8]> {
+        self.startup.get("database")
     }
 
     fn usage(&self) -> Usage {

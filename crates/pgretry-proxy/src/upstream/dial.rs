@@ -3,6 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -48,12 +50,14 @@ pub(crate) fn lost(error: io::Error) -> Fault {
 }
 
 impl DialTarget {
-    /// Leaves `encryption` at what came of it.
-    pub(crate) async fn dial(&mut self) -> Result<Stream, Fault> {
+    /// Leaves `encryption` at what came of it, and sets `has_asked` once the name has been looked up.
+    pub(crate) async fn dial(&mut self, has_asked: &AtomicBool) -> Result<Stream, Fault> {
         let node = self.node.clone();
-        let mut stream = match (self.address, node.host.tcp_address()) {
+        let name = node.host.tcp_address();
+        has_asked.fetch_or(self.address.is_some() || name.is_none(), Relaxed);
+        let mut stream = match (self.address, name) {
             (Some(address), _) => TcpStream::connect(address).await,
-            (None, Some(name)) => connect(&name).await,
+            (None, Some(name)) => connect(&name, has_asked).await,
             (None, None) => return unix_socket(&node).await.map_err(lost),
         }
         .map_err(lost)?;
@@ -98,8 +102,9 @@ impl DialTarget {
 }
 
 /// Takes the first of the name's addresses to answer. Each has a head start on the next.
-async fn connect(name: &str) -> io::Result<TcpStream> {
+async fn connect(name: &str, has_asked: &AtomicBool) -> io::Result<TcpStream> {
     let mut addresses = lookup_host(name).await?;
+    has_asked.store(true, Relaxed);
     let mut trying = FuturesUnordered::new();
     let mut failure = io::ErrorKind::NotFound.into();
     loop {

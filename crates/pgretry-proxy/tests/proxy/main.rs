@@ -12,6 +12,7 @@ mod generated_keys;
 mod keys;
 mod logins;
 mod markers;
+mod misleading;
 mod outages;
 mod pgbench;
 mod reach;

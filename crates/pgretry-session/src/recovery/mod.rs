@@ -7,8 +7,8 @@ mod synthesize;
 use std::time::Duration;
 
 use pgretry_core::{
-    Answer, Attempt, AttemptFailure, Breaker, Call, Cause, Effect, Ending, Outcome, Phase, Plan,
-    Policy, Step, Stop,
+    Answer, Attempt, AttemptFailure, Breaker, BreakerState, Call, Cause, Effect, Ending, Outcome,
+    Phase, Plan, Policy, Step, Stop,
 };
 use pgretry_sql::Effects;
 use tracing::trace;
@@ -276,7 +276,11 @@ impl<'e> Recovery<'e> {
         let state = match (step, blocker.filter(|_| !self.is_in_doubt())) {
             (Some(Step::Finish(Ending::Committed)), _) => return RecoveryStep::Succeed,
             (Some(Step::Finish(Ending::Failed { outcome: Outcome::NotCommitted, stop })), _) => {
-                if !has_server && matches!(stop, Stop::BreakerOpen { .. }) {
+                // The window may also have closed while the call waited for another's probe.
+                let breaker = with_breaker(self.env, |now, breaker| breaker.state(now));
+                let is_outage = matches!(stop, Stop::BreakerOpen { .. })
+                    || breaker.is_some_and(|state| state != BreakerState::Closed);
+                if !has_server && is_outage {
                     self.connect_error.get_or_insert_with(|| self.env.describe_outage());
                 }
                 return RecoveryStep::GiveUp(GiveUpReason::Stopped);

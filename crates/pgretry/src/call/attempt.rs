@@ -226,7 +226,7 @@ impl<'a> Attempt<'a> {
             let seen = self.look(route, lease.mark_dirty()).await;
             let accepts_writes = seen.is_ok_and(|seen| seen.accepts_writes);
             // The answer came on any of the pool's connections, which may not all lead to one server.
-            let changed_at = self.cluster.survey().changed_at(route.node);
+            let changed_at = route.view.survey().changed_at(route.node);
             let may_be_mixed = !D::LENDS_CONNECTIONS
                 && (self.terms.number == 1
                     || self.cluster.time_of(lease.since) < changed_at + POOL_RENEWED_AFTER)
