@@ -10,7 +10,7 @@ pub const TABLES: [&str; 3] = ["installation", "commit_ledger", "idempotency_key
 pub const WITHOUT_ROUTINES: [&str; 2] = ["", "DROP FUNCTION mark_token"];
 
 /// Only the claim of a key sends this.
-pub const CLAIM: &str = "(key, scope) DO NOTHING";
+pub const CLAIM: &str = "AS pgretry_claim";
 
 /// Where a witness is asked.
 pub fn question(witness: Witness) -> Point {

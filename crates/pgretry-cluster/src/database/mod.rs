@@ -5,6 +5,7 @@ mod grants;
 mod info;
 mod install;
 mod installed;
+mod key_row;
 mod protection;
 mod prune_schedule;
 mod role;
@@ -20,7 +21,7 @@ pub use grants::{grant, grant_sql, grants_for, missing_grants, refuse_unreadable
 pub use info::DatabaseInfo;
 pub use install::Installer;
 pub(crate) use installed::{Installation, Installed};
-pub(crate) use protection::CLAIM_SECRET;
+pub(crate) use key_row::{KEY_COLUMNS, fill_on_conflict_sql, key_values_sql};
 use prune_schedule::PruneSchedule;
 pub(crate) use role::{assume_role_sql, leave_role_sql, restore_role_sql};
 pub use script::install_sql;

@@ -9,11 +9,12 @@ use crate::sql::{NE, literal};
 const SAVED: &str = "pg_catalog.current_setting('pgretry.role', true)";
 const PRESENT: &str = "pg_catalog.current_setting('role')";
 
+/// It sets no role that is in force already, since YugabyteDB's pooler would then pin the connection.
 pub(crate) fn assume_role_sql(role: &str) -> String {
+    let role = literal(role);
     format!(
-        "SELECT pg_catalog.set_config('role', \
-         CASE WHEN pg_catalog.set_config('pgretry.role', {PRESENT}, true) {NE} '' THEN {} END, true)",
-        literal(role)
+        "SELECT CASE WHEN pg_catalog.set_config('pgretry.role', {PRESENT}, true) {NE} {role} \
+         THEN pg_catalog.set_config('role', {role}, true) END"
     )
 }
 
@@ -28,6 +29,7 @@ pub(crate) fn leave_role_sql(role: &str) -> String {
 /// An expression that returns to the role that [`assume_role_sql`] found, if it ran.
 pub(crate) fn restore_role_sql() -> String {
     format!(
-        "pg_catalog.set_config('role', CASE WHEN {SAVED} {NE} '' THEN {SAVED} ELSE {PRESENT} END, true)"
+        "CASE WHEN {SAVED} {NE} '' AND {SAVED} {NE} {PRESENT} \
+         THEN pg_catalog.set_config('role', {SAVED}, true) END"
     )
 }

@@ -3,19 +3,26 @@
 //! They read the installation's row by its key, `only_row`. A plan that had to scan the table would
 //! look so dear under `enable_seqscan = off` that the server would compile it at every call.
 
+use pgretry_core::Engine;
+
+use super::key_row::{KEY_COLUMNS, fill_on_conflict_sql, key_values_sql};
 use crate::sql::Durability;
 
-/// It leaves the expressions of [`Durability`] to be filled in, under names that start with a colon.
+/// It leaves SQL that other statements share to be filled in, under names that start with a colon.
 const SOURCE: &str = include_str!("routines.sql");
 
 pub(super) const MARK_TOKEN: &str = "mark_token";
 pub(super) const INSTALLATION_ID: &str = "installation_id";
 pub(super) const FINISH_MARKER: &str = "finish_marker";
+pub(super) const TAKE_CLAIM: &str = "take_claim";
+pub(super) const FILL_CLAIM: &str = "fill_claim";
 /// `install` adds them all if one is missing.
-pub(super) const ROUTINES: [&str; 8] = [
+pub(super) const ROUTINES: [&str; 10] = [
     MARK_TOKEN,
     INSTALLATION_ID,
     FINISH_MARKER,
+    TAKE_CLAIM,
+    FILL_CLAIM,
     "check_key",
     "claim_key",
     "store_result",
@@ -37,6 +44,10 @@ pub(super) fn create_routines_sql(schema: &str) -> String {
         .trim_end()
         .trim_end_matches(';')
         .replace(":current_durability", &Durability::current_sql())
+        .replace(":is_default_durability", &Durability::is_default_sql())
+        .replace(":key_columns", KEY_COLUMNS)
+        .replace(":claim_values", &key_values_sql("$1", "$2", Engine::Postgres))
+        .replace(":fill_on_conflict", &fill_on_conflict_sql("$7"))
         .replace(":local_durability", &Durability::Local.to_sql())
         .replace(":sufficient_for_asked", &Durability::sufficient_sql("asked"))
         .replace("\"pgretry\".", &format!("\"{schema}\"."))

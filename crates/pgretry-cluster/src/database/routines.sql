@@ -2,8 +2,6 @@
 CREATE OR REPLACE FUNCTION "pgretry".mark_token(
     expiry bigint, attempt pg_catalog.uuid, meant_for pg_catalog.uuid, ledger pg_catalog.oid, wait boolean
 ) RETURNS pg_catalog.void LANGUAGE plpgsql AS $$
-DECLARE
-    asked integer := :current_durability;
 BEGIN
     IF NOT wait THEN
         LOCK "pgretry".commit_ledger IN ROW EXCLUSIVE MODE NOWAIT;
@@ -12,16 +10,13 @@ BEGIN
     INSERT INTO "pgretry".commit_ledger SELECT expiry, attempt, true FROM "pgretry".installation
     WHERE only_row AND id OPERATOR(pg_catalog.=) meant_for
         AND '"pgretry".commit_ledger'::pg_catalog.regclass OPERATOR(pg_catalog.=) ledger;
+    IF NOT FOUND THEN
+        RAISE USING ERRCODE = '22P02', MESSAGE = 'pgretry_ledger_replaced';
     -- The expiry is checked after the insert, which may have waited while its fence was pruned.
-    IF NOT FOUND
-        OR pg_catalog.date_part('epoch', pg_catalog.clock_timestamp()) OPERATOR(pg_catalog.>=) expiry
+    ELSIF pg_catalog.date_part('epoch', pg_catalog.clock_timestamp()) OPERATOR(pg_catalog.>=) expiry
+        OR NOT :is_default_durability
     THEN
-        RAISE USING ERRCODE = '22P02',
-            MESSAGE = CASE WHEN FOUND THEN 'pgretry_token_expired' ELSE 'pgretry_ledger_replaced' END;
-    END IF;
-    -- A second row tells the fence that this commit waits for no standby, or for their replay.
-    IF asked OPERATOR(pg_catalog.<>) 0 THEN
-        INSERT INTO "pgretry".commit_ledger VALUES (expiry OPERATOR(pg_catalog.+) asked, attempt, true);
+        PERFORM "pgretry".finish_marker(expiry, attempt);
     END IF;
 END $$;
 
@@ -50,6 +45,36 @@ BEGIN
         INSERT INTO "pgretry".commit_ledger VALUES (expiry OPERATOR(pg_catalog.+) asked, attempt, true);
     END IF;
     RETURN true;
+END $$;
+
+-- pgretry's own. It claims a key for the library, and gives NULL if another call has it.
+CREATE OR REPLACE FUNCTION "pgretry".take_claim(
+    claimed pg_catalog.text, within pg_catalog.text, request pg_catalog.text, caller pg_catalog.text,
+    spread pg_catalog.text, seconds pg_catalog.text, millis pg_catalog.text
+) RETURNS pg_catalog.text LANGUAGE plpgsql AS $$
+DECLARE
+    own_timeout pg_catalog.text := pg_catalog.current_setting('lock_timeout');
+BEGIN
+    INSERT INTO "pgretry".idempotency_keys :key_columns SELECT :claim_values
+    -- The limit is set this late so that it is on the wait for the key, and not for the table.
+    WHERE pg_catalog.set_config('lock_timeout', millis, true) IS NOT NULL
+    ON CONFLICT (key, scope) DO NOTHING;
+    RETURN CASE WHEN FOUND THEN pg_catalog.set_config('lock_timeout', own_timeout, true) END;
+END $$;
+
+-- pgretry's own. It stores the library's result, and gives the installation's id. It gives NULL if
+-- another call has the key.
+CREATE OR REPLACE FUNCTION "pgretry".fill_claim(
+    claimed pg_catalog.text, within pg_catalog.text, request pg_catalog.text, caller pg_catalog.text,
+    spread pg_catalog.text, seconds pg_catalog.text, stored pg_catalog.text, secret pg_catalog.text
+) RETURNS pg_catalog.text LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO "pgretry".idempotency_keys AS k :key_columns VALUES (:claim_values)
+    :fill_on_conflict;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    RETURN pg_catalog.concat((SELECT id FROM "pgretry".installation WHERE only_row));
 END $$;
 
 -- pgretry's own. It gives the installation's id.

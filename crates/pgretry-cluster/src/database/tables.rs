@@ -2,7 +2,7 @@
 
 use pgretry_core::sqlstate;
 
-use super::routines::{FINISH_MARKER, INSTALLATION_ID, MARK_TOKEN};
+use super::routines::{FILL_CLAIM, FINISH_MARKER, INSTALLATION_ID, MARK_TOKEN, TAKE_CLAIM};
 use crate::error::{ConfigError, Fault};
 
 /// The format that this release installs. It also uses tables of format 1, without their routines.
@@ -31,6 +31,9 @@ pub struct Tables {
     /// The functions that a marker calls, on PostgreSQL.
     pub(crate) installation_id: String,
     pub(crate) finish_marker: String,
+    /// The functions that write the library's keys, on PostgreSQL.
+    pub(crate) take_claim: String,
+    pub(crate) fill_claim: String,
     /// Those that the user has named.
     pub(super) trusted_roles: Vec<String>,
 }
@@ -65,6 +68,8 @@ impl Tables {
             mark_token: name(MARK_TOKEN),
             installation_id: name(INSTALLATION_ID),
             finish_marker: name(FINISH_MARKER),
+            take_claim: name(TAKE_CLAIM),
+            fill_claim: name(FILL_CLAIM),
             trusted_roles: Vec::new(),
         }
     }

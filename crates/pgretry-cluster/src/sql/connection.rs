@@ -88,6 +88,24 @@ pub trait Sql: Send {
         params: &'a [&'a str],
     ) -> StepFuture<'a, Option<String>>;
 
+    /// [`text`](Self::text) for what each call runs in its transaction, after the statement `first`.
+    ///
+    /// A driver keeps both prepared if the application keeps statements of its own on this
+    /// connection. That shows that no pooler or reset takes them away.
+    fn cached_text<'a>(
+        &'a mut self,
+        first: Option<&'a str>,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
+        Box::pin(async move {
+            if let Some(first) = first {
+                self.batch(first).await?;
+            }
+            self.text(sql, params).await
+        })
+    }
+
     /// Sends `prelude` and COMMIT as one message.
     fn commit_after(&mut self, prelude: String) -> StepFuture<'_, ()> {
         Box::pin(async move { self.batch(&(prelude + "; COMMIT")).await })

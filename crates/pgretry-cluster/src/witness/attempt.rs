@@ -6,7 +6,7 @@ use pgretry_core::{Effect, Engine, sqlstate};
 
 use super::doubt::Doubt;
 use super::key::Claim;
-use super::ledger::{Marker, Placement};
+use super::ledger::Marker;
 use super::{camo, ledger, xid};
 use crate::database::{
     Chosen, CommitFacts, Database, DatabaseInfo, Installation, LEDGER_REPLACED, assume_role_sql,
@@ -27,8 +27,8 @@ pub struct AttemptWitness<'a> {
 #[derive(Clone, Copy)]
 enum Basis<'a> {
     Chosen(Chosen<'a>),
-    /// A key's row.
-    Key(&'a Claim, &'a Installation),
+    /// A key's row, and the role to step into for its claim.
+    Key(&'a Claim, &'a Installation, Option<&'a str>),
 }
 
 pub enum Claimed {
@@ -77,7 +77,8 @@ impl<'a> AttemptWitness<'a> {
             .and(info.installed.keys.as_ref().map_err(String::clone))
             .map_err(|why| info.installed.refuse(&format!("keys cannot be used: {why}")))?;
         database.prune_if_due(info);
-        Ok(Self { database, info, basis: Basis::Key(claim, installation) })
+        let role = database.role_for_marker(info, || false);
+        Ok(Self { database, info, basis: Basis::Key(claim, installation, role) })
     }
 
     /// The commit scope to set, beyond what the caller named. A session's own would not survive a
@@ -96,7 +97,7 @@ impl<'a> AttemptWitness<'a> {
     fn prelude(&self, marker: &Marker<'_>) -> Prelude {
         let Self { database, info: DatabaseInfo { node, installed, .. }, .. } = self;
         let guarded = |sql: String| Prelude::new(node.guard().sql(true) + "; " + &sql);
-        let write = |restore_role| marker.statements(Placement::InBlock, restore_role).join("; ");
+        let write = |restores_role| marker.batch_sql(restores_role);
         let Some(role) = &installed.role else {
             return guarded(write(false));
         };
@@ -116,9 +117,9 @@ impl<'a> AttemptWitness<'a> {
     /// Adds to BEGIN's message, last. An earlier closure may have left the session in a tenant's
     /// role.
     pub fn prepare(&self, begin: &mut Begin) {
-        let Basis::Key(_, installation) = self.basis else { return };
+        let Basis::Key(_, installation, role) = self.basis else { return };
         let check = installation.check_schema_sql(&self.database.tables);
-        begin.locals += &match &self.info.installed.role {
+        begin.locals += &match role {
             Some(role) => format!("{}, {check};", assume_role_sql(role)),
             None => format!("SELECT {check};"),
         };
@@ -139,16 +140,21 @@ impl<'a> AttemptWitness<'a> {
 
     /// Runs before the work. `None` if there is no key to claim.
     pub async fn claim(&self, sql: &mut dyn Sql) -> Result<Option<Claimed>, Fault> {
-        let Basis::Key(claim, _) = self.basis else { return Ok(None) };
+        let Basis::Key(claim, _, role) = self.basis else { return Ok(None) };
         let tables = &self.database.tables;
         let limits = &self.database.cluster.limits;
-        let taking = Box::pin(claim.take(sql, tables, limits, self.info));
+        let taking = Box::pin(claim.take(sql, tables, limits, self.info, role.is_some()));
         match within(limits.key_wait.saturating_add(limits.step_timeout), taking).await {
             Ok(true) => Ok(Some(Claimed::Yes)),
             Ok(false) => Ok(Some(Claimed::No(None))),
             // Each replay rewrites the row, so in a crowd a new snapshot would conflict again.
             Err(fault) if fault.has_code(sqlstate::SERIALIZATION_FAILURE) => {
                 Ok(Some(Claimed::No(Some(fault))))
+            }
+            // The work has not started, so the claim can be made again in the tables' role.
+            Err(fault) if fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE) => {
+                self.database.note_other_role();
+                Err(fault)
             }
             Err(fault) => Err(self.read_begin_error(fault)),
         }
@@ -177,7 +183,7 @@ impl<'a> AttemptWitness<'a> {
                 let ticket = camo::identify(sql, scope, may_degrade).await?;
                 (None, Some(Doubt::Ticket(ticket)))
             }
-            Basis::Key(claim, _) => {
+            Basis::Key(claim, ..) => {
                 let doubt = claim.store(sql, tables, &cluster.limits, info, result).await?;
                 (guard(), Some(Doubt::Key(Box::new(doubt))))
             }

@@ -11,18 +11,20 @@ use uuid::Uuid;
 
 use super::key_text::{Bound, decode, encode_sql};
 use crate::database::{
-    CLAIM_SECRET, DatabaseInfo, Tables, assume_role_sql, is_missing, restore_role_sql,
+    DatabaseInfo, KEY_COLUMNS, Tables, assume_role_sql, fill_on_conflict_sql, is_missing,
+    key_values_sql, restore_role_sql,
 };
 use crate::error::{FailureKind, Fault, FaultKind};
 use crate::nodes::AdminConn;
 use crate::settings::CallSettings;
-use crate::sql::{Begin, CLOCK, Durability, EQ, NE, Sql};
+use crate::sql::{Begin, Durability, NE, Sql};
 
 /// Together they fit in an index entry.
 const MAX_KEY_LEN: usize = 1024;
 const MAX_SCOPE_LEN: usize = 256;
 
-const COLUMNS: &str = "(key, scope, fingerprint, token, bucket, expires)";
+/// Unlike the function `concat`, it keeps a NULL.
+const CONCAT: &str = "OPERATOR(pg_catalog.||)";
 
 /// One call's claim on a key. It has no `Debug`, so that no key can reach a log.
 #[derive(Clone)]
@@ -93,11 +95,12 @@ impl Claim {
         [Bound::new(1, &self.key, engine), Bound::new(2, &self.scope, engine)]
     }
 
-    /// Runs a statement that has the row's values as [`values_sql`] names them, and then `more`.
+    /// Runs `first`, and a statement that has the row's values as [`key_values_sql`] names them, and
+    /// then `more`.
     async fn write(
         &self,
         sql: &mut dyn Sql,
-        query: &str,
+        (first, query): (Option<&str>, &str),
         [key, scope]: &[Bound<'_>; 2],
         more: &[&str],
         limits: &Limits,
@@ -105,7 +108,7 @@ impl Claim {
         let Self { fingerprint, token, bucket, .. } = self;
         let seconds = self.seconds(limits).to_string();
         let row: [&str; 6] = [&key.value, &scope.value, fingerprint, token, bucket, &seconds];
-        sql.text(query, &[&row, more].concat()).await
+        sql.cached_text(first, query, &[&row, more].concat()).await
     }
 
     /// Inserts the row, waiting for a call that holds it. Reading first would make serializable
@@ -116,21 +119,32 @@ impl Claim {
         tables: &Tables,
         limits: &Limits,
         info: &DatabaseInfo,
+        has_assumed_role: bool,
     ) -> Result<bool, Fault> {
-        let name = &self.name(info.node.engine);
-        // `before` is used twice, so it is evaluated once. YugabyteDB 2024 lacks MATERIALIZED.
-        let query = format!(
-            "WITH before AS (SELECT pg_catalog.current_setting('lock_timeout') AS setting) \
-             INSERT INTO {} {COLUMNS} SELECT {} FROM before \
-             WHERE pg_catalog.concat(pg_catalog.set_config('lock_timeout', $7, true), setting) {NE} '' \
-             ON CONFLICT (key, scope) DO NOTHING RETURNING pg_catalog.concat(\
-             pg_catalog.set_config('lock_timeout', (SELECT setting FROM before), true){})",
-            tables.keys,
-            values_sql(name, info.node.engine),
-            and_restore_role(info)
-        );
+        let name @ [key, scope] = &self.name(info.node.engine);
+        let restore = and_restore_role(has_assumed_role);
+        let query = if info.installed.has_routines {
+            let take = format!("{}({key}, {scope}, $3, $4, $5, $6, $7)", tables.take_claim);
+            if has_assumed_role {
+                format!("SELECT {take} {CONCAT} pg_catalog.concat(''{restore}) AS pgretry_claim")
+            } else {
+                format!("SELECT {take} AS pgretry_claim")
+            }
+        } else {
+            // `before` is used twice, so it is evaluated once. YugabyteDB 2024 lacks MATERIALIZED.
+            format!(
+                "WITH before AS (SELECT pg_catalog.current_setting('lock_timeout') AS setting) \
+                 INSERT INTO {} {KEY_COLUMNS} SELECT {} FROM before \
+                 WHERE pg_catalog.concat(pg_catalog.set_config('lock_timeout', $7, true), setting) {NE} '' \
+                 ON CONFLICT (key, scope) DO NOTHING RETURNING pg_catalog.concat(\
+                 pg_catalog.set_config('lock_timeout', (SELECT setting FROM before), true){restore}) \
+                 AS pgretry_claim",
+                tables.keys,
+                key_values_sql(&key.to_string(), &scope.to_string(), info.node.engine),
+            )
+        };
         let wait = Begin::millis(limits.key_wait).to_string();
-        let won = self.write(sql, &query, name, &[&wait], limits).await;
+        let won = self.write(sql, (None, &query), name, &[&wait], limits).await;
         Ok(won.map_err(|fault| key_fault(fault, tables))?.is_some())
     }
 
@@ -144,29 +158,36 @@ impl Claim {
         info: &DatabaseInfo,
         json: &str,
     ) -> Result<KeyDoubt, Fault> {
-        if let Some(role) = &info.installed.role {
-            sql.batch(&assume_role_sql(role)).await?;
-        }
-        let name = &self.name(info.node.engine);
-        let result = Bound::new(7, json, info.node.engine);
-        // The tables may have been made anew since they were last read.
-        let query = format!(
-            "INSERT INTO {} AS k {COLUMNS} VALUES ({}) \
-             ON CONFLICT (key, scope) DO UPDATE SET result = {result}, expires = excluded.expires, \
-             bucket = excluded.bucket \
-             WHERE k.token {EQ} excluded.token \
-             AND pg_catalog.set_config('{CLAIM_SECRET}', $8, true) {NE} '' \
-             RETURNING pg_catalog.concat((SELECT id::pg_catalog.text FROM {}), ',', {}, ',', {}{})",
-            tables.keys,
-            values_sql(name, info.node.engine),
-            tables.installation,
-            node_sql(info.node.engine),
+        // The closure may have set a role, and a denial now would cost its work.
+        let assume = info.installed.role.as_deref().map(assume_role_sql);
+        let engine = info.node.engine;
+        let name @ [key, scope] = &self.name(engine);
+        let result = Bound::new(7, json, engine);
+        let rest = format!(
+            "',', {}, ',', {}{}",
+            node_sql(engine),
             info.node.limit_idle_sql(limits.commit_timeout),
-            and_restore_role(info)
+            and_restore_role(assume.is_some())
         );
+        // It reads the id, since the tables may have been made anew since they were last read.
+        let query = if info.installed.has_routines {
+            format!(
+                "SELECT {}({key}, {scope}, $3, $4, $5, $6, {result}, $8) {CONCAT} pg_catalog.concat({rest})",
+                tables.fill_claim
+            )
+        } else {
+            format!(
+                "INSERT INTO {} AS k {KEY_COLUMNS} VALUES ({}) {} \
+                 RETURNING pg_catalog.concat((SELECT id::pg_catalog.text FROM {}), {rest})",
+                tables.keys,
+                key_values_sql(&key.to_string(), &scope.to_string(), engine),
+                fill_on_conflict_sql(&result.to_string()),
+                tables.installation,
+            )
+        };
         let sent = Instant::now();
-        let row = match self.write(sql, &query, name, &[&result.value, &self.secret], limits).await
-        {
+        let more: [&str; 2] = [&result.value, &self.secret];
+        let row = match self.write(sql, (assume.as_deref(), &query), name, &more, limits).await {
             // The role is not assumed outside a transaction, so the closure may have committed.
             Err(fault) if fault.sqlstate().is_some_and(sqlstate::is_about_access) => {
                 let guarded = sql.batch(&info.node.guard().sql(false)).await.err();
@@ -244,7 +265,7 @@ impl KeyDoubt {
     ) -> Result<Answer, Fault> {
         let [key, scope] = self.claim.name(self.engine);
         let sql = format!(
-            "INSERT INTO {} AS k {COLUMNS} SELECT {key}, {scope}, NULL, id, 0, 0 FROM {} \
+            "INSERT INTO {} AS k {KEY_COLUMNS} SELECT {key}, {scope}, NULL, id, 0, 0 FROM {} \
              WHERE id = $3::uuid \
              ON CONFLICT (key, scope) DO UPDATE SET token = k.token \
              RETURNING {} || ',' || {}",
@@ -286,28 +307,9 @@ impl KeyDoubt {
     }
 }
 
-/// The values of [`COLUMNS`], from the parameters `$1` to `$6`.
-///
-/// Only distributed engines need the bucket, and only the others have standbys. So there it also
-/// holds the commit's [`Durability`], times 16.
-fn values_sql([key, scope]: &[Bound<'_>; 2], engine: Engine) -> String {
-    let mut bucket = "$5::smallint".to_owned();
-    if !engine.is_distributed() {
-        let durability = Durability::current_sql();
-        bucket += &format!(" OPERATOR(pg_catalog.+) (16 OPERATOR(pg_catalog.*) {durability})");
-    }
-    format!(
-        "{key}, {scope}, CASE WHEN $3 {NE} '' THEN $3 END, $4::pg_catalog.uuid, {bucket}, \
-         pg_catalog.ceil({CLOCK})::bigint OPERATOR(pg_catalog.+) $6::bigint"
-    )
-}
-
 /// Continues a list of arguments.
-fn and_restore_role(info: &DatabaseInfo) -> String {
-    info.installed
-        .role
-        .as_ref()
-        .map_or_else(String::new, |_| format!(", ',', {}", restore_role_sql()))
+fn and_restore_role(has_assumed_role: bool) -> String {
+    if has_assumed_role { format!(", ',', {}", restore_role_sql()) } else { String::new() }
 }
 
 /// Names the place where a row's lock holds. On PGD that is one node, so another node cannot tell

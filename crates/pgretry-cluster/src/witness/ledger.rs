@@ -6,7 +6,7 @@
 use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate, witness};
 use uuid::Uuid;
 
-use super::marker_sql::{MarkerForm, MarkerSql};
+use super::marker_sql::{MarkerForm, MarkerSql, PARAMETERS};
 use crate::database::{
     DatabaseInfo, Installation, Installed, LEDGER_REPLACED, TOKEN_EXPIRED, Tables, VERSION,
     check_quorum, is_missing, restore_role_sql,
@@ -14,17 +14,8 @@ use crate::database::{
 use crate::error::{Fault, FaultKind};
 use crate::nodes::{AdminConn, NodeInfo};
 use crate::settings::{ClusterConfig, Witness};
-use crate::sql::{CLOCK, Durability, EQ, LT, NE, Sql};
+use crate::sql::{CLOCK, Durability, Sql};
 use crate::ticket::{LedgerToken, Subject, Ticket};
-
-/// Where a marker's statements run.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Placement {
-    /// Between BEGIN and COMMIT.
-    InBlock,
-    /// In the implicit transaction of an autocommit statement.
-    Autocommit,
-}
 
 /// One attempt's row in the ledger.
 pub struct Marker<'a> {
@@ -34,8 +25,6 @@ pub struct Marker<'a> {
     installation: &'a Installation,
     /// Whether to wait for a lock on a whole table. Only `auto` can do without the ledger.
     wait: bool,
-    /// Distributed engines have no standbys.
-    records_durability: bool,
 }
 
 impl<'a> Marker<'a> {
@@ -48,8 +37,7 @@ impl<'a> Marker<'a> {
         let expires = info.server_time().saturating_add(installation.token_seconds);
         let wait = config.witness != Witness::Auto || info.node.engine != Engine::Postgres;
         let token = LedgerToken { installation: installation.id, expires, id: Uuid::new_v4() };
-        let records_durability = !info.node.engine.is_distributed();
-        Self { token, tables, info, installation, wait, records_durability }
+        Self { token, tables, info, installation, wait }
     }
 
     /// What settles the commit that carries this marker.
@@ -70,61 +58,57 @@ impl<'a> Marker<'a> {
     /// Its statements, which step into the tables' role and back if `switches_role`. If it
     /// `is_conditional`, a transaction that has written nothing gets no row.
     pub fn sql(&self, switches_role: bool, is_conditional: bool) -> MarkerSql {
-        let Self { tables, info, installation, wait: waits, .. } = *self;
+        let info = self.info;
         let role = info.installed.role.as_deref().filter(|_| switches_role);
         let known =
             &info.installed.markers[usize::from(switches_role) * 2 + usize::from(is_conditional)];
         let (statements, checks) = known.get_or_init(|| {
-            let sql = MarkerForm { tables, info, installation, waits, role, is_conditional }.sql();
+            let sql = MarkerForm {
+                role,
+                is_conditional,
+                foresees_refusals: true,
+                ..self.form(PARAMETERS)
+            }
+            .sql();
             (sql.statements, sql.checks)
         });
         MarkerSql { statements: statements.clone(), checks: *checks }
     }
 
-    /// Inserts the token, in one statement if the routine is installed. `restore_role` ends a role
-    /// that was assumed for it.
+    fn form<'v>(&'v self, values: [&'v str; 2]) -> MarkerForm<'v> {
+        let Self { tables, info, installation, wait: waits, .. } = *self;
+        MarkerForm {
+            tables,
+            info,
+            installation,
+            waits,
+            role: None,
+            is_conditional: false,
+            foresees_refusals: false,
+            values,
+        }
+    }
+
+    /// Its statements as one text, for COMMIT's message. No Rust driver can put a prepared statement
+    /// there, so a routine keeps the plans if it is installed. `restores_role` ends a role that was
+    /// assumed for it.
     ///
-    /// The expiry is checked after the insert, which may have waited while its fence was pruned. A
-    /// ledger that was made anew has lost its fences too.
-    pub(super) fn statements(&self, placement: Placement, restore_role: bool) -> Vec<String> {
+    /// It is never conditional: a NOTIFY has no transaction id before COMMIT.
+    pub(super) fn batch_sql(&self, restores_role: bool) -> String {
         let Self { token: LedgerToken { installation, expires, id }, tables, wait, .. } = self;
-        let Tables { ledger, mark_token, .. } = tables;
-        let ledger_oid = self.installation.ledger_oid;
-        let check = self.installation.check_schema_sql(tables);
-        let restore = restore_role.then(restore_role_sql);
+        let restore = restores_role.then(restore_role_sql);
         if self.info.installed.has_routines {
-            let restore = restore.map(|sql| format!(", {sql}")).unwrap_or_default();
-            return vec![format!(
-                "SELECT {check}, {mark_token}({expires}, '{id}', '{installation}', '{ledger_oid}', \
-                 {wait}){restore}"
-            )];
+            return format!(
+                "SELECT {}, {}('{expires}', '{id}', '{installation}', '{}', {wait}){}",
+                self.installation.check_schema_sql(tables),
+                tables.mark_token,
+                self.installation.ledger_oid,
+                restore.map(|sql| format!(", {sql}")).unwrap_or_default()
+            );
         }
-        let mut statements = vec![format!("SELECT {check}")];
-        if !wait {
-            if self.info.installed.awaits_migration {
-                statements.push(self.installation.await_migration_sql());
-            }
-            // LOCK only saves a wait, and needs a transaction block.
-            if placement == Placement::InBlock {
-                statements.extend(tables.lock_now_sql());
-            }
-        }
-        statements.push(format!(
-            "INSERT INTO {ledger} VALUES ({expires}, '{id}', true) RETURNING (CASE \
-             WHEN '{ledger}'::pg_catalog.regclass::pg_catalog.oid {NE} '{ledger_oid}' OR NOT EXISTS \
-             (SELECT 1 FROM {} WHERE id {EQ} '{installation}') THEN '{LEDGER_REPLACED}' \
-             WHEN {CLOCK} {LT} {expires} THEN '0' ELSE '{TOKEN_EXPIRED}' END)::int",
-            tables.installation,
-        ));
-        if self.records_durability {
-            statements.push(format!(
-                "INSERT INTO {ledger} SELECT {expires}::bigint OPERATOR(pg_catalog.+) asked, '{id}', true \
-                 FROM (SELECT {} AS asked) d WHERE asked {NE} 0",
-                Durability::current_sql()
-            ));
-        }
-        statements.extend(restore.map(|sql| format!("SELECT {sql}")));
-        statements
+        let sql = self.form([&expires.to_string(), &format!("'{id}'")]).sql();
+        let statements = sql.statements.iter().map(|(text, _)| text.clone());
+        Vec::from_iter(statements.chain(restore.map(|sql| format!("SELECT {sql}")))).join("; ")
     }
 
     /// Fails, without writing, in a role that may not write the ledger.

@@ -1,4 +1,4 @@
-//! The marker's statements. Their text is the same for each commit, so the server keeps their plans.
+//! The marker's statements. With parameters their text is constant, so the server keeps their plans.
 
 use std::sync::Arc;
 
@@ -11,8 +11,8 @@ use crate::database::{
 };
 use crate::sql::{CLOCK, Durability, EQ, LT, NE};
 
-const EXPIRES: &str = "$1::bigint";
-const TOKEN: &str = "$2::pg_catalog.uuid";
+/// What stands for the expiry and the token in a statement that is prepared.
+pub(super) const PARAMETERS: [&str; 2] = ["$1", "$2"];
 
 /// Which statements a marker needs.
 #[derive(Clone, Copy)]
@@ -26,6 +26,10 @@ pub(super) struct MarkerForm<'a> {
     pub(super) role: Option<&'a str>,
     /// It writes no row unless the transaction has written one.
     pub(super) is_conditional: bool,
+    /// Its checks also refuse what the insert would.
+    pub(super) foresees_refusals: bool,
+    /// The expiry and the token, as [`PARAMETERS`] or as literals.
+    pub(super) values: [&'a str; 2],
 }
 
 /// The statements that write a marker, in a transaction block on PostgreSQL.
@@ -50,6 +54,14 @@ impl MarkerForm<'_> {
         }
         statements.extend(self.role.map(|_| (format!("SELECT {}", restore_role_sql()), 0)));
         MarkerSql { statements: statements.into(), checks }
+    }
+
+    fn expires(self) -> String {
+        format!("{}::bigint", self.values[0])
+    }
+
+    fn token(self) -> String {
+        format!("{}::pg_catalog.uuid", self.values[1])
     }
 
     /// The ledger cannot be replaced between the check and the insert while it is locked.
@@ -79,19 +91,23 @@ impl MarkerForm<'_> {
         } else {
             format!("NOT EXISTS (SELECT 1 FROM {} WHERE id {EQ} '{id}')", self.tables.installation)
         };
-        let refusals = if self.info.node.engine == Engine::Postgres {
-            format!(
+        let mut refusals = String::new();
+        if self.foresees_refusals && self.info.node.engine == Engine::Postgres {
+            refusals = format!(
                 "WHEN pg_catalog.current_setting('transaction_read_only') {EQ} 'on' THEN '{MARKER_READ_ONLY}' \
                  WHEN NOT pg_catalog.has_table_privilege('{ledger_oid}'::pg_catalog.oid, 'INSERT') \
                  THEN '{LEDGER_REPLACED}' "
-            )
-        } else {
-            String::new()
-        };
+            );
+        }
+        if self.foresees_refusals {
+            refusals +=
+                &format!("WHEN NOT {CLOCK} {LT} {} THEN '{TOKEN_EXPIRED}' ", self.expires());
+        }
+        // It gives no row, since sending one costs more than the tests do.
         format!(
-            "SELECT {}, (CASE WHEN '{ledger}'::pg_catalog.regclass::pg_catalog.oid {NE} '{ledger_oid}' \
-             OR {is_another} THEN '{LEDGER_REPLACED}' {refusals}\
-             WHEN {CLOCK} {LT} {EXPIRES} THEN '0' ELSE '{TOKEN_EXPIRED}' END)::int",
+            "SELECT 1 WHERE (CASE WHEN {} {NE} 0 \
+             OR '{ledger}'::pg_catalog.regclass::pg_catalog.oid {NE} '{ledger_oid}' \
+             OR {is_another} THEN '{LEDGER_REPLACED}' {refusals}ELSE 'false' END)::boolean",
             self.installation.check_schema_sql(self.tables),
         )
     }
@@ -99,10 +115,11 @@ impl MarkerForm<'_> {
     /// The expiry is checked again after the insert, which may have waited while its fence was pruned.
     fn insert(self) -> String {
         let Tables { ledger, finish_marker, .. } = self.tables;
+        let (expires, token) = (self.expires(), self.token());
         let row = if self.is_conditional {
-            format!("SELECT {EXPIRES}, {TOKEN}, true WHERE {HAS_WRITTEN}")
+            format!("SELECT {expires}, {token}, true WHERE {HAS_WRITTEN}")
         } else {
-            format!("VALUES ({EXPIRES}, {TOKEN}, true)")
+            format!("VALUES ({expires}, {token}, true)")
         };
         let is_fresh = format!("{CLOCK} {LT} expires");
         let returned = if self.info.installed.has_routines {
@@ -115,9 +132,10 @@ impl MarkerForm<'_> {
     }
 
     fn insert_durability(self) -> String {
+        let (expires, token) = (self.expires(), self.token());
         let condition = if self.is_conditional { HAS_WRITTEN } else { "true" };
         format!(
-            "INSERT INTO {} SELECT {EXPIRES} OPERATOR(pg_catalog.+) asked, {TOKEN}, true \
+            "INSERT INTO {} SELECT {expires} OPERATOR(pg_catalog.+) asked, {token}, true \
              FROM (SELECT {} AS asked) d WHERE asked {NE} 0 AND {condition}",
             self.tables.ledger,
             Durability::current_sql()

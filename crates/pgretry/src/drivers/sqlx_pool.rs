@@ -98,16 +98,21 @@ impl<C: DerefMut<Target = PgConnection> + Send> Sql for Sqlx<C> {
         sql: &'a str,
         params: &'a [&'a str],
     ) -> StepFuture<'a, Option<String>> {
+        Box::pin(first_text(&mut self.0, sql, params, false))
+    }
+
+    fn cached_text<'a>(
+        &'a mut self,
+        first: Option<&'a str>,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
         Box::pin(async move {
-            // Neither form leaves a prepared statement behind, which an old PgBouncer would lose.
-            let rows: Vec<PgRow> = if params.is_empty() {
-                self.0.fetch_all(AssertSqlSafe(sql)).await
-            } else {
-                let query = sqlx::query(AssertSqlSafe(sql)).persistent(false);
-                self.0.fetch_all(params.iter().fold(query, |query, param| query.bind(*param))).await
+            let is_cached = self.0.cached_statements_size() > 0;
+            if let Some(first) = first {
+                first_text(&mut self.0, first, &[], is_cached).await?;
             }
-            .map_err(fault)?;
-            rows.first().map_or(Ok(None), |row| row.try_get(0)).map_err(fault)
+            first_text(&mut self.0, sql, params, is_cached).await
         })
     }
 
@@ -133,6 +138,23 @@ impl<C: DerefMut<Target = PgConnection> + Send> Sql for Sqlx<C> {
     fn forget_statements(&mut self) -> StepFuture<'_, ()> {
         Box::pin(async move { self.0.clear_cached_statements().await.map_err(fault) })
     }
+}
+
+/// Unless it `is_cached`, it leaves no prepared statement behind, which an old PgBouncer would lose.
+async fn first_text(
+    conn: &mut PgConnection,
+    sql: &str,
+    params: &[&str],
+    is_cached: bool,
+) -> Result<Option<String>, Fault> {
+    let rows: Vec<PgRow> = if params.is_empty() && !is_cached {
+        conn.fetch_all(AssertSqlSafe(sql)).await
+    } else {
+        let query = sqlx::query(AssertSqlSafe(sql)).persistent(is_cached);
+        conn.fetch_all(params.iter().fold(query, |query, param| query.bind(*param))).await
+    }
+    .map_err(fault)?;
+    rows.first().map_or(Ok(None), |row| row.try_get(0)).map_err(fault)
 }
 
 pub(super) fn fault(error: Error) -> Fault {

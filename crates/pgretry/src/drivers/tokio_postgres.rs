@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::{Arc, Mutex};
 
 use deadpool_postgres::{ClientWrapper, Manager, Object, Pool, StatementCache, Transaction};
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture, join};
 use pgretry_cluster::error::Fault;
 use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::settings::Isolation;
@@ -13,7 +13,7 @@ use pgretry_cluster::sql::{
     Begin, ConnectionSource, DbConnection, Prelude, Sql, StepFuture, host_and_port,
 };
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Error, IsolationLevel, SimpleQueryMessage};
+use tokio_postgres::{Client, Error, IsolationLevel, Row, SimpleQueryMessage};
 
 use super::deadpool::{self, DeadpoolSource, Managed};
 use super::postgres_errors::{self, fault};
@@ -165,7 +165,7 @@ impl DbConnection for TokioPostgres<ClientWrapper> {
 
 trait HasClient: Send {
     fn as_client(&self) -> &Client;
-    fn clear_cache(&self) {}
+    fn cache(&self) -> &StatementCache;
 }
 
 impl HasClient for ClientWrapper {
@@ -173,8 +173,8 @@ impl HasClient for ClientWrapper {
         self
     }
 
-    fn clear_cache(&self) {
-        self.statement_cache.clear();
+    fn cache(&self) -> &StatementCache {
+        &self.statement_cache
     }
 }
 
@@ -183,14 +183,18 @@ impl HasClient for Object {
         self
     }
 
-    fn clear_cache(&self) {
-        self.statement_cache.clear();
+    fn cache(&self) -> &StatementCache {
+        &self.statement_cache
     }
 }
 
 impl HasClient for Transaction<'_> {
     fn as_client(&self) -> &Client {
         self.client()
+    }
+
+    fn cache(&self) -> &StatementCache {
+        &self.statement_cache
     }
 }
 
@@ -210,10 +214,32 @@ impl<C: HasClient> Sql for TokioPostgres<C> {
             if params.is_empty() {
                 return simple_text(client, sql).await;
             }
-            let typed: Vec<_> =
-                params.iter().map(|param| (param as &(dyn ToSql + Sync), Type::TEXT)).collect();
-            let rows = client.query_typed(sql, &typed).await.map_err(fault)?;
-            rows.first().map_or(Ok(None), |row| row.try_get(0)).map_err(fault)
+            first_text(query_unnamed(client, sql, params).await)
+        })
+    }
+
+    // Each query is sent when it is first polled, so `join` keeps their order.
+    fn cached_text<'a>(
+        &'a mut self,
+        first: Option<&'a str>,
+        sql: &'a str,
+        params: &'a [&'a str],
+    ) -> StepFuture<'a, Option<String>> {
+        let (client, cache) = (self.0.as_client(), self.0.cache());
+        Box::pin(async move {
+            if cache.size() == 0 {
+                let first = OptionFuture::from(first.map(|first| client.batch_execute(first)));
+                let (ran, rows) = join(first, query_unnamed(client, sql, params)).await;
+                return first_text(ran.transpose().and(rows));
+            }
+            let first = OptionFuture::from(first.map(|first| cache.prepare(client, first)));
+            let first = first.await.transpose().map_err(fault)?;
+            let types = vec![Type::TEXT; params.len()];
+            let statement = cache.prepare_typed(client, sql, &types).await.map_err(fault)?;
+            let values = Vec::from_iter(params.iter().map(|param| param as &(dyn ToSql + Sync)));
+            let first = OptionFuture::from(first.as_ref().map(|first| client.execute(first, &[])));
+            let (ran, rows) = join(first, client.query(&statement, &values)).await;
+            first_text(ran.transpose().and(rows))
         })
     }
 
@@ -222,13 +248,23 @@ impl<C: HasClient> Sql for TokioPostgres<C> {
     }
 
     fn forget_statements(&mut self) -> StepFuture<'_, ()> {
-        self.0.clear_cache();
+        self.0.cache().clear();
         Box::pin(async { Ok(()) })
     }
 
     fn reads_batches(&self) -> bool {
         true
     }
+}
+
+async fn query_unnamed(client: &Client, sql: &str, params: &[&str]) -> Result<Vec<Row>, Error> {
+    let typed: Vec<_> =
+        params.iter().map(|param| (param as &(dyn ToSql + Sync), Type::TEXT)).collect();
+    client.query_typed(sql, &typed).await
+}
+
+fn first_text(rows: Result<Vec<Row>, Error>) -> Result<Option<String>, Fault> {
+    rows.and_then(|rows| rows.first().map_or(Ok(None), |row| row.try_get(0))).map_err(fault)
 }
 
 /// The first value that several statements return.

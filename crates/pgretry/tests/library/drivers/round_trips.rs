@@ -20,8 +20,9 @@ trait Plain: Pool {
     /// Those of a plain transaction with one statement; then how many more it takes with the
     /// ledger, with xid, with no witness, and with the ledger, an isolation level and a deadline.
     const ROUND_TRIPS: [u64; 5];
-    /// How many more a keyed call takes: plainly, and with an isolation level and a deadline.
-    const KEYED: [u64; 2];
+    /// How many more a keyed call takes: plainly, with an isolation level and a deadline, and on a
+    /// connection where the application keeps a prepared statement.
+    const KEYED: [u64; 3];
     /// How many more than a bare statement `read` and `statement` take.
     const AUTOCOMMIT: [u64; 2] = [0, 0];
 
@@ -31,7 +32,7 @@ trait Plain: Pool {
 
 impl Plain for Sqlx {
     const ROUND_TRIPS: [u64; 5] = [5, 0, 1, 0, 0];
-    const KEYED: [u64; 2] = [5, 5];
+    const KEYED: [u64; 3] = [5, 5, 3];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
@@ -44,7 +45,7 @@ impl Plain for Sqlx {
 
 impl Plain for TokioPostgres {
     const ROUND_TRIPS: [u64; 5] = [3, 0, 1, 0, 0];
-    const KEYED: [u64; 2] = [3, 3];
+    const KEYED: [u64; 3] = [2, 2, 2];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
@@ -60,7 +61,7 @@ macro_rules! plain_diesel {
     ($($pool:ty),+) => {$(
         impl Plain for $pool {
             const ROUND_TRIPS: [u64; 5] = [4, 0, 2, 0, 0];
-            const KEYED: [u64; 2] = [3, 3];
+            const KEYED: [u64; 3] = [3, 3, 3];
             const AUTOCOMMIT: [u64; 2] = [0, 2];
 
             fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
@@ -77,7 +78,7 @@ plain_diesel!(DieselDeadpool, DieselBb8);
 
 impl Plain for SeaOrm {
     const ROUND_TRIPS: [u64; 5] = [5, 1, 3, 1, 2];
-    const KEYED: [u64; 2] = [5, 5];
+    const KEYED: [u64; 3] = [5, 5, 5];
 
     fn pay(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
@@ -127,8 +128,11 @@ async fn a_key_costs_what_the_manual_says<D: Plain>() {
     let fixture = Fixture::new().await;
     let mut counts = Vec::new();
 
-    for limited in [false, true] {
+    for (limited, prepares) in [(false, false), (true, false), (false, true)] {
         let db = Fixture::warm(fixture.builder::<D>(1)).await;
+        if prepares {
+            db.read(async |conn| D::number_on(conn, "SELECT 1::bigint").await).await.unwrap();
+        }
         let options = if limited { db.with().serializable().deadline(NEVER) } else { db.with() };
         let pay = || -> BoxFuture<'_, ()> {
             Box::pin(async {

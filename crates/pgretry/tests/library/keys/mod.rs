@@ -5,6 +5,7 @@ mod crowd;
 pub(crate) mod expiry;
 mod faults;
 mod lookup;
+mod prepared;
 mod races;
 mod replay;
 mod text;
