@@ -110,6 +110,8 @@ impl CountedServer {
             }
         };
         let [few, many] = TRANSACTIONS;
+        // The first backend to use a table pays for reading its pages and its catalog rows.
+        total(few).await?;
         let base = total(few).await?;
         Ok((total(many).await? - base) / f64::from(many - few) / 1000.0)
     }

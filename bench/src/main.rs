@@ -25,6 +25,7 @@ use tokio::signal::ctrl_c;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::chart::Section;
+use self::proxy::workloads;
 use self::table::Table;
 
 const PAGE: &str = "docs/benchmarks.md";
@@ -33,7 +34,7 @@ const CHART: &str = "docs/cost.svg";
 #[derive(Parser)]
 #[command(about = "Measures what pgretry's library and proxy cost")]
 struct Args {
-    /// The benchmarks to run [default: all but core and endurance]
+    /// The benchmarks to run [default: those up to contention]
     parts: Vec<Part>,
     /// Put the tables in docs/benchmarks.md, and draw docs/cost.svg from that page
     #[arg(long)]
@@ -67,6 +68,16 @@ enum Part {
     Pruning,
     /// Retry policies on a few hot rows
     Contention,
+    /// Three drivers with their ORMs, through the proxy
+    Orms,
+    /// A login for each request, with SCRAM and TLS
+    Logins,
+    /// COPY both ways
+    Copy,
+    /// pg_dump and pg_restore
+    Dump,
+    /// pgbench with each commit flushed to disk
+    Fsync,
     /// The time that the core takes for one call
     Core,
     /// Memory and the ledger's size over a million calls
@@ -74,6 +85,12 @@ enum Part {
 }
 
 impl Part {
+    /// Together they take less than a quarter of an hour.
+    fn is_usual(&self) -> bool {
+        self.is_published()
+            && !matches!(self, Self::Orms | Self::Logins | Self::Copy | Self::Dump | Self::Fsync)
+    }
+
     fn is_published(&self) -> bool {
         !matches!(self, Self::Core | Self::Endurance)
     }
@@ -89,6 +106,11 @@ impl Part {
             Self::Counts => library::counts::run(fsync, length, &args.library).await,
             Self::Pruning => library::pruning::run(fsync).await,
             Self::Contention => contention::run(fsync, length.or(3, 1500)).await,
+            Self::Orms => workloads::orms::run(fsync, length, &args.proxy).await,
+            Self::Logins => workloads::logins::run(fsync, length, &args.proxy).await,
+            Self::Copy => workloads::bulk::copy(fsync, length, &args.proxy).await,
+            Self::Dump => workloads::bulk::dump(fsync, length, &args.proxy).await,
+            Self::Fsync => workloads::fsync::run(length, &args.proxy).await,
             Self::Core => decisions::run(),
             Self::Endurance => endurance::run(fsync).await,
         }
@@ -104,7 +126,7 @@ async fn main() -> Result<()> {
         "--publish needs whole tables, so it takes no choice of cases"
     );
     if args.parts.is_empty() {
-        args.parts = Part::value_variants().iter().copied().filter(Part::is_published).collect();
+        args.parts = Part::value_variants().iter().copied().filter(Part::is_usual).collect();
     }
     // For thousands of clients, here and in the programs that inherit the limit.
     let limit = getrlimit(Resource::Nofile);

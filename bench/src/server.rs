@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use deadpool_postgres::{Manager, Pool};
 use pgretry::{Builder, Db, Driver};
-use pgretry_lab::{Cluster, Relay};
+use pgretry_lab::{Cluster, ClusterBuilder, Relay};
 use procfs::process::Process;
 use tokio_postgres::{Client, NoTls};
 
@@ -22,7 +22,11 @@ pub struct Server {
 
 impl Server {
     pub async fn start(fsync: bool) -> Result<Self> {
-        let builder = Cluster::builder()
+        Self::start_with(Cluster::builder(), fsync).await
+    }
+
+    pub async fn start_with(builder: ClusterBuilder, fsync: bool) -> Result<Self> {
+        let builder = builder
             .setting("fsync", if fsync { "on" } else { "off" })
             .setting("shared_buffers", "512MB")
             .setting("max_wal_size", "4GB");

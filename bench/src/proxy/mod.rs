@@ -9,3 +9,4 @@ mod routes;
 pub mod scale;
 pub mod throughput;
 pub mod valgrind;
+pub mod workloads;
