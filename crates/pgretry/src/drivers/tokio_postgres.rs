@@ -234,11 +234,15 @@ impl<C: HasClient> Sql for TokioPostgres<C> {
             }
             let first = OptionFuture::from(first.map(|first| cache.prepare(client, first)));
             let first = first.await.transpose().map_err(fault)?;
-            let types = vec![Type::TEXT; params.len()];
-            let statement = cache.prepare_typed(client, sql, &types).await.map_err(fault)?;
-            let values = Vec::from_iter(params.iter().map(|param| param as &(dyn ToSql + Sync)));
             let first = OptionFuture::from(first.as_ref().map(|first| client.execute(first, &[])));
-            let (ran, rows) = join(first, client.query(&statement, &values)).await;
+            // Even to be prepared, it may need the role that `first` sets.
+            let query = async {
+                let types = vec![Type::TEXT; params.len()];
+                let statement = cache.prepare_typed(client, sql, &types).await?;
+                let values = params.iter().map(|param| param as &(dyn ToSql + Sync));
+                client.query(&statement, &Vec::from_iter(values)).await
+            };
+            let (ran, rows) = join(first, query).await;
             first_text(ran.transpose().and(rows))
         })
     }
