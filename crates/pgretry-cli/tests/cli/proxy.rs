@@ -55,8 +55,8 @@ async fn it_hides_a_lost_commit_and_logs_what_it_cannot_protect_without_the_sql(
     let relay = Relay::start(&database.url).await.unwrap();
     let (proxy, url) = start(&relay.url(), &["--verbose"]).await;
     let client = connect(&url).await.unwrap();
-    relay.inject(Point::Commit, Fault::CutAfter);
     client.execute("INSERT INTO payment VALUES (1, 'secret')", &[]).await.unwrap();
+    relay.inject(Point::Commit, Fault::CutAfter);
     client.batch_execute("INSERT INTO payment VALUES (2, 'secret')").await.unwrap();
     relay.inject(Point::statement("DO $$"), Fault::CutAfter);
     let error = client.batch_execute("DO $$ BEGIN PERFORM 'secret'; END $$").await.unwrap_err();
