@@ -56,9 +56,9 @@ pub(crate) fn size(text: &str) -> Result<usize, &'static str> {
 
 /// Parses an `--engine` flag.
 pub(crate) fn engine() -> impl TypedValueParser<Value = Engine> {
-    const ALL: [Engine; 4] = [Engine::Postgres, Engine::Yugabyte, Engine::Cockroach, Engine::Pgd];
-    PossibleValuesParser::new(ALL.map(Engine::as_str))
-        .map(|name| ALL.into_iter().find(|engine| engine.as_str() == name).unwrap_or_default())
+    PossibleValuesParser::new(Engine::ALL.map(Engine::as_str)).map(|name| {
+        Engine::ALL.into_iter().find(|engine| engine.as_str() == name).unwrap_or_default()
+    })
 }
 
 /// Parses a `--sqlstate` flag.

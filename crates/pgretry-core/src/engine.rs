@@ -13,28 +13,45 @@ pub enum Engine {
     Cockroach,
     /// EDB Postgres Distributed.
     Pgd,
+    /// PostgreSQL with the Citus extension.
+    Citus,
 }
 
 impl Engine {
-    /// The name used in logs and JSON: `postgresql`, `yugabytedb`, `cockroachdb` or `pgd`.
+    /// Every engine that this release knows.
+    #[doc(hidden)]
+    pub const ALL: [Self; 5] =
+        [Self::Postgres, Self::Yugabyte, Self::Cockroach, Self::Pgd, Self::Citus];
+
+    /// An expression for the extension that [`recognise`](Self::recognise) takes. It is NULL if the
+    /// database has none of them.
+    #[doc(hidden)]
+    pub const EXTENSION_SQL: &str = "(SELECT pg_catalog.min(extname::pg_catalog.text) \
+        FROM pg_catalog.pg_extension WHERE extname OPERATOR(pg_catalog.=) 'bdr' \
+        OR extname OPERATOR(pg_catalog.=) 'citus')";
+
+    /// The name used in logs and JSON: `postgresql`, `yugabytedb`, `cockroachdb`, `pgd` or `citus`.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Postgres => "postgresql",
             Self::Yugabyte => "yugabytedb",
             Self::Cockroach => "cockroachdb",
             Self::Pgd => "pgd",
+            Self::Citus => "citus",
         }
     }
 
-    /// From `version()`, and whether the database has the `bdr` extension.
+    /// From `version()`, and the value of [`EXTENSION_SQL`](Self::EXTENSION_SQL).
     #[doc(hidden)]
-    pub fn recognise(version: &str, has_bdr: bool) -> Self {
+    pub fn recognise(version: &str, extension: Option<&str>) -> Self {
         if version.contains("-YB-") {
             Self::Yugabyte
         } else if version.contains("CockroachDB") {
             Self::Cockroach
-        } else if has_bdr {
+        } else if extension == Some("bdr") {
             Self::Pgd
+        } else if extension == Some("citus") {
+            Self::Citus
         } else {
             Self::Postgres
         }
@@ -50,7 +67,7 @@ impl Engine {
     /// Whether it spreads a table over its nodes, with storage and transactions of its own.
     #[doc(hidden)]
     pub fn is_distributed(self) -> bool {
-        matches!(self, Self::Yugabyte | Self::Cockroach)
+        self.capabilities().has_own_storage
     }
 }
 

@@ -6,6 +6,7 @@
 //! - [`Policy`] holds the settings and the rule table, and judges an error: [`Policy::judge`].
 //! - [`Call`] is one call as a state machine: tell it what happened, and it says what to do next.
 //! - [`Breaker`] is the circuit breaker that the calls to one cluster share.
+//! - [`capabilities`] says what each engine can do.
 //! - [`watch`] tells a node that has gone from one that is slow.
 //! - [`witness`] turns what a server says about a commit in doubt into an [`Answer`].
 //!
@@ -21,6 +22,7 @@
 mod backoff;
 mod breaker;
 mod call;
+pub mod capabilities;
 mod engine;
 mod finding;
 pub mod gate;

@@ -16,6 +16,13 @@ const UNKNOWN: Answer = Answer::Final(Outcome::Unknown);
 /// What the error of a marker says in a transaction that cannot write.
 pub const MARKER_READ_ONLY: &str = "pgretry_read_only";
 
+/// What the error of the proxy's CAMO probe says if the partner is not ready.
+pub const PARTNER_NOT_READY: &str = "pgretry_partner_not_ready";
+
+/// Why work under CAMO is refused by default.
+pub const WITHOUT_PARTNER: &str =
+    "the CAMO partner is not connected or not ready, so a commit in doubt could not be settled";
+
 /// PGD purges a decision after 15 minutes; one minute is left for clocks that disagree.
 pub const CAMO_MEMORY: Duration = Duration::from_secs(14 * 60);
 
@@ -135,7 +142,7 @@ pub struct KeyReading {
 /// See [`key_may_miss`] for the exception.
 pub fn key(row: KeyRow, reading: KeyReading) -> Answer {
     // On PGD a lock holds on one node only.
-    let attempt_has_ended = reading.engine != Engine::Pgd || reading.same_node;
+    let attempt_has_ended = !reading.engine.capabilities().has_commit_scopes || reading.same_node;
     let could_be_pruned = reading.age >= reading.retention;
     match row {
         KeyRow::Ours | KeyRow::Anothers { mismatch: false, has_result: true } => COMMITTED,
@@ -149,5 +156,5 @@ pub fn key(row: KeyRow, reading: KeyReading) -> Answer {
 /// [`crate::AttemptFailure::witness_may_miss`]. CockroachDB may keep the row's lock only in memory,
 /// and lose it. Another attempt is safe all the same, since the key is unique.
 pub fn key_may_miss(engine: Engine) -> bool {
-    engine == Engine::Cockroach
+    engine.capabilities().may_lose_row_locks
 }

@@ -111,7 +111,14 @@ impl StatementInfo {
             Control::None => Self::of_command(statement, text, routine),
             Control::Begin => Self { effects: access(statement), ..plain() },
             Control::Commit { .. } | Control::Rollback { .. } => plain(),
-            Control::Savepoint if statement.first.is("RELEASE") => at_savepoint(Edit::Release),
+            Control::Savepoint if statement.first.is("RELEASE") => {
+                let mut info = at_savepoint(Edit::Release);
+                let name = name_of(&statement.last);
+                let is_restart = name.is_none_or(|name| name.starts_with(b"cockroach_restart"));
+                info.effects |= Effects::RELEASES_SAVEPOINT;
+                info.effects.set(Effects::RELEASES_RESTART, is_restart);
+                info
+            }
             Control::Savepoint => at_savepoint(Edit::Savepoint),
             Control::RollbackTo => at_savepoint(Edit::RollbackTo),
         }

@@ -74,6 +74,20 @@ bitflags::bitflags! {
         const RELEASES = 1 << 42;
         /// It reads settings, which can show whether its transaction is read-only.
         const READS_SETTINGS = 1 << 43;
+        /// It runs a routine or a DO block with any DDL.
+        const RUNS_DDL = 1 << 48;
+        /// It is RELEASE.
+        const RELEASES_SAVEPOINT = 1 << 49;
+        /// It releases a savepoint with the name under which CockroachDB commits.
+        const RELEASES_RESTART = 1 << 50;
+        /// It may turn on an engine's setting under which work commits before COMMIT.
+        const ENABLES_EARLY_COMMITS = 1 << 51;
+        /// It may turn on an engine's setting under which READ ONLY reads the past.
+        const ENABLES_STALE_READS = 1 << 52;
+        /// It asks for the cluster's nodes, as a smart driver does.
+        const LISTS_NODES = 1 << 53;
+        /// It has the form of a write to one row.
+        const WRITES_ONE_ROW = 1 << 54;
     }
 }
 
@@ -102,17 +116,48 @@ impl Effects {
         .union(Self::HOLDS_CURSOR)
         .union(Self::MAKES_TEMPORARY);
 
-    /// These effects of one statement, with those that it also has on `engine`.
-    ///
-    /// Distributed engines may commit around DDL, even in a transaction block. Outside one,
-    /// YugabyteDB commits a COPY in batches.
+    /// The settings of some engines that change what other statements do.
+    pub const MODES: Self = Self::ENABLES_EARLY_COMMITS.union(Self::ENABLES_STALE_READS);
+
+    /// The names of an engine's settings that turn one of the [`MODES`](Self::MODES) on.
+    pub fn mode_settings(engine: Engine) -> impl Iterator<Item = (&'static str, Self)> {
+        let can = engine.capabilities();
+        let early = can.early_commit_setting.map(|name| (name, Self::ENABLES_EARLY_COMMITS));
+        early
+            .into_iter()
+            .chain(can.stale_read_setting.map(|name| (name, Self::ENABLES_STALE_READS)))
+    }
+
+    /// The mode that a setting of this name turns on, on whichever engine has it.
+    pub(crate) fn mode_of(name: &[u8]) -> Self {
+        let settings = Engine::ALL.into_iter().flat_map(Self::mode_settings);
+        settings.filter(|(it, _)| name.eq_ignore_ascii_case(it.as_bytes())).map(|it| it.1).collect()
+    }
+
+    /// Whether it is known to run DDL. Of a routine that the catalog has yet to tell of, it is not.
+    pub fn has_ddl(self) -> bool {
+        self.intersects(Self::CHANGES_SCHEMA | Self::RUNS_DDL)
+            || (self.contains(Self::CALLS_DDL) && !self.contains(Self::CALLS_UNKNOWN))
+    }
+
+    /// These effects of one statement, with those that it also has on `engine`. The
+    /// [`MODES`](Self::MODES) among them count as in force.
     #[inline]
     #[must_use]
     pub fn on(mut self, engine: Engine) -> Self {
-        if engine.is_distributed() && self.contains(Self::CHANGES_SCHEMA) {
+        let can = engine.capabilities();
+        let commits_early =
+            can.early_commit_setting.is_some() && self.contains(Self::ENABLES_EARLY_COMMITS);
+        let committing = match (can.has_restart_savepoint, commits_early) {
+            (true, true) => Self::RELEASES_SAVEPOINT,
+            (true, false) => Self::RELEASES_RESTART,
+            (false, true) => Self::WRITES,
+            (false, false) => Self::empty(),
+        };
+        if self.intersects(committing) || (can.ddl.may_commit() && self.has_ddl()) {
             self |= Self::MAY_COMMIT;
         }
-        if engine == Engine::Yugabyte && self.contains(Self::COPIES | Self::WRITES) {
+        if can.commits_copy_in_batches && self.contains(Self::COPIES | Self::WRITES) {
             self |= Self::STANDS_ALONE;
         }
         self

@@ -47,6 +47,7 @@ pub(super) fn built_in(name: &str) -> Option<Effects> {
         "currval" | "lastval" => Effects::RECALLS_SEQUENCE,
         "current_setting" | "pg_show_all_settings" => Effects::READS_SETTINGS,
         "pg_notify" => Effects::NOTIFIES,
+        "yb_servers" => Effects::LISTS_NODES,
         "setseed" => Effects::PINS_FOR_GOOD,
         _ => return None,
     })

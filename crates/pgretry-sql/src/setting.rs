@@ -128,6 +128,9 @@ impl Assignments {
             b"pgretry.replay_locks" => Effects::NO_REPLAY_LOCKS,
             _ => Effects::empty(),
         };
+        if truth(value) != Some(false) && !value.eq_ignore_ascii_case(b"default") {
+            self.effects |= Effects::mode_of(name);
+        }
         if name.contains(&b'.') {
             self.custom.push(name.to_vec());
         }
@@ -157,7 +160,7 @@ fn proper_name(first_word: &[u8]) -> &[u8] {
 }
 
 /// A boolean as text, or in the binary format.
-fn truth(text: &[u8]) -> Option<bool> {
+pub fn truth(text: &[u8]) -> Option<bool> {
     match &text.to_ascii_lowercase()[..] {
         b"t" | b"true" | b"on" | b"y" | b"yes" | b"1" | [1] => Some(true),
         b"f" | b"false" | b"off" | b"n" | b"no" | b"0" | [0] => Some(false),

@@ -91,6 +91,9 @@ pub(super) fn effects_of_code(
         if previous.is_none_or(precedes_statement) {
             effects |= of_command(token, next);
         }
+        if follows(&["SET", "LOCAL", "SESSION", "("]) {
+            effects |= Effects::mode_of(unquoted(token).unwrap_or(token.text));
+        }
         copies = token.is("COPY") || (copies && !token.is(";"));
         effects |= if token.is("pg_backend_pid") {
             // An audit routine only stores the id.
@@ -130,7 +133,11 @@ fn of_command(first: &Token<'_>, second: Option<&Token<'_>>) -> Effects {
     match &first.text.to_ascii_uppercase()[..] {
         // It is a variable or a column.
         _ if goes_on(&[":=", "=", "END", "ELSE", "WHEN"]) => Effects::empty(),
-        b"ALTER" | b"DROP" | b"TRUNCATE" => Effects::CALLS_DDL,
+        b"ALTER" | b"DROP" | b"TRUNCATE" => Effects::CALLS_DDL | Effects::RUNS_DDL,
+        b"CREATE" | b"GRANT" | b"REVOKE" | b"REFRESH" | b"REINDEX" | b"REASSIGN" => {
+            Effects::RUNS_DDL
+        }
+        b"COMMENT" if goes_on(&["ON"]) => Effects::RUNS_DDL,
         b"PREPARE" | b"DEALLOCATE" => Effects::PINS_AT_ONCE,
         b"LOAD" => Effects::PINS_FOR_GOOD,
         b"LISTEN" => Effects::LISTENS,

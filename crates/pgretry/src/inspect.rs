@@ -107,11 +107,12 @@ fn protection_problem(DatabaseInfo { node, installed, .. }: &DatabaseInfo) -> Op
         "a granted role can change or delete a live marker or key, and so have work applied twice";
     const REMEDY: &str = "have the tables' owner run `pgretry ledger install` on the primary";
     let version = installed.version.filter(|version| installed.complete && *version <= VERSION)?;
-    match node.engine {
-        Engine::Cockroach => {
-            Some(format!("on CockroachDB {RISK}; grant the tables only to roles that you trust"))
+    match node.can() {
+        can if !can.has_postgres_catalog => {
+            let title = can.title;
+            Some(format!("on {title} {RISK}; grant the tables only to roles that you trust"))
         }
-        Engine::Postgres if version < VERSION => Some(format!(
+        can if can.is_postgres_server && version < VERSION => Some(format!(
             "the tables have format {version}, so {RISK}, and their SQL routines resolve names \
              through their caller's search_path; {REMEDY}"
         )),

@@ -1,6 +1,6 @@
 //! From facts to findings. Whatever is not in order comes with its remedy.
 
-use pgretry::{Engine, NodeReport, Witness};
+use pgretry::{NodeReport, Witness};
 
 use super::dumps;
 use super::finding::{Finding, Level, ok, problem, warning};
@@ -44,6 +44,7 @@ pub(super) fn of_node(report: &NodeReport, server: Result<&Server, &Problem>) ->
             findings.extend(durability(server));
             findings.extend(replication(server).filter(|_| report.writable));
             findings.extend(timeouts(server));
+            findings.extend(engine_settings(report, server));
             if report.tables_owner.is_some() {
                 findings.push(dumps::finding(&server.schema, &server.shut_out_of_dumps));
             }
@@ -78,8 +79,13 @@ fn witness(report: &NodeReport) -> Finding {
         Ok(_) => warning(
             TOPIC,
             "none: work is applied at most once, but a commit in doubt stays unknown",
-            match report.engine {
-                Engine::Pgd => "use a CAMO commit scope, or the ledger under Quorum Commit",
+            match report.engine.capabilities() {
+                can if !can.commits_rows_together => {
+                    "make the work idempotent, since a worker commits apart from the coordinator"
+                }
+                can if can.has_commit_scopes => {
+                    "use a CAMO commit scope, or the ledger under Quorum Commit"
+                }
                 _ => remedy,
             },
         ),
@@ -192,6 +198,28 @@ fn replication(server: &Server) -> Option<Finding> {
     })
 }
 
+fn engine_settings(report: &NodeReport, server: &Server) -> impl Iterator<Item = Finding> {
+    const TOPIC: &str = "settings";
+    const BATCHES: &str = "yb_pg_batch_detection_mechanism";
+    let early = report.engine.capabilities().early_commit_setting;
+    let early = early.filter(|name| server.setting(name) == "on").map(|name| {
+        let message =
+            format!("with {name} on, work can commit before COMMIT, and is not protected");
+        warning(TOPIC, message, &format!("turn {name} off for this role"))
+    });
+    let batches = server.setting(BATCHES).starts_with("ignore_batch").then(|| {
+        problem(
+            TOPIC,
+            format!(
+                "under this {BATCHES}, an autocommit write can commit before the proxy's marker, \
+                 and so be applied twice"
+            ),
+            &format!("set {BATCHES} to detect_by_peeking"),
+        )
+    });
+    early.into_iter().chain(batches)
+}
+
 /// A lost connection can leave its session alive, with its locks, until one of these ends it.
 fn timeouts(server: &Server) -> [Finding; 3] {
     let check = |when: &str, settings: &[&str], remedy| {
@@ -233,7 +261,7 @@ pub(super) fn of_cluster(reports: &[&NodeReport], named: usize) -> Vec<Finding> 
             "the primary may be a node that was not reached; mend that first",
         ),
         [] => problem("nodes", count, "name the primary among the hosts"),
-        [first, _, ..] if first.engine == Engine::Postgres => warning(
+        [first, _, ..] if first.engine.capabilities().is_postgres_server => warning(
             "nodes",
             format!("{count}: on two primaries, work can be applied twice"),
             "make sure that these hosts lead to one and the same server",

@@ -2,6 +2,7 @@
 
 use pgretry::{Engine, NodeReport, Witness};
 use pgretry_connect::{Login, Settings};
+use pgretry_core::capabilities::Ddl;
 use pgretry_proxy::{RoutineScan, scan_routines};
 
 use super::finding::{Finding, ok, warning};
@@ -32,6 +33,7 @@ pub(super) fn findings(report: &NodeReport, scan: &anyhow::Result<RoutineScan>) 
         }
     };
     let mut findings = vec![commits(report), ok(TOPIC, limits(report.engine))];
+    findings.extend(trades(report.engine));
     if scan.needs_own_user {
         let refused =
             if scan.needs_trust { "its clients" } else { "clients of other system users" };
@@ -80,12 +82,26 @@ fn commits(report: &NodeReport) -> Finding {
 }
 
 fn limits(engine: Engine) -> &'static str {
-    match engine {
-        Engine::Yugabyte | Engine::Cockroach => {
-            "it passes on unprotected: all DDL, autocommit CALL and DO, and two-phase commit"
+    match engine.capabilities().ddl {
+        Ddl::RollsBack => {
+            "it passes on unprotected: autocommit CALL, DO and DDL, and two-phase commit"
         }
-        _ => "it passes on unprotected: autocommit CALL, DO and DDL, and two-phase commit",
+        _ => "it passes on unprotected: all DDL, autocommit CALL and DO, and two-phase commit",
     }
+}
+
+/// Where the engine's habits leave a choice to the operator.
+fn trades(engine: Engine) -> impl Iterator<Item = Finding> {
+    let can = engine.capabilities();
+    let single_row = can.has_single_row_path.then_some(
+        "an autocommit write to one row keeps the fast path of one consensus round, so its lost \
+         reply gives 08007; --protect-single-row settles it, as a distributed transaction of about \
+         three rounds",
+    );
+    let drivers = can
+        .has_smart_drivers
+        .then_some("a smart driver goes round it, unless its load-balance setting is false");
+    single_row.into_iter().chain(drivers).map(|message| ok(TOPIC, message))
 }
 
 fn list(names: &[String]) -> String {

@@ -19,6 +19,12 @@ const SETTINGS: &str = "\
     'statement_timeout', 'client_connection_check_interval', 'tcp_keepalives_idle', \
     'tcp_user_timeout')";
 
+/// Settings of YugabyteDB and CockroachDB that bear on the promise.
+const ENGINE_SETTINGS: &str = "\
+    SELECT name, coalesce(current_setting(name, true), '') FROM unnest(ARRAY[\
+    'yb_disable_transactional_writes', 'force_savepoint_restart', \
+    'yb_pg_batch_detection_mechanism']) AS wanted (name)";
+
 /// Without pg_read_all_stats a role sees that a standby is there, but not its state.
 const STANDBYS: &str = "\
     SELECT count(*), count(*) FILTER (WHERE coalesce(sync_state, 'sync') IN ('sync', 'quorum')) \
@@ -56,10 +62,13 @@ impl Server {
     async fn ask(client: &Client, engine: Engine, schema: &str) -> Result<Self, Error> {
         let who = "SELECT current_user::text, current_database()::text";
         let who = client.query_typed_one(who, &[]).await?;
-        let settings = client.query_typed(SETTINGS, &[]).await?;
+        let mut settings = client.query_typed(SETTINGS, &[]).await?;
+        if engine.capabilities().has_own_storage {
+            settings.extend(client.query_typed(ENGINE_SETTINGS, &[]).await?);
+        }
         let settings = settings.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?)));
         let mut standbys = None;
-        if engine == Engine::Postgres {
+        if engine.capabilities().is_postgres_server {
             let row = client.query_typed_one(STANDBYS, &[]).await?;
             standbys = Some((row.try_get(0)?, row.try_get(1)?));
         }
@@ -69,9 +78,10 @@ impl Server {
             settings: settings.collect::<Result<_, Error>>()?,
             standbys,
             schema: schema.to_owned(),
-            publications: match engine {
-                Engine::Cockroach => Vec::new(),
-                _ => publications::read(client, schema).await?,
+            publications: if engine.capabilities().has_postgres_catalog {
+                publications::read(client, schema).await?
+            } else {
+                Vec::new()
             },
             // Last, since a server that hides its roles aborts the transaction here.
             shut_out_of_dumps: dumps::shut_out_roles(client, schema).await.unwrap_or_default(),

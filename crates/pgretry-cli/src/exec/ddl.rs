@@ -5,17 +5,14 @@ use std::sync::{Arc, OnceLock};
 
 use deadpool_postgres::{Hook, HookError, Pool};
 use pgretry::{Db, Engine, Witness};
-use pgretry_sql::Effects;
+use pgretry_core::capabilities::Ddl;
+use pgretry_sql::{Effects, Statement, StatementInfo};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Error};
 
 use super::script::Script;
 use crate::connect::Node;
 use crate::database::DatabaseArgs;
-
-/// `Db::inspect` tells the engine too, but waits for every node. PostgreSQL is spared that.
-const ENGINE: &str = "SELECT pg_catalog.version(), \
-    EXISTS (SELECT 1 FROM pg_catalog.pg_extension WHERE extname OPERATOR(pg_catalog.=) 'bdr')";
 
 /// For a script that has DDL or TRUNCATE.
 pub(super) struct DdlCheck {
@@ -35,7 +32,12 @@ impl DdlCheck {
         nodes: &[Node],
         witness: Witness,
     ) -> anyhow::Result<Option<Self>> {
-        let mut changes = script.statements().filter(|s| s.lexed.changes_schema()).peekable();
+        let runs_ddl = |statement: &Statement<'_>| {
+            let text = script.text().as_bytes();
+            let effects = StatementInfo::of(statement, text, &mut |_| Effects::empty()).effects;
+            statement.changes_schema() || effects.contains(Effects::RUNS_DDL)
+        };
+        let mut changes = script.statements().filter(|s| runs_ddl(&s.lexed)).peekable();
         let Some(first_change) = changes.peek().map(|first| first.line) else { return Ok(None) };
         let first_ddl = changes.find(|s| !s.lexed.first.is("TRUNCATE")).map(|ddl| ddl.line);
         let named = database.engine.filter(may_refuse_ddl);
@@ -82,8 +84,10 @@ impl DdlCheck {
     }
 }
 
+/// `Db::inspect` tells the engine too, but waits for every node. PostgreSQL is spared that.
 pub(super) async fn ask_engine(client: &Client) -> Result<Option<Engine>, Error> {
-    let row = match client.query_typed_one(ENGINE, &[]).await {
+    let sql = format!("SELECT pg_catalog.version(), {}", Engine::EXTENSION_SQL);
+    let row = match client.query_typed_one(&sql, &[]).await {
         // The library, too, then goes by --engine.
         Err(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => return Ok(None),
         row => row?,
@@ -92,10 +96,10 @@ pub(super) async fn ask_engine(client: &Client) -> Result<Option<Engine>, Error>
 }
 
 fn may_refuse_ddl(engine: &Engine) -> bool {
-    commits_ddl_at_once(*engine) || *engine == Engine::Pgd
+    commits_ddl_at_once(*engine) || engine.capabilities().ddl == Ddl::LeavesCommitScope
 }
 
-/// CockroachDB is exempt, since the library turns its `autocommit_before_ddl` off after BEGIN.
+/// CockroachDB does not, since the library turns its `autocommit_before_ddl` off after BEGIN.
 fn commits_ddl_at_once(engine: Engine) -> bool {
-    Effects::CHANGES_SCHEMA.on(engine).contains(Effects::MAY_COMMIT) && engine != Engine::Cockroach
+    engine.capabilities().ddl == Ddl::CommitsAtOnce
 }

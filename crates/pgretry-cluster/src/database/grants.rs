@@ -1,5 +1,6 @@
 //! What a role must be granted to use the tables: the SQL for it, what is missing, and giving it.
 
+use pgretry_core::capabilities::{Ddl, Routines};
 use pgretry_core::{Engine, Phase, sqlstate};
 use serde_json::Value;
 
@@ -46,7 +47,7 @@ pub fn grant_sql(engine: Engine, schema: &str, role: &str) -> Result<String, Con
 
 /// The signatures of the routines that the engine has.
 fn routines_of(engine: Engine) -> impl Iterator<Item = String> {
-    signatures().filter(move |_| engine == Engine::Postgres)
+    signatures().filter(move |_| engine.capabilities().routines != Routines::None)
 }
 
 /// What one role may not do.
@@ -188,7 +189,7 @@ pub async fn grant(
     }
     *phase = Phase::Commit;
     // The other engines limit what may share a transaction with DDL.
-    let is_atomic = engine == Engine::Postgres;
+    let is_atomic = engine.capabilities().ddl == Ddl::RollsBack;
     if is_atomic {
         conn.begin().await?;
         // Two grants on one object at once would fail with an internal error.

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use pgretry_core::{Engine, Phase, sqlstate};
+use pgretry_core::capabilities::Ddl;
+use pgretry_core::{Phase, sqlstate};
 
 use super::DatabaseInfo;
 use super::protection::is_protected_sql;
@@ -34,7 +35,7 @@ impl Installer<'_> {
         let may_change = installed.is_owner && node.writable;
         if let Some(why) = &installed.distrust {
             // The script decides for the owner, who can take a stray privilege back.
-            if !may_change || node.engine == Engine::Cockroach {
+            if !may_change || !node.can().has_postgres_catalog {
                 return Err(Fault::setup(why));
             }
         } else if installed.unread || installed.version > Some(VERSION) {
@@ -43,7 +44,7 @@ impl Installer<'_> {
         let is_usable = installed.complete && installed.version.is_some();
         let is_current = is_usable
             && installed.version == Some(VERSION)
-            && (installed.is_protected || node.engine == Engine::Cockroach);
+            && (installed.is_protected || !node.can().has_postgres_catalog);
         // The tables work as they are, and a standby gets the migration from its primary.
         if (is_current && !installed.lacks_routines(node.engine)) || (is_usable && !may_change) {
             return Ok(());
@@ -60,7 +61,7 @@ impl Installer<'_> {
             publication_remedy: (!self.allow_publication)
                 .then_some("pass --allow-publication or call Builder::allow_publication"),
         };
-        if node.engine != Engine::Postgres {
+        if node.can().ddl != Ddl::RollsBack {
             for statement in script.whole() {
                 conn.batch(&statement).await.map_err(install_fault)?;
             }

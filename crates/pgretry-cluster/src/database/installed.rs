@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use pgretry_core::capabilities::Routines;
 use pgretry_core::{Engine, sqlstate};
 use serde_json::Value;
 use uuid::Uuid;
@@ -44,6 +45,8 @@ pub struct Installed {
     /// The role that may use the tables, if the session can be in another.
     pub role: Option<String>,
     /// The routines of `routines.sql` exist, and the role may call them.
+    can_call_routines: bool,
+    /// Markers call them too.
     pub(crate) has_routines: bool,
     /// The tables have format 1, and the role may call what [`Installation::await_migration_sql`] does.
     pub(crate) awaits_migration: bool,
@@ -110,8 +113,21 @@ impl Tables {
     /// What the calls can do without, from catalogs that a server may keep to itself. Asking for
     /// locks keeps a reading from queueing behind one. A lock on an index stops its table too.
     fn hints_sql(&self, engine: Engine, role: &str) -> String {
-        if engine.is_distributed() {
-            return format!("SELECT json_build_object({CAN_SWITCH})::text");
+        let role = literal(role);
+        let can = engine.capabilities();
+        let routines = match can.routines {
+            Routines::None => "NULL::int".to_owned(),
+            _ => format!(
+                "(SELECT json_object_agg(p.proname, \
+                 has_function_privilege({role}::name, p.oid, 'EXECUTE')) \
+                 FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace \
+                 WHERE n.nspname = '{}' AND p.proname IN ('{}'))",
+                self.schema,
+                ROUTINES.join("', '"),
+            ),
+        };
+        if can.has_own_storage {
+            return format!("SELECT json_build_object({CAN_SWITCH}, 'routines', {routines})::text");
         }
         format!(
             "SELECT json_build_object({CAN_SWITCH}, \
@@ -123,14 +139,8 @@ impl Tables {
              ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock')))) {}), \
              'can_wait', has_function_privilege({role}::name, 'pg_sleep(float8)', 'EXECUTE') AND \
              has_function_privilege({role}::name, 'pg_try_advisory_xact_lock_shared(int8)', 'EXECUTE'), \
-             'routines', (SELECT json_object_agg(p.proname, \
-             has_function_privilege({role}::name, p.oid, 'EXECUTE')) \
-             FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace \
-             WHERE n.nspname = '{}' AND p.proname IN ('{}')))::text",
+             'routines', {routines})::text",
             self.relations_sql(),
-            self.schema,
-            ROUTINES.join("', '"),
-            role = literal(role),
         )
     }
 }
@@ -142,6 +152,7 @@ impl Installed {
             ledger: Err(why.to_owned()),
             keys: Err(why.to_owned()),
             role: None,
+            can_call_routines: false,
             has_routines: false,
             awaits_migration: false,
             schema_oid: None,
@@ -211,10 +222,11 @@ impl Installed {
                 let sql = format!("SELECT row_to_json(i)::text FROM {} i", tables.installation);
                 row = json(installed.query(conn, &sql).await?);
             }
-            if engine == Engine::Postgres {
-                // The routines of format 1 resolve names through the session's `search_path`.
-                installed.has_routines = row["version"] == VERSION
-                    && ROUTINES.iter().all(|name| hints["routines"][name] == true);
+            // The routines of format 1 resolve names through the session's `search_path`.
+            installed.can_call_routines = row["version"] == VERSION
+                && ROUTINES.iter().all(|name| hints["routines"][name] == true);
+            if engine.capabilities().routines == Routines::All {
+                installed.has_routines = installed.can_call_routines;
                 installed.awaits_migration = row["version"] == 1 && hints["can_wait"] == true;
             }
         }
@@ -252,12 +264,12 @@ impl Installed {
         self.ledger.as_ref().or(self.keys.as_ref()).ok()
     }
 
-    /// The tables work, on PostgreSQL, but the role cannot call all of this release's routines.
+    /// The tables work, but the role cannot call all of this release's routines.
     pub fn lacks_routines(&self, engine: Engine) -> bool {
-        engine == Engine::Postgres
+        engine.capabilities().routines != Routines::None
             && self.version.is_some_and(|version| version <= VERSION)
             && self.complete
-            && !self.has_routines
+            && !self.can_call_routines
     }
 
     pub(crate) fn is_locked(&self) -> bool {

@@ -32,7 +32,7 @@ impl PruneSchedule {
         };
         let now = Instant::now();
         let lifetime = installation.token_seconds.saturating_add(installation.grace_seconds);
-        let every = if info.node.engine.is_distributed() { EVERY_IF_SCANNING } else { EVERY };
+        let every = if info.node.can().has_own_storage { EVERY_IF_SCANNING } else { EVERY };
         let mut schedule = lock(&self.0);
         let in_use_for = now - *schedule.first_call.get_or_insert(now);
         let due = (info.backlog || in_use_for.as_secs() > lifetime)

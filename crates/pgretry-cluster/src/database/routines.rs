@@ -1,4 +1,4 @@
-//! The routines for markers, keys and tickets on PostgreSQL. The server keeps their plans.
+//! The routines for markers, keys and tickets. The server keeps their plans.
 //!
 //! They read the installation's row by its key, `only_row`. A plan that had to scan the table would
 //! look so dear under `enable_seqscan = off` that the server would compile it at every call.

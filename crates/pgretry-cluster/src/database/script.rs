@@ -1,6 +1,7 @@
 //! The SQL that creates the tables, or brings those of format 1 to format 2.
 
 use pgretry_core::Engine;
+use pgretry_core::capabilities::{Ddl, Routines};
 use pgretry_core::sqlstate::OBJECT_NOT_IN_PREREQUISITE_STATE as REFUSED;
 
 use super::protection::{TRIGGER_FUNCTION, create_triggers_sql, revoke_stray_grants_block};
@@ -57,6 +58,7 @@ impl Script<'_> {
     /// The statements to send, one at a time.
     pub(super) fn whole(&self) -> Vec<String> {
         let Tables { schema, installation, ledger, .. } = self.tables;
+        let can = self.engine.capabilities();
         let mut parts = Vec::new();
         parts.extend(self.publication_remedy.map(|remedy| self.check_publications(remedy)));
         if self.creates_schema {
@@ -65,7 +67,7 @@ impl Script<'_> {
         // Only once the schema exists, or another role could create it after the check.
         parts.push(self.check_schema());
         let mut statements = self.create_tables();
-        if self.engine == Engine::Postgres {
+        if can.is_postgres_server {
             statements.extend([
                 format!(
                     "-- Truncating takes a lock that would turn markers away.
@@ -75,45 +77,55 @@ ALTER TABLE {ledger} SET (vacuum_truncate = off)"
                     "-- The planner then knows that it has one row, which is too few for autovacuum to count.
 ANALYZE {installation}"
                 ),
-                create_routines_sql(schema),
-                drop_retired_sql(schema),
             ]);
         }
-        if self.engine != Engine::Cockroach {
+        if can.routines == Routines::All {
+            statements.extend([create_routines_sql(schema), drop_retired_sql(schema)]);
+        }
+        if can.has_postgres_catalog {
             statements.extend(create_triggers_sql(self.tables));
         }
         parts.extend(statements.into_iter().map(ScriptPart::Statement));
-        if self.engine == Engine::Postgres {
+        if can.routines == Routines::All {
             parts.push(self.give_routines_to_owner());
         }
         parts.push(ScriptPart::Block(revoke_stray_grants_block(self.tables)));
         parts.push(ScriptPart::Statement(format!(
             "UPDATE {installation} SET version = {VERSION} WHERE version {LT} {VERSION}"
         )));
+        // Last, so that the tables work even on a release that refuses one of them.
+        if can.routines == Routines::ForKeys {
+            parts.push(ScriptPart::Statement(create_routines_sql(schema)));
+            parts.push(self.give_routines_to_owner());
+        }
         self.render(parts)
     }
 
     /// Only the routines, on PostgreSQL. This takes no lock that a transaction could wait for.
     pub(super) fn routines(&self) -> Vec<String> {
-        let routines = ScriptPart::Statement(create_routines_sql(&self.tables.schema));
-        self.render(vec![self.check_schema(), routines])
+        let mut parts = vec![self.check_schema()];
+        if self.engine.capabilities().routines != Routines::None {
+            parts.push(ScriptPart::Statement(create_routines_sql(&self.tables.schema)));
+        }
+        self.render(parts)
     }
 
     fn render(&self, parts: Vec<ScriptPart>) -> Vec<String> {
         let parts = parts.into_iter();
-        match self.engine {
+        let can = self.engine.capabilities();
+        match can.ddl {
             // As one statement, since psql goes on after a check that has failed.
-            Engine::Postgres => {
+            Ddl::RollsBack => {
                 let texts =
                     parts.map(|(ScriptPart::Statement(text) | ScriptPart::Block(text))| text);
                 vec![do_block(&Vec::from_iter(texts).join(";\n\n"))]
             }
             // The others limit what may share a transaction with DDL.
-            engine => parts
+            _ => parts
                 .filter_map(|part| match part {
                     ScriptPart::Statement(sql) => Some(sql),
                     // Not all of its releases have DO.
-                    ScriptPart::Block(_) if engine == Engine::Cockroach => None,
+                    ScriptPart::Block(_) if !can.has_postgres_catalog => None,
                     ScriptPart::Block(block) => Some(do_block(&block)),
                 })
                 .collect(),
@@ -122,7 +134,7 @@ ANALYZE {installation}"
 
     fn create_schema(&self) -> ScriptPart {
         let schema = &self.tables.schema;
-        if self.engine != Engine::Postgres {
+        if self.engine.capabilities().ddl != Ddl::RollsBack {
             return ScriptPart::Statement(format!("CREATE SCHEMA IF NOT EXISTS \"{schema}\""));
         }
         ScriptPart::Block(format!(
@@ -167,7 +179,7 @@ END",
     fn create_tables(&self) -> Vec<String> {
         let Tables { schema, installation, ledger, keys, .. } = self.tables;
         // A key that starts with the time is cheapest on one server, and makes one node hot on many.
-        let (ledger_key, expiry_index) = if self.engine.is_distributed() {
+        let (ledger_key, expiry_index) = if self.engine.capabilities().has_own_storage {
             ("token, expires", "bucket, expires")
         } else {
             ("expires, token", "expires")

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use pgretry_core::Engine;
 use tokio::time::Instant;
 use tracing::Span;
 
@@ -206,7 +205,7 @@ impl Database {
 
     fn report_witness(&self, node: usize, info: &DatabaseInfo) {
         let cluster = &self.cluster;
-        let engine = info.node.engine;
+        let (engine, can) = (info.node.engine, info.node.can());
         let choice =
             choose_witness(&cluster.config, info, CommitFacts::default()).map(Chosen::witness);
         let probe = WitnessProbe {
@@ -215,10 +214,12 @@ impl Database {
             engine,
             choice: info.problem.clone().map_or(choice, Err),
             expects_ledger: cluster.config.witness == Witness::Auto
-                && engine != Engine::Pgd
+                && !can.has_commit_scopes
+                && can.commits_rows_together
                 && (info.installed.complete || info.installed.distrust.is_some()),
             obstacle: match &info.installed.ledger {
-                _ if engine == Engine::Pgd => "the commit scope is not known to be a CAMO scope",
+                _ if !can.commits_rows_together => "a worker commits apart from the coordinator",
+                _ if can.has_commit_scopes => "the commit scope is not known to be a CAMO scope",
                 Ok(_) => "another session has locked the ledger",
                 Err(why) => why,
             },
@@ -265,7 +266,8 @@ impl Database {
     }
 
     /// The role that a marker must step into. That costs the server more than the marker does, so
-    /// it is left out where nothing is known to take a session out of the tables' role.
+    /// it is left out where nothing is known to take a session out of the tables' role. On the other
+    /// engines a refused marker costs more, so there it is left out only to keep a pooler working.
     /// `may_be_in_other_role` adds what the front end knows, and is asked last.
     pub fn role_for_marker<'a>(
         &self,
@@ -273,7 +275,8 @@ impl Database {
         may_be_in_other_role: impl FnOnce() -> bool,
     ) -> Option<&'a str> {
         let role = info.installed.role.as_deref()?;
-        let must_switch = info.node.engine != Engine::Postgres
+        let can = info.node.can();
+        let must_switch = !(can.is_postgres_server || can.pooler_pins_on_role)
             || info.installed.must_switch
             || self.has_met_other_role.load(Relaxed)
             || may_be_in_other_role();

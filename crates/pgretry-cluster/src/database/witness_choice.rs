@@ -1,6 +1,6 @@
 //! Which witness a commit gets, in the library and in the proxy alike.
 
-use pgretry_core::{Effect, Engine, ScopeRule};
+use pgretry_core::{Effect, ScopeRule};
 
 use super::{DatabaseInfo, Installation};
 use crate::error::Fault;
@@ -9,6 +9,9 @@ use crate::settings::{ClusterConfig, Witness};
 
 /// After this many refusals the ledger is given up, and after one more, any witness.
 const LEDGER_TRIES: u32 = 2;
+
+const ROWS_COMMIT_APART: &str = "on Citus a worker can commit the work while the coordinator loses \
+    pgretry's row; if no distributed table is ever written, declare the engine to be PostgreSQL";
 
 /// What is known of a commit when its witness is chosen.
 #[derive(Clone, Copy)]
@@ -100,7 +103,8 @@ fn node_witness<'a>(
     let asked = config.witness;
     let chosen = match asked {
         Witness::None => Ok(Chosen::Nobody),
-        Witness::Auto if node.engine == Engine::Pgd => {
+        Witness::Auto if !node.can().commits_rows_together => Ok(Chosen::Nobody),
+        Witness::Auto if node.can().has_commit_scopes => {
             Ok(rule.and_then(|rule| camo(scope, rule).ok()).unwrap_or(Chosen::Nobody))
         }
         Witness::Auto => Ok(match (&info.installed.ledger, node.xid_problem) {
@@ -111,7 +115,7 @@ fn node_witness<'a>(
         Witness::Ledger => check_quorum(config, node, call_scope)
             .and(info.installed.ledger.as_ref().map(Chosen::Ledger).map_err(String::clone)),
         Witness::Xid => node.xid_problem.map_or(Ok(Chosen::Xid), |why| Err(why.to_owned())),
-        Witness::Camo if node.engine != Engine::Pgd => Err("the server is not PGD".to_owned()),
+        Witness::Camo if !node.can().has_commit_scopes => Err("the server is not PGD".to_owned()),
         // A rule that cannot be read may have a DEGRADE clause.
         Witness::Camo => {
             camo(scope, rule.unwrap_or(ScopeRule { camo: true, quorum: false, may_degrade: true }))
@@ -131,13 +135,15 @@ pub fn default_scope<'a>(config: &'a ClusterConfig, node: &'a NodeInfo) -> Optio
     config.commit_scope.as_deref().or(node.scopes.default_scope())
 }
 
-/// On PGD a unique row only guards against a duplicate under Quorum Commit.
+/// Whether a unique row of ours guards against a duplicate. On PGD it does only under Quorum Commit.
 pub fn check_quorum(
     config: &ClusterConfig,
     node: &NodeInfo,
     call_scope: Option<&str>,
 ) -> Result<(), String> {
-    if node.engine != Engine::Pgd {
+    if !node.can().commits_rows_together {
+        return Err(ROWS_COMMIT_APART.to_owned());
+    } else if !node.can().has_commit_scopes {
         return Ok(());
     }
     // A resolver's connection may lack the session's scope, so that one alone is not enough.
@@ -167,7 +173,7 @@ pub fn named_scope<'a>(
     info: &DatabaseInfo,
 ) -> Result<Option<&'a str>, Fault> {
     let scope = call_scope.or(config.commit_scope.as_deref());
-    if scope.is_some() && info.node.engine != Engine::Pgd && info.problem.is_none() {
+    if scope.is_some() && !info.node.can().has_commit_scopes && info.problem.is_none() {
         return Err(Fault::setup("a commit scope was named, but the server is not PGD"));
     }
     Ok(scope)

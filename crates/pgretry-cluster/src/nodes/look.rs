@@ -11,7 +11,7 @@ const READ_ONLY: &str = "current_setting('transaction_read_only')::boolean";
 
 /// It asks the catalog, since a function that is missing or denied fails its whole statement.
 pub(super) const ABILITIES: &str = "version(), \
-    EXISTS (SELECT 1 FROM pg_catalog.pg_extension WHERE extname = 'bdr'), \
+    (SELECT 'bdr' FROM pg_catalog.pg_extension WHERE extname = 'bdr'), \
     EXISTS (SELECT 1 FROM pg_catalog.pg_proc WHERE proname = 'aurora_version'), \
     (SELECT json_agg(proname) FROM pg_catalog.pg_proc WHERE proname IN ('pg_control_system', \
     'pg_postmaster_start_time', 'pg_walfile_name', 'pg_current_wal_lsn', 'pg_stat_get_activity') \
@@ -51,8 +51,10 @@ impl Abilities {
 
     /// Reads the values of [`ABILITIES`].
     pub(super) fn of(facts: &Value, declared: Option<Engine>) -> Self {
-        let found = Engine::recognise(facts[0].as_str().unwrap_or_default(), facts[1] == true);
-        let is_postgres = [declared.unwrap_or(found), found] == [Engine::Postgres; 2];
+        let found = Engine::recognise(facts[0].as_str().unwrap_or_default(), facts[1].as_str());
+        let is_postgres = [declared.unwrap_or(found), found]
+            .iter()
+            .all(|engine| engine.capabilities().is_postgres_server);
         let functions = facts[3].as_array().map_or(&[][..], Vec::as_slice);
         let sees_backends = functions.iter().any(|name| name == "pg_stat_get_activity");
         Self {

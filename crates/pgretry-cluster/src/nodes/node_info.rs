@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use pgretry_core::Engine;
+use pgretry_core::capabilities::Capabilities;
 
 use super::look::{ABILITIES, Abilities};
 use super::pgd::Scopes;
@@ -53,18 +54,20 @@ impl NodeInfo {
         let sql = format!(
             "SELECT json_build_object('version', version(), 'writable', {ACCEPTS_WRITES}, \
              'abilities', json_build_array({ABILITIES}), \
-             'pgd', EXISTS (SELECT 1 FROM pg_catalog.pg_extension WHERE extname = 'bdr'), \
+             'extension', {extension}, \
              'aurora', EXISTS (SELECT 1 FROM pg_catalog.pg_proc WHERE proname = 'aurora_version'), \
              'settings', (SELECT json_object_agg(name, setting) FROM pg_catalog.pg_settings \
              WHERE name IN ('statement_timeout', 'lock_timeout', 'autocommit_before_ddl', \
-             'idle_in_transaction_session_timeout', 'client_connection_check_interval')))::text"
+             'idle_in_transaction_session_timeout', 'client_connection_check_interval')))::text",
+            extension = Engine::EXTENSION_SQL
         );
         let facts = json(conn.secure_text(&sql).await?);
         let version = facts["version"].as_str().ok_or_else(|| Fault::odd_reply("its version"))?;
-        let found = Engine::recognise(version, facts["pgd"] == true);
+        let found = Engine::recognise(version, facts["extension"].as_str());
         let engine = declared.unwrap_or(found);
-        let stock = [engine, found] == [Engine::Postgres; 2] && facts["aurora"] != true;
-        let xid_problem = if !stock {
+        let both = [engine, found].map(Engine::capabilities);
+        let stock = both.iter().all(|can| can.is_postgres_server) && facts["aurora"] != true;
+        let xid_problem = if !stock || both.iter().any(|can| !can.commits_rows_together) {
             Some("transaction ids can only be trusted on stock PostgreSQL")
         } else if conn.secure_text(XID_FUNCTIONS_USABLE).await?.as_deref() != Some("true") {
             Some(
@@ -81,7 +84,7 @@ impl NodeInfo {
             own.into_iter().chain(pooled.and_then(|info| of_pool(&info.timeouts))).min()
         };
         let mut scopes = Scopes::default();
-        if engine == Engine::Pgd {
+        if engine.capabilities().has_commit_scopes {
             scopes = Scopes::read(conn).await?;
             scopes.session = pooled.and_then(|info| info.scopes.session.clone()).or(scopes.session);
         }
@@ -104,6 +107,11 @@ impl NodeInfo {
         })
     }
 
+    /// What its engine can do.
+    pub fn can(&self) -> &'static Capabilities {
+        self.engine.capabilities()
+    }
+
     /// An expression that has the server end this transaction if COMMIT does not follow in time,
     /// as it will not once the link is lost.
     pub(crate) fn limit_idle_sql(&self, limit: Duration) -> String {
@@ -112,6 +120,6 @@ impl NodeInfo {
     }
 
     pub fn guard(&self) -> Guard {
-        if self.engine.is_distributed() { Guard::Setting } else { Guard::Savepoint }
+        if self.can().has_own_storage { Guard::Setting } else { Guard::Savepoint }
     }
 }

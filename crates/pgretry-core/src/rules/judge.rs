@@ -161,7 +161,7 @@ impl Rules {
             stale_statement: matches!(built_in.id(), table::STALE_PLAN | table::LOST_STATEMENT),
             shows_health: true,
             borrowed_code: at_commit == AtCommit::Committed
-                && engine != Engine::Cockroach
+                && !engine.capabilities().commits_with_error
                 && !error.message().starts_with("transaction committed"),
         }
     }

@@ -110,9 +110,11 @@ impl ServerError {
                 || first.ends_with(" at RAISE")
         };
         let is_about_connection = CONNECTION_CODES.iter().any(|it| self.sqlstate.starts_with(it));
+        let can = engine.capabilities();
+        let is_one_server = can.is_postgres_server && can.commits_rows_together;
         !self.fatal
             && is_about_connection
-            && self.context().is_some_and(|it| engine == Engine::Postgres || names_source(it))
+            && self.context().is_some_and(|it| is_one_server || names_source(it))
     }
 
     fn speaks_of(&self, words: &[&str]) -> bool {
@@ -126,12 +128,15 @@ impl ServerError {
             self.sqlstate(),
             sqlstate::SERIALIZATION_FAILURE | sqlstate::YUGABYTE_TRANSACTION_ABORTED
         );
+        let can = engine.capabilities();
         self.fatal
             || (is_conflict && self.speaks_of(&EXPIRY))
             // lock_timeout is a signal, which the server may only notice after it has committed.
             || (self.sqlstate == sqlstate::LOCK_NOT_AVAILABLE && !self.message.starts_with("could not obtain lock"))
             || self.speaks_of(&["commit scope", "commit_scope"])
-            || (engine == Engine::Pgd && !self.is_rollback_on_pgd())
+            || (can.has_commit_scopes && !self.is_rollback_on_pgd())
+            // Citus commits on the worker before the coordinator looks for this conflict.
+            || (!can.commits_rows_together && is_conflict && self.speaks_of(&["during commit"]))
     }
 
     /// EDB documents no code for a commit-scope timeout, so only well-known errors are believed.

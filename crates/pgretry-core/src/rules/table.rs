@@ -371,7 +371,14 @@ pub(super) static SERVER: &[Rule] = &[
     ),
     rule(
         "rpc_timeout",
-        ("XX000", &["RPC (request call id*timed out after", "timed out after deadline expired"]),
+        (
+            "XX000",
+            &[
+                "RPC (request call id*timed out after",
+                "timed out after deadline expired",
+                "Timed out waiting kResponseSent",
+            ],
+        ),
         (Transient, InDoubt, USABLE),
         "A call between YugabyteDB's nodes ran out of time.",
         "Look at the servers' load, queue lengths and latency.",

@@ -38,7 +38,7 @@ pub struct CatalogQuery(pub Engine);
 impl CatalogQuery {
     /// Reads all code, and what runs it.
     pub fn sql(self) -> String {
-        if self.0 == Engine::Cockroach {
+        if !self.0.capabilities().has_postgres_catalog {
             return include_str!("reach_cockroach.sql").to_owned();
         }
         let read = include_str!("reach.sql").replace("{row_version}", self.row_version());
@@ -54,12 +54,12 @@ impl CatalogQuery {
         let rows = rows.join(" UNION ALL ");
         let sum =
             format!("SELECT concat(count(*), ' ', sum(hashtext(version))) FROM ({rows}) objects");
-        (self.0 != Engine::Cockroach).then(|| format!("{SETTINGS} {sum}"))
+        self.0.capabilities().has_postgres_catalog.then(|| format!("{SETTINGS} {sum}"))
     }
 
     /// Of the row `p`. YugabyteDB has no `xmin`, and its own catalog version does not count every CREATE.
     fn row_version(self) -> &'static str {
-        if self.0.is_distributed() { "md5(p::text)" } else { "p.xmin::text" }
+        if self.0.capabilities().has_own_storage { "md5(p::text)" } else { "p.xmin::text" }
     }
 
     /// Takes in the reply to [`sql`](Self::sql). `None` if it is not one.
