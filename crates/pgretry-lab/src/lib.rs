@@ -3,7 +3,7 @@
 //! - [`Cluster`]: a throwaway server that can crash, restart and fail over.
 //! - [`Relay`]: sits between a client and a server, and injects a [`Fault`] at a [`Point`].
 //! - [`PgBouncer`]: the real pooler, in transaction mode.
-//! - [`Yugabyte`], [`Cockroach`] and [`Pgd`]: stand-ins on real PostgreSQL, written from the
+//! - [`Yugabyte`], [`Cockroach`], [`Pgd`] and [`Citus`]: stand-ins on real PostgreSQL, written from the
 //!   vendors' documents. They are not the products.
 //!
 //! The stand-ins imitate the rules for DDL by rewriting SQL in the relay. They take for DDL a
@@ -46,6 +46,6 @@ pub use error::Error;
 pub use pgbouncer::PgBouncer;
 pub use programs::bindir;
 pub use relay::{Fault, FaultEvent, Injection, Plan, Point, Relay, ServerError};
-pub use standin::{Cockroach, Pgd, StatusAnswer, Yugabyte};
+pub use standin::{Citus, Cockroach, Pgd, StatusAnswer, Yugabyte};
 pub use support::{connect, wait_until};
 pub use url::with_addr;

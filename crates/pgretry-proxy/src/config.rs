@@ -54,12 +54,16 @@ pub struct Config {
     pub commit_scope: Option<String>,
     /// On PGD, declares that all transactions use Quorum Commit.
     pub quorum_commit: bool,
+    /// On PGD, lets a commit go ahead although its CAMO partner is not ready.
+    pub allow_degraded_camo: bool,
     /// Whether transactions are replayed.
     pub replay: bool,
     /// Whether that includes those whose clients were told that they hold a lock.
     pub replay_locks: bool,
     /// Whether an autocommit write gets a witness.
     pub protect_autocommit: bool,
+    /// On YugabyteDB, whether that includes a write to one row, which then loses its fast path.
+    pub protect_single_row: bool,
     /// Which generated values a replay keeps.
     pub keep: Keep,
 }
@@ -109,9 +113,11 @@ impl Config {
             engine: None,
             commit_scope: None,
             quorum_commit: false,
+            allow_degraded_camo: false,
             replay: session.replay,
             replay_locks: session.replay_locks,
             protect_autocommit: session.protect_autocommit,
+            protect_single_row: session.protect_single_row,
             keep: session.keep,
         }
     }

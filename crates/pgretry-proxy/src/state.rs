@@ -68,6 +68,7 @@ impl ProxyState {
             engine,
             commit_scope,
             quorum_commit,
+            allow_degraded_camo: config.allow_degraded_camo,
             addresses,
             spare_nodes: SPARE_NODES,
             ..ClusterConfig::default()
@@ -86,6 +87,7 @@ impl ProxyState {
             replay,
             replay_locks,
             protect_autocommit,
+            protect_single_row,
             keep,
             transaction_memory: log_limit,
             ..
@@ -96,7 +98,14 @@ impl ProxyState {
             cluster: Cluster::new(nodes.len(), config.policy, cluster_config, telemetry).into(),
             unused: Mutex::new((nodes.len()..places).collect()),
             endpoints: nodes.into_iter().cycle().take(places).enumerate().map(endpoint).collect(),
-            options: SessionOptions { replay, replay_locks, protect_autocommit, keep, log_limit },
+            options: SessionOptions {
+                replay,
+                replay_locks,
+                protect_autocommit,
+                protect_single_row,
+                keep,
+                log_limit,
+            },
             needs_primary: config.needs_primary,
             spec: Spec::own("proxy"),
             replay_memory_left: config.replay_memory.into(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pgretry_core::{Answer, Cause, Engine};
-use pgretry_sql::Reach;
+use pgretry_sql::{Effects, Reach};
 
 use crate::protocol::frame::Frame;
 
@@ -104,6 +104,12 @@ pub struct CommitConstraints {
     pub in_block: bool,
     /// It may have written nothing, and its witness must not change that.
     pub may_be_empty: bool,
+    /// It is known to have run DDL.
+    pub has_ddl: bool,
+    /// It has called a routine of which the catalog has yet to tell.
+    pub calls_unknown: bool,
+    /// The node's id and the transaction's, if PGD has announced that CAMO covers it.
+    pub camo_ids: Option<(u32, u32)>,
     /// How often the server has refused this transaction's marker or probe.
     pub refusals: u32,
 }
@@ -192,6 +198,8 @@ pub struct ServerInfo {
     pub is_pooled: bool,
     /// Its `client_connection_check_interval`, if that is set.
     pub client_check: Option<Duration>,
+    /// The [`Effects::MODES`] that a session starts with.
+    pub modes: Effects,
     /// A parameter that a session starts with another value of than on its first connection.
     pub changed_default: Option<String>,
     /// It lacks the session's latest commit.
@@ -203,7 +211,7 @@ pub struct ServerInfo {
 impl ServerInfo {
     /// Whether this is surely the server of an earlier connection, with no crash or restart between.
     pub fn has_run_since(&self, earlier: &Self) -> bool {
-        self.engine == Engine::Postgres
+        !self.engine.capabilities().has_own_storage
             && self.tells_of_crashes
             && earlier.tells_of_crashes
             && self.recovery == earlier.recovery

@@ -44,6 +44,8 @@ pub struct SessionOptions {
     pub replay_locks: bool,
     /// Whether an autocommit write gets a witness, for one more round trip.
     pub protect_autocommit: bool,
+    /// Whether that includes a write to one row, where a witness costs it the engine's fast path.
+    pub protect_single_row: bool,
     /// Which generated values a replay keeps.
     pub keep: Keep,
     /// The most bytes of one transaction's requests that are recorded.
@@ -56,6 +58,7 @@ impl Default for SessionOptions {
             replay: true,
             replay_locks: false,
             protect_autocommit: true,
+            protect_single_row: false,
             keep: Keep::Keys,
             log_limit: 4 << 20,
         }

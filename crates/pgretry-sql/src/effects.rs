@@ -1,6 +1,7 @@
 //! What a statement or routine may do, as far as it matters to a replay.
 
 use pgretry_core::Engine;
+use pgretry_core::capabilities::Ddl;
 
 bitflags::bitflags! {
     /// What a statement or routine may do. One with none of these touches only its session.
@@ -140,14 +141,23 @@ impl Effects {
             || (self.contains(Self::CALLS_DDL) && !self.contains(Self::CALLS_UNKNOWN))
     }
 
-    /// These effects of one statement, with those that it also has on `engine`. The
-    /// [`MODES`](Self::MODES) among them count as in force.
+    /// What code that no statement names can do to commit by itself on `engine`.
+    pub fn committing_on(engine: Engine) -> Self {
+        if engine.capabilities().ddl == Ddl::CommitsAtOnce {
+            Self::RUNS_DDL | Self::CALLS_DDL | Self::ENABLES_EARLY_COMMITS
+        } else {
+            Self::empty()
+        }
+    }
+
+    /// These effects of one statement, with those that it also has on `engine` while these
+    /// [`MODES`](Self::MODES) are in force.
     #[inline]
     #[must_use]
-    pub fn on(mut self, engine: Engine) -> Self {
+    pub fn on(mut self, engine: Engine, modes: Self) -> Self {
         let can = engine.capabilities();
-        let commits_early =
-            can.early_commit_setting.is_some() && self.contains(Self::ENABLES_EARLY_COMMITS);
+        let commits_early = can.early_commit_setting.is_some()
+            && (self | modes).contains(Self::ENABLES_EARLY_COMMITS);
         let committing = match (can.has_restart_savepoint, commits_early) {
             (true, true) => Self::RELEASES_SAVEPOINT,
             (true, false) => Self::RELEASES_RESTART,

@@ -32,7 +32,9 @@ pub fn commits_inside_on(sql: &[u8], engine: Engine) -> bool {
     // Any COPY counts as a write, since a cut may hide its direction.
     effects.set(Effects::COPIES | Effects::WRITES, copies(sql));
     commits_inside(sql)
-        || effects.on(engine).intersects(Effects::MAY_COMMIT | Effects::STANDS_ALONE)
+        || effects
+            .on(engine, Effects::empty())
+            .intersects(Effects::MAY_COMMIT | Effects::STANDS_ALONE)
 }
 
 /// Whether any statement is DDL or TRUNCATE.

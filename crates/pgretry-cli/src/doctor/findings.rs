@@ -4,7 +4,7 @@ use pgretry::{NodeReport, Witness};
 
 use super::dumps;
 use super::finding::{Finding, Level, ok, problem, warning};
-use super::server::Server;
+use super::server::{BATCH_DETECTION, Server};
 use crate::problem::Problem;
 
 /// A process that uses the library keeps far fewer expired rows than this.
@@ -200,21 +200,20 @@ fn replication(server: &Server) -> Option<Finding> {
 
 fn engine_settings(report: &NodeReport, server: &Server) -> impl Iterator<Item = Finding> {
     const TOPIC: &str = "settings";
-    const BATCHES: &str = "yb_pg_batch_detection_mechanism";
     let early = report.engine.capabilities().early_commit_setting;
     let early = early.filter(|name| server.setting(name) == "on").map(|name| {
         let message =
             format!("with {name} on, work can commit before COMMIT, and is not protected");
         warning(TOPIC, message, &format!("turn {name} off for this role"))
     });
-    let batches = server.setting(BATCHES).starts_with("ignore_batch").then(|| {
+    let batches = server.setting(BATCH_DETECTION).starts_with("ignore_batch").then(|| {
         problem(
             TOPIC,
             format!(
-                "under this {BATCHES}, an autocommit write can commit before the proxy's marker, \
+                "under this {BATCH_DETECTION}, an autocommit write can commit before the proxy's marker, \
                  and so be applied twice"
             ),
-            &format!("set {BATCHES} to detect_by_peeking"),
+            &format!("set {BATCH_DETECTION} to detect_by_peeking"),
         )
     });
     early.into_iter().chain(batches)

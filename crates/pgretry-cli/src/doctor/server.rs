@@ -19,11 +19,7 @@ const SETTINGS: &str = "\
     'statement_timeout', 'client_connection_check_interval', 'tcp_keepalives_idle', \
     'tcp_user_timeout')";
 
-/// Settings of YugabyteDB and CockroachDB that bear on the promise.
-const ENGINE_SETTINGS: &str = "\
-    SELECT name, coalesce(current_setting(name, true), '') FROM unnest(ARRAY[\
-    'yb_disable_transactional_writes', 'force_savepoint_restart', \
-    'yb_pg_batch_detection_mechanism']) AS wanted (name)";
+pub(super) const BATCH_DETECTION: &str = "yb_pg_batch_detection_mechanism";
 
 /// Without pg_read_all_stats a role sees that a standby is there, but not its state.
 const STANDBYS: &str = "\
@@ -62,23 +58,27 @@ impl Server {
     async fn ask(client: &Client, engine: Engine, schema: &str) -> Result<Self, Error> {
         let who = "SELECT current_user::text, current_database()::text";
         let who = client.query_typed_one(who, &[]).await?;
-        let mut settings = client.query_typed(SETTINGS, &[]).await?;
-        if engine.capabilities().has_own_storage {
-            settings.extend(client.query_typed(ENGINE_SETTINGS, &[]).await?);
+        let rows = client.query_typed(SETTINGS, &[]).await?;
+        let settings = rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?)));
+        let mut settings: HashMap<_, _> = settings.collect::<Result<_, Error>>()?;
+        let can = engine.capabilities();
+        let batches = can.has_single_row_path.then_some(BATCH_DETECTION);
+        for name in can.early_commit_setting.into_iter().chain(batches) {
+            let sql = format!("SELECT coalesce(current_setting('{name}', true), '')");
+            settings.insert(name.to_owned(), client.query_typed_one(&sql, &[]).await?.try_get(0)?);
         }
-        let settings = settings.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?)));
         let mut standbys = None;
-        if engine.capabilities().is_postgres_server {
+        if can.is_postgres_server {
             let row = client.query_typed_one(STANDBYS, &[]).await?;
             standbys = Some((row.try_get(0)?, row.try_get(1)?));
         }
         Ok(Self {
             role: who.try_get(0)?,
             database: who.try_get(1)?,
-            settings: settings.collect::<Result<_, Error>>()?,
+            settings,
             standbys,
             schema: schema.to_owned(),
-            publications: if engine.capabilities().has_postgres_catalog {
+            publications: if can.has_postgres_catalog {
                 publications::read(client, schema).await?
             } else {
                 Vec::new()

@@ -53,6 +53,14 @@ pub(crate) struct Flags {
     #[arg(long)]
     unprotected_autocommit: bool,
 
+    /// On YugabyteDB, settle an autocommit write to one row too. It then loses its fast path
+    #[arg(long, conflicts_with = "unprotected_autocommit")]
+    protect_single_row: bool,
+
+    /// On PGD, commit although the CAMO partner is not ready. A lost reply may then give 08007
+    #[arg(long)]
+    allow_degraded_camo: bool,
+
     /// How many clients may be connected at once; one more gets 53300
     #[arg(long, value_name = "COUNT", default_value_t = Config::DEFAULT_MAX_CLIENTS, value_parser = value_parser!(u32).range(1..=1_000_000))]
     max_clients: u32,
@@ -129,6 +137,8 @@ impl Flags {
             replay: !self.no_replay,
             replay_locks: self.replay_locks,
             protect_autocommit: !self.unprotected_autocommit,
+            protect_single_row: self.protect_single_row,
+            allow_degraded_camo: self.allow_degraded_camo,
             keep: match (self.no_keep_keys, self.keep_times) {
                 (true, _) => Keep::Nothing,
                 (false, false) => Keep::Keys,

@@ -102,6 +102,11 @@ pub(super) fn doubts() -> Vec<Value> {
             "unless": [],
         }),
         json!({
+            "why": "Citus commits on the worker before the coordinator looks for this conflict.",
+            "when": { "engine": "citus", "sqlstates": ["40001", "YB001"], "mentions": ["during commit"] },
+            "unless": [],
+        }),
+        json!({
             "why": "On PGD, any timeout may be a commit scope's.",
             "when": { "engine": "pgd", "mentions": ["timeout", "timed out"] },
             "unless": [],

@@ -25,7 +25,12 @@ async fn on_yugabytedb_no_statement_of_a_script_with_ddl_or_truncate_is_sent() {
     let database = with_payments(yugabyte.direct_url()).await;
     run(&mut database.pgretry(&["ledger", "install"])).await.exits(0);
     yugabyte.relay().record();
-    for sql in [CREATE, "truncate payment", "SELECT 1 INTO receipt"] {
+    for sql in [
+        CREATE,
+        "truncate payment",
+        "SELECT 1 INTO receipt",
+        "DO $$ BEGIN TRUNCATE payment; END $$",
+    ] {
         for flags in [&[][..], &["--key", "k"], &["--witness", "none"]] {
             let ran = run(pay_and(sql, &yugabyte.url()).args(flags)).await;
             ran.exits(2).says("line 2: YugabyteDB does not roll back");
@@ -46,7 +51,7 @@ async fn an_error_while_asking_for_the_engine_lets_no_ddl_through() {
     let error = Fault::Error(ServerError::new("40001", "Catalog Version Mismatch"));
     let fault = yugabyte
         .relay()
-        .inject_with(Plan::new(Point::statement("pg_catalog.version(), EXISTS"), error).always());
+        .inject_with(Plan::new(Point::statement("pg_catalog.version(), (SELECT"), error).always());
     let folder = tempfile::tempdir().unwrap();
     let hasty = write(&folder, "retry.toml", "transient_attempts = 2");
     run(pay_and(CREATE, &yugabyte.url()).args(["--policy", &hasty])).await.exits(1);

@@ -1,4 +1,4 @@
-use pgretry_lab::{Cluster, Pgd, Relay, Replication, wait_until};
+use pgretry_lab::{Cluster, Pgd, Relay, Replication, Yugabyte, wait_until};
 use serde_json::{Value, json};
 
 use crate::support::{Database, pgretry, run, shared_cluster};
@@ -142,4 +142,20 @@ async fn it_names_the_routines_that_cost_the_proxy_some_protection() {
     assert_eq!(levels(&report, "proxy"), json!(["ok", "ok", "warning", "warning", "warning"]));
     let ran = run(&mut database.pgretry(&["doctor"])).await.exits(0);
     ran.says("calls elect, lead_lock").says("would refuse clients of other system users");
+}
+
+#[tokio::test]
+async fn on_the_yugabyte_stand_in_it_explains_the_fast_path_and_flags_unsafe_settings() {
+    let yugabyte = Yugabyte::start(shared_cluster().await).await.unwrap();
+    let doctor = async |options: &str| {
+        run(pgretry(&["doctor", "--json", "--url", &yugabyte.url()]).env("PGOPTIONS", options))
+            .await
+    };
+    let plain = doctor("").await.exits(0).says("--protect-single-row").says("load-balance");
+    assert_eq!(levels(&plain.json(), "settings"), json!([]));
+    let report = doctor(
+        "-c yb_disable_transactional_writes=on \
+         -c yb_pg_batch_detection_mechanism=ignore_batch_delete_and_update_may_fail",
+    );
+    assert_eq!(levels(&report.await.exits(1).json(), "settings"), json!(["warning", "problem"]));
 }

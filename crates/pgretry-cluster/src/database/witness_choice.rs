@@ -1,5 +1,6 @@
 //! Which witness a commit gets, in the library and in the proxy alike.
 
+use pgretry_core::capabilities::Ddl;
 use pgretry_core::{Effect, ScopeRule};
 
 use super::{DatabaseInfo, Installation};
@@ -25,6 +26,8 @@ pub struct CommitFacts<'a> {
     pub read_only: bool,
     /// The session has changed its authorization, and cannot step into the tables' role.
     pub is_another_user: bool,
+    /// It is known to have run DDL.
+    pub has_ddl: bool,
     /// How often the server has refused this commit's witness.
     pub refusals: u32,
 }
@@ -38,6 +41,7 @@ impl Default for CommitFacts<'_> {
             in_block: true,
             read_only: false,
             is_another_user: false,
+            has_ddl: false,
             refusals: 0,
         }
     }
@@ -83,6 +87,7 @@ pub fn choose_witness<'a>(
     let falls_back_to_xid = config.witness == Witness::Auto && info.node.xid_problem.is_none();
     Ok(match needed {
         _ if commit.refusals > LEDGER_TRIES => Chosen::Nobody,
+        _ if commit.has_ddl && info.node.can().ddl == Ddl::LeavesCommitScope => Chosen::Nobody,
         Chosen::Ledger(_) if allows_ledger => needed,
         Chosen::Ledger(_) if falls_back_to_xid && allows_xid => Chosen::Xid,
         Chosen::Xid if allows_xid => needed,

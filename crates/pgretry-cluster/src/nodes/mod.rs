@@ -27,6 +27,8 @@ pub use changes::{Changes, Sleeper};
 pub use lease::{CLIENT_CHECK, Lease, LeaseState, Stopping};
 pub use look::Look;
 pub use node_info::NodeInfo;
+pub use pgd::PgdSession;
+pub(crate) use pgd::SESSION_SCOPE;
 pub use route::Route;
 pub use routes::Certainty;
 pub(crate) use routes::Routes;

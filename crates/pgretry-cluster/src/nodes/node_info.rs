@@ -6,9 +6,9 @@ use pgretry_core::Engine;
 use pgretry_core::capabilities::Capabilities;
 
 use super::look::{ABILITIES, Abilities};
-use super::pgd::Scopes;
+use super::pgd::{PgdSession, Scopes};
 use crate::error::Fault;
-use crate::sql::{Begin, Guard, Sql, json};
+use crate::sql::{Begin, Guard, NE, Sql, json};
 
 const ACCEPTS_WRITES: &str = "(NOT pg_catalog.pg_is_in_recovery() \
     AND NOT pg_catalog.current_setting('transaction_read_only')::boolean)";
@@ -29,8 +29,8 @@ pub struct NodeInfo {
     pub(crate) scopes: Scopes,
     pub(crate) abilities: Abilities,
     pub timeouts: Timeouts,
-    /// CockroachDB commits the open transaction before DDL, unless it is told not to.
-    pub commits_before_ddl: bool,
+    /// The settings that a transaction must turn off, since work would commit before COMMIT.
+    pub early_commit_settings: Vec<&'static str>,
     /// The server can be told to end a statement whose client has gone.
     pub can_check_client: bool,
 }
@@ -83,6 +83,17 @@ impl NodeInfo {
             let own = millis.map(Duration::from_millis).filter(|timeout| !timeout.is_zero());
             own.into_iter().chain(pooled.and_then(|info| of_pool(&info.timeouts))).min()
         };
+        // CockroachDB commits the open transaction before DDL, unless it is told not to.
+        let has_ddl_setting = settings["autocommit_before_ddl"].is_string();
+        let mut early_commit_settings =
+            Vec::from_iter(has_ddl_setting.then_some("autocommit_before_ddl"));
+        if let Some(name) = engine.capabilities().early_commit_setting {
+            let sql = format!("SELECT current_setting('{name}', true)");
+            let is_on = conn.secure_text(&sql).await?.is_some_and(|value| value != "off");
+            if is_on || pooled.is_some_and(|info| info.early_commit_settings.contains(&name)) {
+                early_commit_settings.push(name);
+            }
+        }
         let mut scopes = Scopes::default();
         if engine.capabilities().has_commit_scopes {
             scopes = Scopes::read(conn).await?;
@@ -99,7 +110,7 @@ impl NodeInfo {
                 lock: timeout("lock_timeout", |pool| pool.lock),
                 idle: timeout("idle_in_transaction_session_timeout", |pool| pool.idle),
             },
-            commits_before_ddl: settings["autocommit_before_ddl"].is_string(),
+            early_commit_settings,
             // Elsewhere the setting may exist, and yet be refused.
             can_check_client: stock
                 && version.contains("linux")
@@ -110,6 +121,25 @@ impl NodeInfo {
     /// What its engine can do.
     pub fn can(&self) -> &'static Capabilities {
         self.engine.capabilities()
+    }
+
+    /// Whether this was read on another node of PGD than the one that `session` is on.
+    pub fn is_of_other_node(&self, session: &PgdSession) -> bool {
+        self.can().has_commit_scopes && self.scopes.node_id != session.node_id
+    }
+
+    /// A statement that must run before a marker, so that a fence surely stops its commit.
+    pub fn before_marker_sql(&self, named_scope: Option<&str>) -> Option<String> {
+        let can = self.can();
+        // Under it a late marker would overwrite its fence. A release may lack the setting.
+        let no_upsert = can.upsert_setting.map(|name| {
+            format!(
+                "CASE WHEN pg_catalog.current_setting('{name}', true) {NE} 'off' \
+                 THEN pg_catalog.set_config('{name}', 'off', true) END"
+            )
+        });
+        let in_quorum = can.has_commit_scopes.then(|| self.scopes.require_quorum_sql(named_scope));
+        no_upsert.or(in_quorum).map(|expression| format!("SELECT {expression}"))
     }
 
     /// An expression that has the server end this transaction if COMMIT does not follow in time,

@@ -6,14 +6,38 @@ use pgretry_core::{ScopeRule, sqlstate};
 use serde_json::Value;
 
 use crate::error::Fault;
-use crate::sql::Sql;
+use crate::sql::{EQ, Sql, json, literal};
 
-const SESSION_SCOPE: &str = "SELECT current_setting('bdr.commit_scope', true)";
+/// What a marker fails with under a scope that its fence would not meet.
+const OTHER_SCOPE: &str = "pgretry_other_commit_scope";
+
+pub(crate) const SESSION_SCOPE: &str = "pg_catalog.current_setting('bdr.commit_scope')";
 /// EDB's reference gives the rule's column the first name, and sample output the second.
 const RULE_COLUMNS: [&str; 2] = ["sync_scope_rule", "commit_scope_rule"];
 
+/// What PGD says of one session.
+#[derive(Default)]
+pub struct PgdSession {
+    /// Its `bdr.commit_scope`, unless that is empty.
+    pub scope: Option<String>,
+    /// Of the node that it is on, which one address does not tell.
+    pub node_id: Option<String>,
+}
+
+impl PgdSession {
+    pub async fn read(conn: &mut dyn Sql) -> Result<Self, Fault> {
+        let sql = "SELECT json_build_array(nullif(current_setting('bdr.commit_scope', true), ''), \
+            current_setting('bdr.local_node_id', true))::text";
+        let reply = json(conn.secure_text(sql).await?);
+        let [scope, node_id] = [0, 1].map(|at| reply[at].as_str().map(str::to_owned));
+        Ok(Self { scope, node_id })
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Scopes {
+    /// Of the node that reported them.
+    pub(super) node_id: Option<String>,
     /// What a pooled connection has set.
     pub(crate) session: Option<String>,
     /// The default of the node's group, or of the nearest group above it that has one.
@@ -24,7 +48,7 @@ pub(crate) struct Scopes {
 
 impl Scopes {
     pub(super) async fn read(conn: &mut dyn Sql) -> Result<Self, Fault> {
-        let session = conn.secure_text(SESSION_SCOPE).await?.filter(|name| !name.is_empty());
+        let PgdSession { scope: session, node_id } = PgdSession::read(conn).await?;
         // Its other columns call functions that few roles may.
         let node = rows(conn, "node_group_name", "local_node_summary").await?;
         let groups = rows(conn, "*", "node_group_summary").await?;
@@ -43,6 +67,7 @@ impl Scopes {
             .collect();
         let origins = origins.filter(|origins| !origins.is_empty());
         Ok(Self {
+            node_id,
             session,
             group: group.filter(|name| !name.is_empty()).map(str::to_owned),
             rules: by_scope(&rules, origins.as_deref()),
@@ -52,6 +77,30 @@ impl Scopes {
     /// The session's scope, or else the group's.
     pub(crate) fn default_scope(&self) -> Option<&str> {
         self.session.as_deref().or(self.group.as_deref())
+    }
+
+    /// An expression that fails unless the transaction's scope is Quorum Commit, as far as is known.
+    /// `named` is the scope that pgretry gives each session.
+    pub(super) fn require_quorum_sql(&self, named: Option<&str>) -> String {
+        let is_quorum = |scope| self.rule(scope).is_some_and(|rule| rule.quorum);
+        let (mut listed, verdicts) = match &self.rules {
+            Some(all) => {
+                let scopes = all.keys().map(String::as_str).filter(|name| is_quorum(Some(name)));
+                let default = is_quorum(self.group.as_deref()).then_some("");
+                (Vec::from_iter(scopes.chain(default)), ["0", OTHER_SCOPE])
+            }
+            None => {
+                (Vec::from_iter(named.map(|_| "").into_iter().chain(["local"])), [OTHER_SCOPE, "0"])
+            }
+        };
+        // The same text each time, since a connection prepares each text once.
+        listed.sort_unstable();
+        let listed = Vec::from_iter(listed.into_iter().map(literal)).join(", ");
+        let [if_listed, otherwise] = verdicts;
+        format!(
+            "(CASE WHEN {SESSION_SCOPE} {EQ} ANY (ARRAY[{listed}]::pg_catalog.text[]) \
+             THEN '{if_listed}' ELSE '{otherwise}' END)::int"
+        )
     }
 
     /// `None` if the catalog cannot tell.

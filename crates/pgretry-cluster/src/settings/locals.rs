@@ -89,7 +89,7 @@ fn check_name(name: &str) -> Result<(), String> {
         "transaction_read_only" | "default_transaction_read_only" => "use the option `read_only`",
         "bdr.commit_scope" => "use the option `commit_scope`",
         "client_encoding" => "the driver depends on it",
-        "autocommit_before_ddl" | "yb_disable_transactional_writes" => {
+        "autocommit_before_ddl" | "force_savepoint_restart" | "yb_disable_transactional_writes" => {
             "it lets work commit before COMMIT"
         }
         "client_connection_check_interval" => "pgretry sets it itself",

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pgretry_core::{Effect, Engine, sqlstate};
+use pgretry_core::{Effect, sqlstate};
 
 use super::doubt::Doubt;
 use super::key::Claim;
@@ -96,18 +96,25 @@ impl<'a> AttemptWitness<'a> {
     /// the closure has not ended the transaction.
     fn prelude(&self, marker: &Marker<'_>) -> Prelude {
         let Self { database, info: DatabaseInfo { node, installed, .. }, .. } = self;
-        let guarded = |sql: String| Prelude::new(node.guard().sql(true) + "; " + &sql);
+        let before = node.before_marker_sql(database.cluster.config.commit_scope.as_deref());
+        let before = before.map(|sql| sql + "; ").unwrap_or_default();
+        let guarded = |sql: String| Prelude::new(node.guard().sql(true) + "; " + &before + &sql);
         let write = |restores_role| marker.batch_sql(restores_role);
         let Some(role) = &installed.role else {
             return guarded(write(false));
         };
-        let step_in = match node.engine {
-            Engine::Postgres => leave_role_sql(role),
-            _ => assume_role_sql(role),
+        let step_in = if node.can().is_postgres_server {
+            leave_role_sql(role)
+        } else {
+            assume_role_sql(role)
         };
         let in_role = step_in + "; " + &write(true);
         if database.role_for_marker(self.info, || false).is_some() {
             return guarded(in_role);
+        }
+        if !node.can().is_postgres_server {
+            // Only a refusal tells here, after which the work runs again.
+            return guarded(write(false));
         }
         // The library cannot see what the closure has sent, so it lets the server tell.
         let denied = database.has_met_other_role.clone();
@@ -195,6 +202,11 @@ impl<'a> AttemptWitness<'a> {
     pub fn read_commit_error(&self, fault: Fault) -> Fault {
         match self.basis {
             Basis::Chosen(Chosen::Ledger(_)) => {
+                if fault.has_code(sqlstate::INSUFFICIENT_PRIVILEGE)
+                    && self.database.tables.is_about_ledger(&fault)
+                {
+                    self.database.note_other_role();
+                }
                 ledger::read_commit_error(fault, &self.database.tables, &self.info.installed)
             }
             _ => fault,

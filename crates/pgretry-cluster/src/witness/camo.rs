@@ -5,65 +5,112 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use pgretry_core::{Answer, Engine, Finding, Outcome, WhyUnknown, sqlstate, witness};
+use pgretry_core::{Answer, Finding, Outcome, WhyUnknown, sqlstate, witness};
 
 use crate::error::{FailureKind, Fault, FaultKind};
-use crate::nodes::{AdminConn, Cluster, NodeInfo, Route, Routes};
+use crate::nodes::{AdminConn, Cluster, NodeInfo, Route, Routes, SESSION_SCOPE};
 use crate::settings::ClusterConfig;
-use crate::sql::{CLOCK, EQ, Sql, literal};
+use crate::sql::{CLOCK, EQ, NE, Sql, literal};
 use crate::ticket::{CamoId, Subject, Ticket};
 
 const NOT_PGD: Finding = Finding::Unknown(WhyUnknown::OtherDatabase);
 
-const PARTNER_READY: &str =
-    "SELECT (bdr.is_camo_partner_connected() AND bdr.is_camo_partner_ready())::pg_catalog.text";
+const IS_PARTNER_READY: &str = "(bdr.is_camo_partner_connected() AND bdr.is_camo_partner_ready())";
 
-const SESSION_SCOPE: &str = "pg_catalog.current_setting('bdr.commit_scope')";
+/// DDL writes to one of these.
+const CATALOGS: &str = "pg_class,pg_attribute,pg_attrdef,pg_constraint,pg_depend,pg_shdepend,\
+    pg_description,pg_proc,pg_type,pg_enum,pg_namespace,pg_trigger,pg_rewrite,pg_policy,pg_sequence,\
+    pg_index,pg_authid,pg_auth_members,pg_db_role_setting,pg_default_acl,pg_extension";
 
-/// PGD sends both ids as ParameterStatus, which pools hide. EDB does not document this reading.
-/// `scope` is an expression.
-fn identity_sql(scope: &str) -> String {
+/// A condition: the transaction may have run DDL, which takes it out of CAMO with only a warning. The
+/// counts also hold what the session did in the last seconds, which errs on the safe side.
+fn has_ddl_sql() -> String {
+    let catalogs = Vec::from_iter(CATALOGS.split(',').map(|name| format!("pg_catalog.{name}")));
+    let counts = ["inserted", "updated", "deleted"]
+        .map(|rows| format!("pg_catalog.pg_stat_get_xact_tuples_{rows}(c) {NE} 0"));
     format!(
-        "SELECT pg_catalog.concat_ws(' ', pg_catalog.current_setting('bdr.local_node_id'), \
-         pg_catalog.txid_current() OPERATOR(pg_catalog.%) 4294967296, \
-         pg_catalog.floor({CLOCK})::bigint, {scope})"
+        "EXISTS (SELECT FROM pg_catalog.unnest('{{{}}}'::pg_catalog.regclass[]) c WHERE {})",
+        catalogs.join(","),
+        counts.join(" OR ")
     )
 }
 
-/// The ids of a transaction whose commit scope pgretry has not set, but expects to be `scope`.
-pub fn session_identity_sql(scope: &str, node: &NodeInfo) -> String {
-    if node.scopes.group.as_deref() != Some(scope) {
-        return identity_sql(SESSION_SCOPE);
-    }
-    // Where the session's scope is empty, the group's default applies, which may have changed since
-    // it was read.
-    identity_sql(&format!(
-        "CASE WHEN {SESSION_SCOPE} {EQ} '' AND EXISTS (SELECT 1 FROM bdr.node_group_summary \
-         WHERE default_commit_scope {EQ} {scope}) THEN {scope} ELSE {SESSION_SCOPE} END",
-        scope = literal(scope)
-    ))
+/// What a transaction says of itself just before its COMMIT, as [`Probed::read`] takes it. Each
+/// argument is an expression: whether it may commit without its partner, and its scope.
+fn probed_sql(is_alone: &str, scope: &str) -> String {
+    format!("pg_catalog.floor({CLOCK})::bigint, ({is_alone})::int, {scope}")
 }
 
+struct Probed<'r> {
+    sent: u64,
+    is_alone: bool,
+    scope: &'r str,
+}
+
+impl<'r> Probed<'r> {
+    fn read(reply: &'r str) -> Option<Self> {
+        let (sent, rest) = reply.split_once(' ')?;
+        let (is_alone, scope) = rest.split_once(' ')?;
+        Some(Self { sent: sent.parse().ok()?, is_alone: is_alone != "0", scope })
+    }
+
+    fn ticket(&self, (node, xid): (u32, u32), may_degrade: bool) -> Ticket {
+        let may_degrade = may_degrade || self.is_alone;
+        Ticket(Subject::Camo(CamoId { node, xid, sent: self.sent, may_degrade }))
+    }
+}
+
+/// The proxy's query before a COMMIT that is expected to run under `scope`. It checks the partner on
+/// the client's own connection, so that commits do not queue for that.
+pub fn probe_sql(scope: &str, node: &NodeInfo, config: &ClusterConfig) -> String {
+    let name = literal(scope);
+    // Where the session's scope is empty, the group's default applies, which may have changed since
+    // it was read.
+    let found = if node.scopes.group.as_deref() == Some(scope) {
+        format!(
+            "CASE WHEN {SESSION_SCOPE} {EQ} '' AND EXISTS (SELECT 1 FROM bdr.node_group_summary \
+             WHERE default_commit_scope {EQ} {name}) THEN {name} ELSE {SESSION_SCOPE} END"
+        )
+    } else {
+        SESSION_SCOPE.to_owned()
+    };
+    let unready = if config.allow_degraded_camo { "1" } else { witness::PARTNER_NOT_READY };
+    let is_alone = format!(
+        "(CASE WHEN scope {NE} {name} OR {IS_PARTNER_READY} THEN '0' ELSE '{unready}' END)::int \
+         {NE} 0 OR {}",
+        has_ddl_sql()
+    );
+    format!(
+        "SELECT pg_catalog.concat_ws(' ', {}) FROM (SELECT ({found})::pg_catalog.text AS scope) s",
+        probed_sql(&is_alone, "scope")
+    )
+}
+
+/// Reads the reply to [`probe_sql`]. `ids` are the node's and the transaction's, as PGD has announced
+/// them. `None` if the transaction had another scope.
+pub fn read_ticket(reply: &str, ids: (u32, u32), scope: &str, may_degrade: bool) -> Option<Ticket> {
+    Some(Probed::read(reply).filter(|probed| probed.scope == scope)?.ticket(ids, may_degrade))
+}
+
+/// PGD sends both ids as ParameterStatus, which pools hide. EDB does not document this reading.
 pub(super) async fn identify(
     sql: &mut dyn Sql,
     scope: &str,
     may_degrade: bool,
 ) -> Result<Ticket, Fault> {
-    let query = identity_sql(SESSION_SCOPE);
+    let query = format!(
+        "SELECT pg_catalog.concat_ws(' ', pg_catalog.current_setting('bdr.local_node_id'), \
+         pg_catalog.txid_current() OPERATOR(pg_catalog.%) 4294967296, {})",
+        probed_sql(&has_ddl_sql(), SESSION_SCOPE)
+    );
     let reply = sql.guarded_text(&query).await.map_err(own_sql)?.unwrap_or_default();
-    read_ticket(&reply, scope, may_degrade)
-}
-
-/// Reads the reply to [`session_identity_sql`].
-pub fn read_ticket(reply: &str, scope: &str, may_degrade: bool) -> Result<Ticket, Fault> {
-    let mut words = reply.splitn(4, ' ');
+    let mut words = reply.splitn(3, ' ');
     let mut parse = || {
-        let node = words.next()?.parse().ok()?;
-        let xid = words.next()?.parse().ok()?;
-        Some((CamoId { node, xid, sent: words.next()?.parse().ok()?, may_degrade }, words.next()?))
+        let ids = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+        Some((ids, Probed::read(words.next()?)?))
     };
     match parse() {
-        Some((id, found)) if found == scope => Ok(Ticket(Subject::Camo(id))),
+        Some((ids, probed)) if probed.scope == scope => Ok(probed.ticket(ids, may_degrade)),
         Some(_) => Err(Fault::setup(
             "the closure changed bdr.commit_scope; name the scope in the call's options instead",
         )),
@@ -72,7 +119,8 @@ pub fn read_ticket(reply: &str, scope: &str, may_degrade: bool) -> Result<Ticket
 }
 
 pub async fn partner_ready(conn: &mut AdminConn) -> Result<bool, Fault> {
-    Ok(conn.qualified_text(PARTNER_READY).await.map_err(own_sql)?.as_deref() == Some("true"))
+    let sql = format!("SELECT {IS_PARTNER_READY}::pg_catalog.text");
+    Ok(conn.qualified_text(&sql).await.map_err(own_sql)?.as_deref() == Some("true"))
 }
 
 /// Asked outside the transaction, where it would take the snapshot.
@@ -84,10 +132,7 @@ pub(super) async fn check_partner(
     if ready || config.allow_degraded_camo {
         return Ok(ready);
     }
-    Err(Fault::refused(
-        FailureKind::PartnerNotReady,
-        "the CAMO partner is not connected or not ready, so a commit in doubt could not be settled",
-    ))
+    Err(Fault::refused(FailureKind::PartnerNotReady, witness::WITHOUT_PARTNER))
 }
 
 /// Asks every node, since nothing says beforehand which is the origin and which its partner.
@@ -114,7 +159,7 @@ pub(super) async fn ask_pair(
 
 async fn ask(config: &ClusterConfig, route: &Arc<Route>, id: &CamoId) -> Result<Finding, Fault> {
     let mut conn = AdminConn::separate(route).await?;
-    if NodeInfo::read(&mut conn, config.engine, None).await?.engine != Engine::Pgd {
+    if !NodeInfo::read(&mut conn, config.engine, None).await?.can().has_commit_scopes {
         return Ok(NOT_PGD);
     }
     // In autocommit, since the partner's "aborted" is a decision, which must not be rolled back.

@@ -80,6 +80,10 @@ impl Relay {
         Self::bind(upstream_url, (Ipv4Addr::LOCALHOST, 0).into(), disguise).await
     }
 
+    pub(crate) fn disguise(&self) -> &Disguise {
+        &self.shared.disguise
+    }
+
     async fn bind(upstream_url: &str, listen: SocketAddr, disguise: Disguise) -> Result<Self> {
         let target = Target::at(host_and_port(upstream_url)?).into();
         let shared = Arc::new(Shared { target, disguise, ..Shared::default() });

@@ -10,6 +10,15 @@ use super::wire::{self, Ended, message};
 
 const OPEN: u8 = b'T';
 
+/// How far a node has come with its ParameterStatus messages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Announcing {
+    Greeting,
+    NoQueryYet,
+    Due,
+    Done,
+}
+
 impl Session<'_> {
     /// Does what the product would do before the request, which may change. An error is the
     /// request's answer.
@@ -18,12 +27,69 @@ impl Session<'_> {
         request: &mut Request,
     ) -> Result<Option<ServerError>, Ended> {
         let disguise = &self.shared.disguise;
-        match (disguise.dialect, disguise.node.as_deref()) {
+        let answer = match (disguise.dialect, disguise.node.as_deref()) {
             (Some(dialect), _) if !request.sql.is_empty() => self.translate(dialect, request).await,
             (_, Some(node)) if request.control.commits && request.control.statements == 1 => {
                 self.announce_commit(node).await
             }
             _ => Ok(None),
+        };
+        disguise.rename_settings(&mut request.bytes);
+        answer
+    }
+
+    /// Whether a node may have something to say before the ReadyForQuery with this `status`. It can
+    /// find that out only if the server owes no later reply.
+    pub(super) fn has_announcement(&mut self, status: u8) -> bool {
+        if status == IDLE && self.announcing != Announcing::Greeting {
+            self.announcing = Announcing::NoQueryYet;
+        }
+        self.shared.disguise.node.is_some()
+            && match self.announcing {
+                Announcing::Greeting => true,
+                Announcing::Due => status == OPEN && self.owes_one_ready(),
+                Announcing::NoQueryYet | Announcing::Done => false,
+            }
+    }
+
+    /// Our own query would take the snapshot, so it waits until one of the client's has.
+    pub(super) fn note_command(&mut self, tag: &[u8]) {
+        let queries = ["SELECT", "INSERT", "UPDATE", "DELETE", "MERGE", "COPY", "CALL", "DO"];
+        if tag.starts_with(b"COMMIT") {
+            self.announcing = Announcing::NoQueryYet;
+        } else if self.announcing == Announcing::NoQueryYet
+            && queries.iter().any(|query| tag.starts_with(query.as_bytes()))
+        {
+            self.announcing = Announcing::Due;
+        }
+    }
+
+    pub(super) async fn announce(&mut self) {
+        let Some(node) = self.shared.disguise.node.as_deref() else { return };
+        let (name, value, next) = if self.announcing == Announcing::Greeting {
+            let (name, value) = node.greeting();
+            (name, Some(value), Announcing::NoQueryYet)
+        } else {
+            let (name, sql) = node.announcement();
+            (name, self.run_own(sql).await.value, Announcing::Done)
+        };
+        if let Some(value) = value {
+            self.client.send(message(b'S', &[name.as_bytes(), b"\0", value.as_bytes(), b"\0"]));
+            self.announcing = next;
+        }
+    }
+
+    /// Answers the request's Close messages now, if that is the product's habit.
+    pub(super) fn answer_closes(&mut self, request: &Request) {
+        let mut rest = &request.bytes[..];
+        while self.answers_close_early
+            && request.ending != Ending::Startup
+            && let Ok(Some((tag, body))) = wire::peek(rest)
+        {
+            if tag == b'C' {
+                self.client.send(message(b'3', &[]));
+            }
+            rest = &rest[wire::HEADER + body.len()..];
         }
     }
 

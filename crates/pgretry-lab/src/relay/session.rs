@@ -2,8 +2,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytes::Buf;
+
 use super::link::{self, Side, pause};
 use super::plan::Firing;
+use super::pose::Announcing;
 use super::request::{Ending, Request, Requests};
 use super::shared::Shared;
 use super::sql::Head;
@@ -30,6 +33,8 @@ pub(super) struct Session<'a> {
     last_ending: Ending,
     /// The server ignores the Sync that starts a COPY FROM, and answers the one that ends it.
     in_extended_copy: bool,
+    pub(super) announcing: Announcing,
+    pub(super) answers_close_early: bool,
 }
 
 impl<'a> Session<'a> {
@@ -47,6 +52,8 @@ impl<'a> Session<'a> {
             answered: true,
             last_ending: Ending::Other,
             in_extended_copy: false,
+            announcing: Announcing::Greeting,
+            answers_close_early: shared.disguise.answers_close_early.load(Relaxed),
         }
     }
 
@@ -73,7 +80,7 @@ impl<'a> Session<'a> {
                 let firing = self.shared.fault_for(&request, self.number);
                 self.dispatch(request, firing).await?;
             }
-            self.pass_replies()?;
+            self.pass_replies().await?;
             if self.client.closed || self.server.closed {
                 return Err(Ended);
             }
@@ -119,6 +126,7 @@ impl<'a> Session<'a> {
             self.last_ending = request.ending;
         }
         self.shared.record(&request);
+        self.answer_closes(&request);
         self.server.send(request.bytes);
     }
 
@@ -127,32 +135,59 @@ impl<'a> Session<'a> {
         self.last_ending == Ending::Flush
     }
 
+    /// Whether the next ReadyForQuery is the last reply that the server owes.
+    pub(super) fn owes_one_ready(&self) -> bool {
+        self.due == 1 && !self.in_implicit_transaction()
+    }
+
     /// Hands the server's whole messages to the client.
-    fn pass_replies(&mut self) -> Result<(), Ended> {
+    async fn pass_replies(&mut self) -> Result<(), Ended> {
         let mut length = 0;
         while let Some((tag, body)) = wire::peek(&self.server.input[length..])? {
-            length += HEADER + body.len();
+            let size = HEADER + body.len();
             match (tag, body) {
                 (b'Z', &[status]) => {
                     self.status = status;
+                    let has_announcement = self.has_announcement(status);
                     self.due = self.due.saturating_sub(1);
                     self.awaited = self.awaited.saturating_sub(1);
+                    if has_announcement {
+                        self.pass_up_to(std::mem::take(&mut length), size);
+                        Box::pin(self.announce()).await;
+                        self.client.send(wire::message(b'Z', &[&[self.status]]));
+                        continue;
+                    }
+                }
+                (b'3', _) if self.answers_close_early => {
+                    self.pass_up_to(std::mem::take(&mut length), size);
+                    continue;
+                }
+                (b'C', tag) if self.shared.disguise.node.is_some() => {
+                    let tag = tag.to_vec();
+                    self.note_command(&tag);
                 }
                 (b'G', _) => self.in_extended_copy = self.last_ending == Ending::Sync,
                 _ => {}
             }
+            length += size;
         }
         if length > 0 {
-            self.answered = true;
-            self.client.send(self.server.input.split_to(length));
+            self.pass_up_to(length, 0);
         }
         Ok(())
+    }
+
+    /// Hands on `length` bytes of the server's, and drops so many after them.
+    fn pass_up_to(&mut self, length: usize, dropped: usize) {
+        self.answered = true;
+        self.client.send(self.server.input.split_to(length));
+        self.server.input.advance(dropped);
     }
 
     /// Delivers the answers to all earlier requests, so that the next answer stands alone.
     pub(super) async fn catch_up(&mut self) -> Result<(), Ended> {
         loop {
-            self.pass_replies()?;
+            self.pass_replies().await?;
             if self.due == 0 && self.client.is_flushed() {
                 return Ok(());
             }

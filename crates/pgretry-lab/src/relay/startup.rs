@@ -1,5 +1,7 @@
 //! A connection up to its startup message.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use bytes::{Buf, BufMut, BytesMut};
 use tokio::net::TcpStream;
 
@@ -35,6 +37,10 @@ pub(super) async fn serve(
             (_, packet) => break Request::startup(packet),
         }
     };
+    shared.disguise.rename_settings(&mut startup.bytes);
+    if shared.disguise.drops_parameters.load(Relaxed) {
+        drop_custom_settings(&mut startup.bytes);
+    }
     if let Some((name, value)) = &shared.disguise.setting {
         add_setting(&mut startup.bytes, name, value);
     }
@@ -77,6 +83,17 @@ fn add_setting(startup: &mut BytesMut, name: &str, value: &str) {
     startup.put_slice(format!("{name}\0{value}\0\0").as_bytes());
     let length = startup.len() as u32;
     startup[..4].copy_from_slice(&length.to_be_bytes());
+}
+
+fn drop_custom_settings(startup: &mut BytesMut) {
+    let parameters = startup.split_off(8);
+    startup.put_u8(0);
+    let mut texts = parameters[..].split(|byte| *byte == 0).map(String::from_utf8_lossy);
+    while let (Some(name), Some(value)) = (texts.next(), texts.next()) {
+        if !name.is_empty() && !name.contains('.') {
+            add_setting(startup, &name, &value);
+        }
+    }
 }
 
 async fn upstream(target: &Target) -> Result<Side, Ended> {

@@ -17,6 +17,9 @@ const SETTING: &str = "lab.autocommit_before_ddl";
 /// first, and `SAVEPOINT` and `RELEASE` outside a transaction only warn. `SET LOCAL` turns it off.
 /// That and the warnings need a simple query, in which the commit before DDL adds a reply of its own.
 ///
+/// In a simple query, releasing a savepoint commits if its name starts with `cockroach_restart`, or
+/// after `SET LOCAL force_savepoint_restart = on`.
+///
 /// Storage, locks and SQL syntax remain PostgreSQL's, and it does not report `crdb_version`.
 ///
 /// ```no_run
@@ -37,7 +40,12 @@ impl Cockroach {
     pub async fn start(cluster: &Cluster) -> Result<Self> {
         let refusal = ServerError::new("42883", "unknown function: %1$s()");
         let setting = Some((SETTING, "on".to_owned()));
-        let disguise = Disguise { setting, dialect: Some(dialect), node: None };
+        let disguise = Disguise {
+            setting,
+            dialect: Some(dialect),
+            own_settings: &["force_savepoint_restart"],
+            ..Disguise::default()
+        };
         let sql = include_str!("cockroach.sql");
         WithoutXids::start(cluster, "cockroach", VERSION, refusal, sql, disguise).await.map(Self)
     }
@@ -93,6 +101,9 @@ fn dialect(statement: &Head, transaction: Option<&[Head]>) -> Option<Difference>
             let on = earlier.iter().rev().find_map(sets_autocommit).unwrap_or(true);
             on.then_some(Difference::CommitFirst)
         }
+        Some(earlier) if releases_restart(statement, earlier) => {
+            Some(Difference::Replace("COMMIT AND CHAIN".to_owned()))
+        }
         None if statement.is("savepoint") || statement.is("release") => {
             let warn =
                 "RAISE WARNING 'there is no transaction in progress' USING ERRCODE = '25P01'";
@@ -100,6 +111,13 @@ fn dialect(statement: &Head, transaction: Option<&[Head]>) -> Option<Difference>
         }
         _ => None,
     }
+}
+
+fn releases_restart(statement: &Head, earlier: &[Head]) -> bool {
+    let name = statement.word(if statement.is("release savepoint") { 2 } else { 1 });
+    statement.is("release")
+        && (name.is_some_and(|name| name.starts_with("cockroach_restart"))
+            || earlier.iter().any(|head| head.is("set local force_savepoint_restart = on")))
 }
 
 fn sets_autocommit(statement: &Head) -> Option<bool> {

@@ -1,5 +1,8 @@
 //! The stand-in for EDB Postgres Distributed.
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
 use tokio::sync::Mutex;
 use tokio_postgres::Client;
 use tokio_postgres::types::ToSql;
@@ -21,8 +24,11 @@ const NODE_IDS: [u32; 2] = [2_232_128_708, 1_148_549_230];
 /// decides `aborted`, and a late COMMIT fails. All else is `unknown`. The call writes, so its decision
 /// is lost if its transaction rolls back. Decisions are forgotten after 15 minutes.
 ///
-/// Only the CAMO scopes change how a commit behaves. Node and transaction ids are available by SQL
-/// only, not as ParameterStatus messages.
+/// Only the CAMO scopes change how a commit behaves. Under them, a transaction that writes gets the
+/// ParameterStatus `transaction_id`, and each login gets `bdr.local_node_id`. After DDL it commits,
+/// while the partner says `aborted`.
+///
+/// `bdr.alter_sequence_set_kind` changes what `bdr.sequences` shows, and not the values.
 ///
 /// Two columns of `bdr.local_node_summary` need the role `bdr_read_all_stats`, which is created.
 ///
@@ -83,7 +89,8 @@ impl Pgd {
         let [first, second] = NODE_IDS.map(|id| {
             let origin = Origin { id, url: direct_url.clone(), client: Mutex::new(None) };
             let setting = Some(("bdr.local_node_id", id.to_string()));
-            let disguise = Disguise { setting, dialect: None, node: Some(Box::new(origin)) };
+            let disguise =
+                Disguise { setting, node: Some(Box::new(origin)), ..Disguise::default() };
             Relay::start_as(&direct_url, disguise)
         });
         Ok(Self { relays: [first.await?, second.await?], direct_url })
@@ -122,6 +129,19 @@ impl Pgd {
     /// Sets what `bdr.is_camo_partner_ready()` says on both nodes while the partner is connected.
     pub async fn set_partner_ready(&self, ready: bool) -> Result<()> {
         self.execute("UPDATE bdr_lab.state SET ready = $1", &[&ready]).await
+    }
+
+    /// Sets how long `bdr.is_camo_partner_ready()` takes, also for the calls that are under way.
+    pub async fn set_partner_check_time(&self, time: Duration) -> Result<()> {
+        self.execute("UPDATE bdr_lab.state SET check_seconds = $1", &[&time.as_secs_f64()]).await
+    }
+
+    /// Has both nodes drop startup parameters such as `bdr.commit_scope`, unless they come in
+    /// `options`. Connection Manager passes on only a few by name.
+    pub fn act_as_connection_manager(&self) {
+        for relay in &self.relays {
+            relay.disguise().drops_parameters.store(true, Relaxed);
+        }
     }
 
     /// In degraded mode, transactions under [`CAMO_DEGRADE`](Self::CAMO_DEGRADE) commit while the
@@ -196,6 +216,14 @@ impl Origin {
 }
 
 impl Node for Origin {
+    fn greeting(&self) -> (&str, String) {
+        ("bdr.local_node_id", self.id.to_string())
+    }
+
+    fn announcement(&self) -> (&str, &str) {
+        ("transaction_id", "SELECT bdr_lab.camo_xid()")
+    }
+
     fn before_lone_commit(&self) -> &str {
         "SELECT bdr_lab.before_lone_commit()"
     }

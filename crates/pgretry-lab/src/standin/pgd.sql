@@ -13,14 +13,16 @@ END $$;
 CREATE TABLE bdr_lab.node (node_id oid, number int);
 INSERT INTO bdr_lab.node VALUES ({node_0}, 0), ({node_1}, 1);
 
-CREATE TABLE bdr_lab.state (default_scope name, connected bool, ready bool, degraded bool);
-INSERT INTO bdr_lab.state VALUES (NULL, true, true, false);
+CREATE TABLE bdr_lab.state (
+    default_scope name, connected bool, ready bool, degraded bool, check_seconds float8
+);
+INSERT INTO bdr_lab.state VALUES (NULL, true, true, false, 0);
 
 -- CAMO transactions whose COMMIT came alone. The relay writes these from outside the transaction.
 CREATE TABLE bdr_lab.sent (xid oid PRIMARY KEY, origin oid, at timestamptz DEFAULT now());
 -- The commit and the partner race to insert here, and the first decides.
 CREATE TABLE bdr_lab.decision (xid oid PRIMARY KEY, outcome text);
-CREATE TABLE bdr_lab.committing (xid oid, can_degrade bool);
+CREATE TABLE bdr_lab.committing (xid oid, can_degrade bool, is_local bool);
 
 -- Sequences also count the calls that fail.
 CREATE SEQUENCE bdr_lab.calls;
@@ -69,6 +71,17 @@ SELECT node_id, ('node' || number)::name AS node_name, 'pair'::name AS node_grou
        bdr.peer_state_name(node_id), bdr.node_kind_name(node_id)
 FROM bdr_lab.node WHERE node_id = bdr_lab.local_node();
 
+CREATE TABLE bdr_lab.sequence_kind (seqid oid PRIMARY KEY, seqkind text);
+
+CREATE VIEW bdr.sequences AS
+SELECT nspname, relname, coalesce(seqkind, 'local') AS seqkind
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+LEFT JOIN bdr_lab.sequence_kind ON seqid = c.oid
+WHERE relkind = 'S' AND nspname <> 'bdr_lab';
+
+CREATE FUNCTION bdr.alter_sequence_set_kind(seqoid regclass, seqkind text) RETURNS void LANGUAGE sql
+AS 'INSERT INTO bdr_lab.sequence_kind VALUES ($1, $2) ON CONFLICT (seqid) DO UPDATE SET seqkind = $2';
+
 GRANT SELECT ON ALL TABLES IN SCHEMA bdr TO PUBLIC;
 
 CREATE FUNCTION bdr.bdr_version_num() RETURNS int LANGUAGE sql AS 'SELECT 60400';
@@ -76,8 +89,19 @@ CREATE FUNCTION bdr.bdr_version_num() RETURNS int LANGUAGE sql AS 'SELECT 60400'
 CREATE FUNCTION bdr.is_camo_partner_connected() RETURNS bool SECURITY DEFINER LANGUAGE sql
 AS 'SELECT connected FROM bdr_lab.state';
 
-CREATE FUNCTION bdr.is_camo_partner_ready() RETURNS bool SECURITY DEFINER LANGUAGE sql
-AS 'SELECT connected AND ready FROM bdr_lab.state';
+CREATE FUNCTION bdr.is_camo_partner_ready() RETURNS bool SECURITY DEFINER LANGUAGE plpgsql AS $$
+DECLARE
+    began timestamptz := clock_timestamp();
+    remaining float8;
+BEGIN
+    LOOP
+        SELECT check_seconds - date_part('epoch', clock_timestamp() - began) INTO remaining
+        FROM bdr_lab.state;
+        EXIT WHEN remaining <= 0;
+        PERFORM pg_sleep(least(remaining, 0.05));
+    END LOOP;
+    RETURN (SELECT connected AND ready FROM bdr_lab.state);
+END $$;
 
 CREATE FUNCTION bdr.get_configured_camo_partner() RETURNS oid SECURITY DEFINER LANGUAGE sql
 AS 'SELECT node_id FROM bdr_lab.node WHERE node_id <> bdr_lab.local_node()';
@@ -115,7 +139,7 @@ END $$;
 -- Runs as the transaction commits, however late that is.
 CREATE FUNCTION bdr_lab.decide() RETURNS trigger SECURITY DEFINER LANGUAGE plpgsql AS $$
 BEGIN
-    IF NOT (NEW.can_degrade AND (SELECT degraded FROM bdr_lab.state)) THEN
+    IF NOT NEW.is_local AND NOT (NEW.can_degrade AND (SELECT degraded FROM bdr_lab.state)) THEN
         INSERT INTO bdr_lab.decision VALUES (NEW.xid, 'committed');
     END IF;
     RETURN NULL;
@@ -127,18 +151,36 @@ END $$;
 CREATE CONSTRAINT TRIGGER decide AFTER INSERT ON bdr_lab.committing
 DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION bdr_lab.decide();
 
--- Gives the 32-bit id of the current transaction, if that has written under a CAMO scope.
+-- The rule of the current transaction's scope, if that is a CAMO scope.
+CREATE FUNCTION bdr_lab.camo_rule() RETURNS text SECURITY DEFINER LANGUAGE sql AS $$
+    SELECT commit_scope_rule FROM bdr.commit_scopes, bdr_lab.state
+    WHERE commit_scope_name = coalesce(nullif(current_setting('bdr.commit_scope'), ''), default_scope)
+        AND commit_scope_rule LIKE '%CAMO%' $$;
+
+-- The 32-bit id of the current transaction, if that has written under a CAMO scope.
+CREATE FUNCTION bdr_lab.camo_xid() RETURNS oid SECURITY DEFINER LANGUAGE sql AS $$
+    SELECT (txid_current_if_assigned() % 4294967296)::oid WHERE bdr_lab.camo_rule() IS NOT NULL $$;
+
 CREATE FUNCTION bdr_lab.before_lone_commit() RETURNS oid SECURITY DEFINER LANGUAGE plpgsql AS $$
 DECLARE
-    id oid := txid_current_if_assigned() % 4294967296;
-    rule text;
+    id oid := bdr_lab.camo_xid();
 BEGIN
-    SELECT commit_scope_rule INTO rule FROM bdr.commit_scopes, bdr_lab.state
-    WHERE commit_scope_name = coalesce(nullif(current_setting('bdr.commit_scope'), ''), default_scope);
-    IF id IS NULL OR rule IS NULL OR rule NOT LIKE '%CAMO%' THEN
-        RETURN NULL;
+    IF id IS NOT NULL THEN
+        SET CONSTRAINTS bdr_lab.decide DEFERRED;
+        INSERT INTO bdr_lab.committing VALUES (id, bdr_lab.camo_rule() LIKE '%DEGRADE%',
+            coalesce(current_setting('bdr_lab.has_ddl', true), '') = 'on');
     END IF;
-    SET CONSTRAINTS bdr_lab.decide DEFERRED;
-    INSERT INTO bdr_lab.committing VALUES (id, rule LIKE '%DEGRADE%');
     RETURN id;
 END $$;
+
+-- EDB does not say whether bdr.commit_scope then shows it, so here it does not.
+CREATE FUNCTION bdr_lab.leave_scope() RETURNS event_trigger SECURITY DEFINER LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config('bdr_lab.has_ddl', 'on', true);
+    IF current_setting('bdr.commit_scope') IN ('{camo}', '{camo_degrade}') THEN
+        RAISE WARNING 'this DDL is not supported under CAMO, so the commit scope is local';
+    END IF;
+END $$;
+COMMENT ON FUNCTION bdr_lab.leave_scope IS 'pgretry:plain';
+
+CREATE EVENT TRIGGER leave_scope ON ddl_command_end EXECUTE FUNCTION bdr_lab.leave_scope();

@@ -1,11 +1,21 @@
 //! The stand-in for YugabyteDB.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::without_xids::WithoutXids;
 use crate::cluster::Cluster;
 use crate::error::Result;
 use crate::relay::{Difference, Disguise, Head, Relay, ServerError};
+use crate::support::connect;
 
 const VERSION: &str = "PostgreSQL 15.2-YB-2.25.0.0-b0 on x86_64-pc-linux-gnu, compiled by clang version 17.0.6, 64-bit";
+
+const SETTINGS: &[&str] = &[
+    "yb_read_from_followers",
+    "yb_disable_transactional_writes",
+    "yb_enable_upsert_mode",
+    "yb_pg_batch_detection_mechanism",
+];
 
 /// SQLSTATE and message. Ids, addresses and times are made up.
 #[rustfmt::skip]
@@ -42,6 +52,7 @@ const ERRORS: &[(&str, &str)] = &[
     ("XX000", "Write(tablet: c3d4) passed its deadline 91.204s (passed: 60.002s): Rejecting because of planned step down"),
     ("XX000", "Write(tablet: c3d4) passed its deadline 91.204s (passed: 60.002s): Replication failed"),
     ("XX000", "Write(tablet: c3d4) passed its deadline 91.204s (passed: 60.002s): Leader does not have a valid lease"),
+    ("XX000", "Timed out waiting kResponseSent, state: kProcessingRequest"),
     ("XX000", "GetTableSchema timed out after deadline expired"),
 ];
 
@@ -49,6 +60,11 @@ const ERRORS: &[(&str, &str)] = &[
 ///
 /// It is YugabyteDB with transactional DDL turned on: DDL rolls back, and through
 /// [`url`](Self::url) a transaction cannot hold both DDL and a savepoint (0A000).
+///
+/// `pg_sequence_last_value` is always NULL, and `yb_servers()` lists one node. Through `url`, it takes
+/// `yb_read_from_followers`, `yb_disable_transactional_writes`, `yb_enable_upsert_mode` and
+/// `yb_pg_batch_detection_mechanism`. They change nothing by themselves, but
+/// `yb_lab.is_follower_read()` says whether a read would be stale.
 ///
 /// Storage, locks and SQL syntax remain PostgreSQL's.
 ///
@@ -75,8 +91,10 @@ impl Yugabyte {
     pub async fn start(cluster: &Cluster) -> Result<Self> {
         // The text is documented; its SQLSTATE is not.
         let refusal = ServerError::new("0A000", "Yugabyte does not support xid");
-        let disguise = Disguise { dialect: Some(dialect), ..Disguise::default() };
-        WithoutXids::start(cluster, "yugabyte", VERSION, refusal, "", disguise).await.map(Self)
+        let disguise =
+            Disguise { dialect: Some(dialect), own_settings: SETTINGS, ..Disguise::default() };
+        let sql = include_str!("yugabyte.sql");
+        WithoutXids::start(cluster, "yugabyte", VERSION, refusal, sql, disguise).await.map(Self)
     }
 
     /// The URL for the client under test, through [`relay`](Self::relay).
@@ -92,6 +110,32 @@ impl Yugabyte {
     /// The relay, to inject [`errors`](Self::errors) and other faults with.
     pub fn relay(&self) -> &Relay {
         &self.0.relay
+    }
+
+    /// Has new connections answer each Close at once, ahead of the server's earlier replies, as
+    /// YugabyteDB's Connection Manager does.
+    pub fn act_as_connection_manager(&self) {
+        self.0.relay.disguise().answers_close_early.store(true, Relaxed);
+    }
+
+    /// Has an INSERT into `table` replace the row with the same `key`, under `yb_enable_upsert_mode`.
+    /// Both are SQL names.
+    ///
+    /// # Errors
+    /// If there is no such table.
+    pub async fn honour_upsert_mode(&self, table: &str, key: &str) -> Result<()> {
+        let sql = format!(
+            "CREATE FUNCTION {table}_upsert() RETURNS trigger SECURITY DEFINER LANGUAGE plpgsql AS $$
+             BEGIN
+                 IF current_setting('yb.enable_upsert_mode')::boolean THEN
+                     DELETE FROM {table} WHERE {key} = NEW.{key};
+                 END IF;
+                 RETURN NEW;
+             END $$;
+             CREATE TRIGGER upsert BEFORE INSERT ON {table} FOR EACH ROW
+             EXECUTE FUNCTION {table}_upsert()"
+        );
+        Ok(connect(&self.0.direct_url).await?.batch_execute(&sql).await?)
     }
 
     /// How many calls of xid functions it has refused.

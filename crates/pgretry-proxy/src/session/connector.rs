@@ -21,7 +21,7 @@ use tracing::warn;
 
 use super::context::SessionContext;
 use super::defaults::Defaults;
-use super::witness;
+use super::{commit_scope, witness};
 use crate::upstream::{Lent, LoginFor, Upstream, describe};
 
 const STARTED: &str = "SELECT date_part('epoch', pg_postmaster_start_time())::numeric(20, 3)::text";
@@ -64,7 +64,7 @@ impl<'a> Connector<'a> {
         could_write: bool,
     ) -> Self {
         if let Some(scope) = &context.state.cluster.config.commit_scope {
-            startup = startup.with("bdr.commit_scope", scope.as_bytes());
+            startup = commit_scope::request(startup, scope);
         }
         Self {
             context,
@@ -301,13 +301,14 @@ impl<'a> Connector<'a> {
             server.tells_of_crashes = answer.is_some();
             server.recovery = answer.flatten();
         }
+        commit_scope::check(&login.database, server.node, upstream).await?;
         self.compare_defaults(upstream, server).await?;
         self.unless_refused(login.read_at_login(server.node, upstream).await).map(drop)
     }
 
     fn tells_of_crashes(&self, node: usize) -> bool {
         let last_seen = *lock(&self.context.login.database.routes.to(node).engine);
-        last_seen.is_some_and(|engine| !engine.is_distributed())
+        last_seen.is_some_and(|engine| !engine.capabilities().has_own_storage)
     }
 
     /// Notes the settings that the session starts with, or compares them with its first ones.
@@ -322,6 +323,7 @@ impl<'a> Connector<'a> {
         let restore = match (lock(&self.context.defaults).get_or_insert_with(|| new.clone()), new) {
             (Some(known), Some(new)) => {
                 server.changed_default = known.follow(&new);
+                server.modes = new.modes(server.engine);
                 server.client_check = known.client_check();
                 known.restore_limits_sql(&new)
             }

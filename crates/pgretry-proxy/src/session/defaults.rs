@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use pgretry_cluster::error::{Fault, FaultKind};
 use pgretry_cluster::sql::{Sql, literal};
+use pgretry_core::Engine;
 use pgretry_session::{ServerInfo, duration};
+use pgretry_sql::{Effects, truth};
 
 /// With another value, the same SQL has other results.
-const MEANING: [&str; 21] = [
+const MEANING: [&str; 24] = [
     "array_nulls",
     "bytea_output",
     "datestyle",
@@ -18,6 +20,7 @@ const MEANING: [&str; 21] = [
     "default_text_search_config",
     "default_transaction_isolation",
     "extra_float_digits",
+    "force_savepoint_restart",
     "intervalstyle",
     "lc_monetary",
     "lc_numeric",
@@ -31,6 +34,8 @@ const MEANING: [&str; 21] = [
     "timezone",
     "transform_null_equals",
     "xmloption",
+    "yb_disable_transactional_writes",
+    "yb_read_from_followers",
 ];
 
 /// These can only fail work or let it run, so a new connection is given the old value.
@@ -104,6 +109,16 @@ impl Defaults {
 
     pub(super) fn client_check(&self) -> Option<Duration> {
         duration(self.values.get(CLIENT_CHECK)?.as_bytes())
+    }
+
+    /// The [`Effects::MODES`] that are on.
+    pub(super) fn modes(&self, engine: Engine) -> Effects {
+        let is_on = |value: &String| truth(value.as_bytes()) == Some(true);
+        let settings = Effects::mode_settings(engine);
+        settings
+            .filter(|(name, _)| self.values.get(name).is_some_and(is_on))
+            .map(|it| it.1)
+            .collect()
     }
 
     /// Moves on to a `new` connection, unless a parameter that could change results has another value

@@ -1,6 +1,7 @@
 //! Running one session: its driver, and what it needs of the process.
 
 mod actions;
+mod commit_scope;
 mod connector;
 mod context;
 mod defaults;

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use pgretry_cluster::database::{Chosen, CommitFacts, choose_witness};
 use pgretry_cluster::error::{Fault, within};
-use pgretry_cluster::nodes::AdminConn;
 use pgretry_cluster::settings::Witness;
 use pgretry_cluster::sql::Sql;
 use pgretry_cluster::ticket::Ticket;
 use pgretry_cluster::witness::ledger::Marker;
 use pgretry_cluster::witness::{self, Doubt, camo, xid};
-use pgretry_core::{Answer, Engine, Outcome};
+use pgretry_core::capabilities::Savepoints;
+use pgretry_core::{Answer, Outcome};
 use pgretry_session::{
     ActionResult, CommitConstraints, CommitEvidence, Reason, SessionEnv, SessionEvent, WitnessPlan,
     WitnessSql,
@@ -29,6 +29,8 @@ enum TicketSource {
     },
     Xid,
     Camo {
+        /// The node's and the transaction's.
+        ids: (u32, u32),
         scope: String,
         may_degrade: bool,
     },
@@ -39,13 +41,13 @@ pub(crate) fn ticket_of(evidence: &CommitEvidence) -> Option<Ticket> {
     match evidence.witness()? {
         TicketSource::Marker { ticket, .. } => Some(ticket.clone()),
         TicketSource::Xid => xid::read_ticket(evidence.probed()?).ok(),
-        TicketSource::Camo { scope, may_degrade } => {
-            camo::read_ticket(evidence.probed()?, scope, *may_degrade).ok()
+        TicketSource::Camo { ids, scope, may_degrade } => {
+            camo::read_ticket(evidence.probed()?, *ids, scope, *may_degrade)
         }
     }
 }
 
-/// Plans a commit's witness. Where the library would refuse the call, the commit goes without one.
+/// Plans a commit's witness. Where the library would refuse the witness, the commit goes without one.
 pub(super) async fn plan(context: &SessionContext, constraints: CommitConstraints) -> WitnessPlan {
     let node = context.report_faults().await;
     let login = &context.login;
@@ -56,6 +58,7 @@ pub(super) async fn plan(context: &SessionContext, constraints: CommitConstraint
         in_block: constraints.in_block,
         read_only: constraints.read_only,
         is_another_user: constraints.is_another_user,
+        has_ddl: constraints.has_ddl,
         refusals: constraints.refusals,
         ..CommitFacts::default()
     };
@@ -65,11 +68,16 @@ pub(super) async fn plan(context: &SessionContext, constraints: CommitConstraint
             let marker = Marker::new(installation, &database.tables, config, &info);
             let role = database.role_for_marker(&info, || constraints.may_be_in_role);
             let is_conditional = constraints.may_be_empty && marker.can_be_conditional();
-            let sql = marker.sql(role.is_some(), is_conditional);
-            // Only PostgreSQL is known to take autocommit work into a block that begins after it.
-            let has_savepoints = match info.node.engine {
-                Engine::Postgres => true,
-                engine => constraints.in_block && engine != Engine::Cockroach,
+            let mut sql = marker.sql(role.is_some(), is_conditional);
+            if let Some(first) = info.node.before_marker_sql(config.commit_scope.as_deref()) {
+                let statements = [(first, 0)].into_iter().chain(sql.statements.iter().cloned());
+                (sql.statements, sql.checks) = (statements.collect(), sql.checks + 1);
+            }
+            let has_savepoints = match info.node.can().savepoints {
+                Savepoints::Anywhere => true,
+                // YugabyteDB refuses a savepoint after DDL, which such a routine may have run.
+                Savepoints::InBlock => constraints.in_block && !constraints.calls_unknown,
+                Savepoints::Nowhere => false,
             };
             let in_savepoint = if has_savepoints { sql.checks } else { 0 };
             let sql =
@@ -82,28 +90,21 @@ pub(super) async fn plan(context: &SessionContext, constraints: CommitConstraint
                 context.observe(SessionEvent::Unprotected(Reason::NoLedger));
             }
             let probe = xid::identity_sql(&info.node, database.cluster.limits.commit_timeout);
-            WitnessPlan::Probe(one_statement(probe, true), CommitEvidence::new(TicketSource::Xid))
+            WitnessPlan::Probe(one_statement(probe), CommitEvidence::new(TicketSource::Xid))
         }
         Chosen::Camo { scope, may_degrade } => {
-            let route = database.routes.to(node);
-            let ready = async || camo::partner_ready(&mut AdminConn::spare(route).await?).await;
-            let may_degrade = may_degrade || login.probe(node, ready).await != Some(true);
-            let source = TicketSource::Camo { scope: scope.to_owned(), may_degrade };
-            WitnessPlan::Probe(
-                one_statement(camo::session_identity_sql(scope, &info.node), false),
-                CommitEvidence::new(source),
-            )
+            // Without an announcement, CAMO does not cover it.
+            let Some(ids) = constraints.camo_ids else { return WitnessPlan::None };
+            let source = TicketSource::Camo { ids, scope: scope.to_owned(), may_degrade };
+            let probe = camo::probe_sql(scope, &info.node, config);
+            WitnessPlan::Probe(one_statement(probe), CommitEvidence::new(source))
         }
         Chosen::Nobody => WitnessPlan::None,
     }
 }
 
-fn one_statement(sql: String, in_savepoint: bool) -> WitnessSql {
-    WitnessSql {
-        statements: [(sql, 0)].into(),
-        values: Vec::new(),
-        in_savepoint: in_savepoint.into(),
-    }
+fn one_statement(sql: String) -> WitnessSql {
+    WitnessSql { statements: [(sql, 0)].into(), values: Vec::new(), in_savepoint: 1 }
 }
 
 /// Asks the witness once. The ticket comes back if asking again later could help.
@@ -141,7 +142,7 @@ pub(super) async fn is_kept(
     let Some((info, ticket)) = database.known_info(node).zip(ticket_of(evidence)) else {
         return Ok(false);
     };
-    if info.node.engine != Engine::Postgres {
+    if !info.node.can().is_postgres_server {
         return Ok(true);
     }
     let asking = witness::is_kept(conn, database, &info, &ticket, evidence.probed());

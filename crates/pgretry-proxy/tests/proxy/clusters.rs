@@ -121,7 +121,8 @@ async fn work_lands_once_on_the_yugabyte_stand_in() {
     let direct = connect_to(&yugabyte.direct_url()).await;
     direct.run(&pgretry::install_sql(Engine::Yugabyte, "pgretry").unwrap()).await;
     direct.run("CREATE TABLE t (id int)").await;
-    let proxy = start(config([yugabyte.relay().addr()])).await;
+    let proxy =
+        start(Config { protect_single_row: true, ..config([yugabyte.relay().addr()]) }).await;
     let url = with_addr(&yugabyte.url(), proxy.address());
     each_lands_once(&url, &direct, &[yugabyte.relay()], &EVERY_SHAPE).await;
 

@@ -6,6 +6,7 @@ mod client;
 mod clusters;
 mod continuity;
 mod differential;
+mod engines;
 mod exchanges;
 mod fixture;
 mod generated_keys;

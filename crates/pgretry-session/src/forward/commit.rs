@@ -1,8 +1,8 @@
 //! Taking a commit from due to sent.
 
 use pgretry_core::ServerError;
-use pgretry_core::sqlstate::READ_ONLY_SQL_TRANSACTION;
-use pgretry_core::witness::MARKER_READ_ONLY;
+use pgretry_core::sqlstate::{OBJECT_NOT_IN_PREREQUISITE_STATE, READ_ONLY_SQL_TRANSACTION};
+use pgretry_core::witness::{MARKER_READ_ONLY, PARTNER_NOT_READY, WITHOUT_PARTNER};
 use pgretry_sql::Effects;
 
 use super::{Abort, Forwarder};
@@ -11,7 +11,7 @@ use crate::backend::Owner;
 use crate::cause::FailureCause;
 use crate::commit::{PendingCommit, Protection};
 use crate::env::{Feedback, SessionEvent};
-use crate::protocol::reply::{self, TxStatus};
+use crate::protocol::reply::{self, Severity, TxStatus};
 use crate::reason::Reason;
 
 impl Forwarder<'_> {
@@ -42,8 +42,10 @@ impl Forwarder<'_> {
             Protection::None
         } else if !self.execution.effects().wrote() {
             Protection::ReadOnly
-        } else if commit.is_implicit() && !self.options.protect_autocommit {
-            self.unprotected(Reason::Autocommit)
+        } else if commit.is_implicit()
+            && let Some(reason) = self.why_unmarked(self.execution.effects())
+        {
+            self.unprotected(reason)
         } else {
             self.plan_commit(actions);
             return Ok(());
@@ -63,6 +65,9 @@ impl Forwarder<'_> {
             in_block: self.execution.status() != TxStatus::Idle,
             // Without its requests, what an unmarked transaction has reached could not be told.
             may_be_empty: !self.execution.surely_writes() && self.requests.is_complete(),
+            has_ddl: self.execution.effects().all().has_ddl(),
+            calls_unknown: self.execution.effects().has_any(Effects::CALLS_UNKNOWN),
+            camo_ids: self.replies.parameters().camo_ids(),
             refusals: self.txn.witness_refusals(),
         })));
     }
@@ -101,6 +106,12 @@ impl Forwarder<'_> {
     /// The server has refused the marker or probe. The commit gets another plan, and the transaction
     /// is replayed for that only if no savepoint has saved it.
     pub(super) fn on_witness_refused(&mut self, error: &ServerError) -> Result<(), Abort> {
+        if error.message().contains(PARTNER_NOT_READY) {
+            let message = format!("{WITHOUT_PARTNER}; the transaction did not commit");
+            let code = OBJECT_NOT_IN_PREREQUISITE_STATE;
+            let refusal = reply::own_error(Severity::Error, code, &message, None);
+            return Err(Abort::Failed(FailureCause::server(reply::read_error(&refusal), &refusal)));
+        }
         let is_read_only = error.sqlstate() == READ_ONLY_SQL_TRANSACTION
             || error.message().contains(MARKER_READ_ONLY);
         self.txn.on_witness_refused(is_read_only);

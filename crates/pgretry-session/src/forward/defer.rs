@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use pgretry_core::Engine;
 use pgretry_sql::{Control, Edit, StatementInfo};
 
 use super::{Abort, Forwarder};
@@ -58,7 +57,7 @@ impl Forwarder<'_> {
     fn may_defer(&mut self, sql: &[u8]) -> bool {
         let backend = &self.backend;
         let server = backend.server();
-        if server.is_pooled || server.engine != Engine::Postgres || sql.len() > MAX_SQL_LEN {
+        if server.is_pooled || !self.can().is_postgres_server || sql.len() > MAX_SQL_LEN {
             return false;
         }
         if !backend.has_run_form(form(sql)) {

@@ -5,6 +5,7 @@
 
 mod commit;
 mod defer;
+mod engine;
 mod idle;
 mod plan_error;
 mod plan_query;
@@ -53,6 +54,8 @@ pub(crate) struct Forwarder<'e> {
     names: UsedNames,
     /// The session has, at some time, sent what can switch roles.
     may_be_in_role: bool,
+    /// The [`Effects::MODES`] that may have been in force when the transaction began.
+    session_modes: Effects,
     txn: Transaction,
     execution: Execution,
     portals: Portals,
@@ -211,6 +214,10 @@ impl<'e> Forwarder<'e> {
         digest_key: u128,
     ) -> Self {
         let mut replies = ReplyBuffer::new(digest_key);
+        // A replay has another id, and a client that asked CAMO about the first would be misled.
+        if server.engine.capabilities().has_commit_scopes && options.replay {
+            replies.parameters_mut().hide_transaction_id();
+        }
         let parameters = std::mem::take(&mut server.parameters);
         replies.parameters_mut().log_in(parameters, server.accepts_writes);
         let key = Frame::new(ReplyTag::BackendKeyData, &[backend_key]);
@@ -220,6 +227,7 @@ impl<'e> Forwarder<'e> {
             env,
             policy,
             options,
+            session_modes: server.modes,
             requests: RequestLog::new(env, options.log_limit),
             backend: Backend::new(server, NamePrefix::new(replies.fingerprint())),
             replies,
@@ -370,8 +378,9 @@ impl<'e> Forwarder<'e> {
             Execution::at(status)
         };
         self.start_execution(next).finish(outcome, &mut self.state, &mut self.pins, self.env);
+        self.update_modes(effects);
         // The other engines' catalogs do not show all of these.
-        if self.pins.is_pinned() && !self.backend.server().engine.is_distributed() {
+        if self.pins.is_pinned() && !self.can().has_own_storage {
             self.pin_check.on_transaction(effects, self.pins.held());
         }
         self.txn = Transaction::new(self.state.clone(), status);
@@ -421,6 +430,7 @@ impl<'e> Forwarder<'e> {
     /// Returns the execution that `next` replaces.
     fn start_execution(&mut self, next: Execution) -> Execution {
         self.doubt_own_statements();
+        self.replies.parameters_mut().forget_announcement();
         self.portals = Portals::default();
         self.commit = None;
         self.trying_form = None;
@@ -521,7 +531,8 @@ impl<'e> Forwarder<'e> {
     }
 
     fn parse_settings(&self) -> ParseSettings {
-        self.replies.parameters().parse_settings()
+        let finds_one_row_writes = self.keeps_single_row_path();
+        ParseSettings { finds_one_row_writes, ..self.replies.parameters().parse_settings() }
     }
 
     fn after(&self, limit: Duration) -> Duration {

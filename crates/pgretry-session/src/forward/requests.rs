@@ -189,20 +189,24 @@ impl Forwarder<'_> {
         let engine = self.backend.server().engine;
         let mut query = SimpleQuery::after(self.execution.effects());
         let mut sure_tag = None;
+        let mut modes = self.modes();
         read_sql(sql, settings, self.env, |info, offset| {
             if let Some(executed) = info.executes.as_ref().and_then(|it| self.state.statement(it)) {
                 revise(executed, settings, self.env);
             }
             sure_tag = sql.and_then(|sql| self.sure_tag(&info, self.execution.status(), sql));
-            let effects = effects_of(&info, &self.state).on(engine);
+            let effects = effects_of(&info, &self.state);
+            modes |= effects & Effects::MODES;
+            let effects = effects.on(engine, modes);
             query.add(info, offset, effects, settings.reads_by_default);
         });
+        let why_unmarked = self.why_unmarked(query.total_effects());
         let facts = QueryFacts {
             status: self.execution.status(),
             is_unprotected: self.execution.is_unprotected(),
-            needs_read_guard: self.txn.needs_read_guard(),
+            needs_read_guard: self.needs_read_guard(),
             is_comparing: self.replies.is_comparing(),
-            protects_autocommit: self.options.protect_autocommit,
+            protects_autocommit: why_unmarked.is_none(),
         };
         let plan = plan_query(&query, facts);
         let is_ready = match plan.route {
@@ -274,7 +278,8 @@ impl Forwarder<'_> {
             }
             QueryRoute::AutocommitWrite => {
                 self.execution.on_last_request(self.replies.given_length());
-                self.commit = Some(PendingCommit::in_query(self.unprotected(Reason::Autocommit)));
+                let protection = self.unprotected(why_unmarked.unwrap_or(Reason::Autocommit));
+                self.commit = Some(PendingCommit::in_query(protection));
             }
             QueryRoute::Unprotected => self.mark_unprotected(),
         }
@@ -394,7 +399,7 @@ impl Forwarder<'_> {
         if self.backend.is_absent() || (may_commit && self.replies.is_comparing()) {
             return Ok(Handled::AfterReplies);
         }
-        if self.txn.needs_read_guard() && own.touches_data() && status != TxStatus::Failed {
+        if self.needs_read_guard() && own.touches_data() && status != TxStatus::Failed {
             self.backend.run_own(&Owner::ReadOnlyGuard, b"SET transaction_read_only = on");
         }
         if may_commit {
@@ -449,7 +454,9 @@ impl Forwarder<'_> {
         let commits = execution.status() == TxStatus::Idle
             && !execution.is_unprotected()
             && !execution.is_after_error();
-        let gets_marker = commits && execution.effects().wrote() && self.options.protect_autocommit;
+        let gets_marker = commits
+            && execution.effects().wrote()
+            && self.why_unmarked(execution.effects()).is_none();
         if self.backend.is_absent()
             || (commits && self.replies.is_comparing())
             || (gets_marker && !self.backend.is_quiet())
@@ -602,11 +609,12 @@ impl Forwarder<'_> {
     /// `effects` with one more statement, as this engine runs it.
     fn added(&self, effects: TxnEffects, statement: Effects) -> TxnEffects {
         let engine = self.backend.server().engine;
-        effects.with(statement.on(engine), self.parse_settings().reads_by_default)
+        effects.with(statement.on(engine, self.modes()), self.parse_settings().reads_by_default)
     }
 
     /// Takes on what the request that is being sent does to its transaction.
     fn adopt(&mut self, effects: TxnEffects, status: TxStatus) {
+        self.note_smart_driver(effects);
         self.execution.on_request(effects, status, self.replies.length());
         // What pins a session may be a setting that the proxy could not follow.
         self.may_be_in_role |=

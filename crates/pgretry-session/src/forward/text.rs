@@ -21,7 +21,11 @@ pub(super) fn read_sql(
         None => Effects::UNKNOWN_ROUTINE,
     };
     for statement in Statements::new(sql, settings.strings) {
-        visit(StatementInfo::of(&statement, sql, &mut routine), statement.first.start);
+        let mut info = StatementInfo::of(&statement, sql, &mut routine);
+        if settings.finds_one_row_writes && statement.may_write_one_row() {
+            info.effects |= Effects::WRITES_ONE_ROW;
+        }
+        visit(info, statement.first.start);
     }
 }
 

@@ -3,6 +3,7 @@
 //! The replay asks inside its own transaction, once it holds the table's lock, so the answer is for
 //! its own role and cannot be outdated by an ALTER TABLE.
 
+use pgretry_core::capabilities::Sequences;
 use pgretry_sql::{FIRST_USER_OID, MAX_COLUMNS, any_expression_matches_sql};
 
 use super::generator::Generator;
@@ -17,9 +18,26 @@ const EQ: &str = "OPERATOR(pg_catalog.=)";
 const NE: &str = "OPERATOR(pg_catalog.<>)";
 const GT: &str = "OPERATOR(pg_catalog.>)";
 
+const LAST_VALUE: &str = "CASE WHEN pg_catalog.has_sequence_privilege(s.seqrelid, 'SELECT, USAGE') \
+    THEN coalesce(pg_catalog.pg_sequence_last_value(s.seqrelid)::pg_catalog.text, '') END";
+/// Stands in the place of a last value.
+const NEVER_REPEATS: &str = "never";
+
 /// One row for each column, or one alone if there is no such table. `other` is a table that this
 /// replay has read, which saves searching the whole database again.
-pub(crate) fn table_sql(oid: u32, other: Option<&Table>) -> String {
+pub(crate) fn table_sql(oid: u32, other: Option<&Table>, sequences: Sequences) -> String {
+    let position = match sequences {
+        Sequences::Replicated => format!("'{NEVER_REPEATS}'"),
+        // A `galloc` sequence moves between ranges, so its position says nothing.
+        Sequences::ByKind => format!(
+            "(SELECT CASE WHEN k.seqkind {EQ} 'snowflakeid' THEN '{NEVER_REPEATS}' \
+             WHEN k.seqkind {EQ} 'local' THEN {LAST_VALUE} END \
+             FROM bdr.sequences k, pg_catalog.pg_class q, pg_catalog.pg_namespace n \
+             WHERE q.oid {EQ} s.seqrelid AND n.oid {EQ} q.relnamespace \
+             AND k.nspname {EQ} n.nspname AND k.relname {EQ} q.relname)"
+        ),
+        Sequences::PerServer | Sequences::Unknown => LAST_VALUE.to_owned(),
+    };
     let recalls = match other {
         Some(other) => (!other.recalls_nothing).to_string(),
         None => any_expression_matches_sql(RECALLS, ""),
@@ -32,8 +50,7 @@ pub(crate) fn table_sql(oid: u32, other: Option<&Table>) -> String {
              AND indkey[0] {EQ} a.attnum AND indisunique AND indisvalid AND indimmediate \
              AND indpred IS NULL), \
          s.seqincrement {GT} 0, \
-         CASE WHEN pg_catalog.has_sequence_privilege(s.seqrelid, 'SELECT, USAGE') \
-             THEN coalesce(pg_catalog.pg_sequence_last_value(s.seqrelid)::pg_catalog.text, '') END, \
+         {position}, \
          EXISTS (SELECT FROM pg_catalog.pg_depend o \
              JOIN pg_catalog.pg_attrdef od ON od.oid {EQ} o.objid \
              JOIN pg_catalog.pg_class ot ON ot.oid {EQ} od.adrelid \
@@ -93,6 +110,8 @@ pub(super) struct Sequence {
 pub(super) enum Position {
     /// An identity column works without any privilege on its sequence.
     Hidden,
+    /// No crash or failover makes it give a value out again.
+    NeverRepeats,
     Unused,
     At(i64),
 }
@@ -108,6 +127,7 @@ impl Table {
         self.name = table?.to_vec();
         self.is_plain = is_true(is_plain);
         let position = match last_value.map(parsed) {
+            _ if last_value == Some(NEVER_REPEATS.as_bytes()) => Position::NeverRepeats,
             None => Position::Hidden,
             Some(None) => Position::Unused,
             Some(Some(value)) => Position::At(value),

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use pgretry_core::ServerError;
+use pgretry_core::capabilities::Sequences;
 use pgretry_core::sqlstate::{OBJECT_NOT_IN_PREREQUISITE_STATE, SERIALIZATION_FAILURE};
-use pgretry_core::{Engine, ServerError};
 use pgretry_sql::{Effects, Strings};
 
 use super::catalog::{Table, table_sql};
@@ -270,10 +271,8 @@ impl KeptIds {
         if !cx.backend.is_quiet() || cx.backend.is_absent() {
             return Ok(None);
         }
-        // A unique index of PGD's holds on one node only, and CockroachDB's catalog is its own.
-        let is_supported =
-            matches!(cx.backend.server().engine, Engine::Postgres | Engine::Yugabyte);
-        if self.is_catalog_closed || !is_supported {
+        let sequences = cx.backend.server().engine.capabilities().sequences;
+        if self.is_catalog_closed || sequences == Sequences::Unknown {
             return Err(KeyRefusal::Catalog);
         }
         let sql = sql.ok_or(KeyRefusal::Shape)?;
@@ -292,7 +291,7 @@ impl KeptIds {
         self.tables.extend(description.table.take().map(|table| (oid, table)));
         let Some(table) = self.tables.get(&oid) else {
             description.table = Some(Table::default());
-            let sql = table_sql(oid, self.tables.values().next());
+            let sql = table_sql(oid, self.tables.values().next(), sequences);
             cx.backend.run_own(&Owner::IdKeeper, sql.as_bytes());
             return Ok(None);
         };
@@ -306,6 +305,7 @@ impl KeptIds {
             columns: &description.columns,
             table,
             is_same_server: returned.is_same_server,
+            has_replicated_sequences: sequences == Sequences::Replicated,
             has_altered,
             keeps_times: keep == Keep::KeysAndTimes,
         };

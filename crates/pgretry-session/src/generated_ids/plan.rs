@@ -23,6 +23,8 @@ pub(crate) struct RewriteFacts<'a> {
     pub(crate) table: &'a Table,
     /// The server has surely run since then, so its sequences have forgotten nothing.
     pub(crate) is_same_server: bool,
+    /// No sequence of this engine forgets a value, whatever becomes of a server.
+    pub(crate) has_replicated_sequences: bool,
     /// The transaction holds DDL, which may have restarted a sequence.
     pub(crate) has_altered: bool,
     pub(crate) keeps_times: bool,
@@ -59,7 +61,8 @@ fn require(holds: bool, otherwise: KeyRefusal) -> Result<(), KeyRefusal> {
 
 /// No index is known to guard this value, so only the server that gave it out may repeat it.
 fn rewrite_nextval(nextval: &Nextval<'_>, facts: &RewriteFacts<'_>) -> Result<Rewrite, KeyRefusal> {
-    require(facts.is_same_server && !facts.has_altered, KeyRefusal::ServerChanged)?;
+    let is_remembered = facts.is_same_server || facts.has_replicated_sequences;
+    require(is_remembered && !facts.has_altered, KeyRefusal::ServerChanged)?;
     let constant = constant(facts, (0, 0), Generator::Sequence).ok_or(KeyRefusal::OddValue)?;
     let sql = nextval.answering(&constant.sql());
     Ok(Rewrite { sql, skips_sequence: true, suspect: KeyRefusal::SequenceBehind })
@@ -136,10 +139,13 @@ fn check_sequence(
 ) -> Result<(), KeyRefusal> {
     require(column.is_unique, KeyRefusal::NoUniqueIndex)?;
     let sequence = column.sequence.as_ref().ok_or(KeyRefusal::NotGenerated)?;
-    require(facts.is_same_server, KeyRefusal::ServerChanged)?;
+    let never_repeats = matches!(sequence.position, Position::NeverRepeats);
+    require(facts.is_same_server || never_repeats, KeyRefusal::ServerChanged)?;
     require(!facts.has_altered || !sequence.is_shared, KeyRefusal::ServerChanged)?;
     let last = match sequence.position {
-        Position::Hidden => return require(!facts.has_altered, KeyRefusal::ServerChanged),
+        Position::Hidden | Position::NeverRepeats => {
+            return require(!facts.has_altered, KeyRefusal::ServerChanged);
+        }
         Position::Unused => return Err(KeyRefusal::SequenceBehind),
         Position::At(last) => last,
     };

@@ -9,6 +9,10 @@ pub enum Reason {
     CommitsInside,
     /// It is an autocommit write, and those are passed on as they are.
     Autocommit,
+    /// It is an autocommit write to one row, which keeps the engine's fast path.
+    SingleRow,
+    /// It asks for the cluster's nodes, so its driver's other connections may go round the proxy.
+    SmartDriver,
     /// No witness works here.
     NoWitness,
     /// Only its transaction id can settle it, and not after a crash or a failover.
@@ -71,6 +75,16 @@ impl Reason {
                 "autocommit",
                 "autocommit writes are passed on as they are",
                 "use a transaction, or let the proxy protect them",
+            ),
+            Self::SingleRow => (
+                "single_row",
+                "an autocommit write to one row keeps the fast path, and so has no marker",
+                "make it idempotent, use a transaction, or pass --protect-single-row",
+            ),
+            Self::SmartDriver => (
+                "smart_driver",
+                "a client has called yb_servers(), so its driver may connect to the nodes itself, with no protection at all",
+                "set load-balance=false in its connection string",
             ),
             Self::NoWitness => (
                 "no_witness",

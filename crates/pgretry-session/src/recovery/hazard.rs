@@ -15,12 +15,16 @@ pub(crate) struct ReachFacts {
     /// The new connection's server has surely not crashed since the old one was made.
     pub(crate) is_same_server: bool,
     pub(crate) is_read_in_doubt: bool,
+    /// What commits by itself on this engine, even in a transaction that fails.
+    pub(crate) committing: Effects,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Hazard {
     /// The session may have had state that is gone, so it must end.
     LostState,
+    /// A part of the transaction may have committed.
+    MayHaveCommitted { has_lost_state: bool },
     /// The session can go on, and its transaction cannot.
     NoReplay(GiveUpReason),
 }
@@ -30,7 +34,9 @@ pub(crate) fn find_hazard(facts: ReachFacts) -> Option<Hazard> {
         effects.intersects(Effects::ANY_PIN)
             || (effects.contains(Effects::USES_UNLOGGED) && !facts.is_same_server)
     });
-    if has_lost_state {
+    if facts.of_txn.is_some_and(|effects| effects.intersects(facts.committing)) {
+        return Some(Hazard::MayHaveCommitted { has_lost_state });
+    } else if has_lost_state {
         return Some(Hazard::LostState);
     }
     let reason = match facts.of_txn {
@@ -57,10 +63,15 @@ mod tests {
             of_lost_connection: Some(Effects::EXTERNAL | Effects::USES_UNLOGGED),
             is_same_server: true,
             is_read_in_doubt: false,
+            committing: Effects::RUNS_DDL,
         };
         let forbidden = |reason| Some(Hazard::NoReplay(GiveUpReason::Forbidden(reason)));
         for (facts, hazard) in [
             (plain, None),
+            (
+                ReachFacts { of_txn: Some(Effects::RUNS_DDL), ..plain },
+                Some(Hazard::MayHaveCommitted { has_lost_state: false }),
+            ),
             (ReachFacts { is_same_server: false, ..plain }, Some(Hazard::LostState)),
             (
                 ReachFacts { of_lost_connection: Some(Effects::PINS), ..plain },

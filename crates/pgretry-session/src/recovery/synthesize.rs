@@ -17,6 +17,7 @@ pub(crate) enum GiveUpReason {
     Forbidden(Reason),
     Differs,
     MayWrite,
+    MayHaveCommitted,
     Cancelled,
     Killed,
     Crashes,
@@ -31,6 +32,7 @@ impl GiveUpReason {
             Self::Forbidden(reason) => reason.cause(),
             Self::Differs => "a replay got other results",
             Self::MayWrite => "it seemed only to read, but may write",
+            Self::MayHaveCommitted => "it can have run code that commits by itself on this engine",
             Self::Cancelled => "it was cancelled",
             Self::Killed => "an operator ended the session",
             Self::Crashes => "the server crashed again and again while it ran",
@@ -40,7 +42,7 @@ impl GiveUpReason {
     /// Whether the client is told that the outcome is unknown.
     pub(crate) fn is_unknown(self, is_read_in_doubt: bool) -> bool {
         match self {
-            Self::Unsettled | Self::ShutDownInDoubt => true,
+            Self::Unsettled | Self::ShutDownInDoubt | Self::MayHaveCommitted => true,
             // The client gets the server's FATAL, which promises no outcome either.
             Self::Killed => false,
             _ => is_read_in_doubt,

@@ -303,17 +303,28 @@ impl Session<'_> {
         recovery.await_restore();
         let breach = server.lacks_commit.then_some(Breach::LostCommit);
         let breach = breach.or_else(|| server.changed_default.clone().map(Breach::Default));
-        if (breach.is_some() || hazard == Some(Hazard::LostState)) && !was_killed {
+        let may_have_committed = matches!(hazard, Some(Hazard::MayHaveCommitted { .. }));
+        let has_lost_state = matches!(
+            hazard,
+            Some(Hazard::LostState | Hazard::MayHaveCommitted { has_lost_state: true })
+        );
+        if (breach.is_some() || has_lost_state) && !was_killed {
             // The new connection is not used, so the session ends as a pinned one does.
             match breach {
                 Some(breach) => self.forwarder.pins_mut().set_breach(breach),
                 None => self.forwarder.pins_mut().add(Effects::PINS, self.env),
             }
-            return self.give_up(GiveUpReason::Forbidden(Reason::Pinned));
+            return self.give_up(if may_have_committed {
+                GiveUpReason::MayHaveCommitted
+            } else {
+                GiveUpReason::Forbidden(Reason::Pinned)
+            });
         }
         self.forwarder.connect(server);
         if was_killed {
             self.give_up(GiveUpReason::Killed);
+        } else if may_have_committed {
+            self.refuse_replay(GiveUpReason::MayHaveCommitted);
         } else if crashes_server {
             self.give_up(GiveUpReason::Crashes);
         } else if let Some(Hazard::NoReplay(reason)) = hazard {
@@ -341,8 +352,12 @@ impl Session<'_> {
                 .pins_mut()
                 .add(effects.unwrap_or_default() & Effects::ANY_PIN, self.env);
         }
-        if let Some(Hazard::NoReplay(reason)) = self.find_hazard(reach, None) {
-            return self.refuse_replay(reason);
+        match self.find_hazard(reach, None) {
+            Some(Hazard::NoReplay(reason)) => return self.refuse_replay(reason),
+            Some(Hazard::MayHaveCommitted { .. }) => {
+                return self.refuse_replay(GiveUpReason::MayHaveCommitted);
+            }
+            Some(Hazard::LostState) | None => {}
         }
         let blocker = self.replay_blocker();
         if let Some(recovery) = &mut self.recovery {
@@ -367,6 +382,7 @@ impl Session<'_> {
             of_lost_connection: new_server.map_or(nothing, |_| effects(self.forwarder.names())),
             is_same_server: new_server.is_none_or(|server| server.has_run_since(old_server)),
             is_read_in_doubt: self.forwarder.txn().is_read_in_doubt(),
+            committing: Effects::committing_on(old_server.engine),
         })
         .or_else(|| {
             let recovery = self.recovery.as_ref()?;
@@ -378,8 +394,12 @@ impl Session<'_> {
     }
 
     fn refuse_replay(&mut self, reason: GiveUpReason) {
-        if let GiveUpReason::Forbidden(reason) = reason {
-            self.env.observe(SessionEvent::Unprotected(reason));
+        match reason {
+            GiveUpReason::Forbidden(reason) => self.env.observe(SessionEvent::Unprotected(reason)),
+            GiveUpReason::MayHaveCommitted => {
+                self.env.observe(SessionEvent::Unprotected(Reason::CommitsInside));
+            }
+            _ => {}
         }
         self.give_up(reason);
     }

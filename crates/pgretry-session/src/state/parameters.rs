@@ -10,6 +10,10 @@ use crate::protocol::reply;
 const UNSAFE_ENCODINGS: [&[u8]; 7] =
     [b"SJIS", b"SHIFT_JIS_2004", b"BIG5", b"GBK", b"UHC", b"GB18030", b"JOHAB"];
 
+/// PGD sends it when a transaction under CAMO gets its id.
+const TRANSACTION_ID: &str = "transaction_id";
+const NODE_ID: &str = "bdr.local_node_id";
+
 #[derive(Default)]
 pub(crate) struct Parameters {
     /// Each one's latest status, and the one that the client has.
@@ -20,6 +24,9 @@ pub(crate) struct Parameters {
     accepted_writes_at_login: bool,
     /// Every request needs these, so they are worked out when a value changes.
     parse_settings: ParseSettings,
+    hides_transaction_id: bool,
+    /// The [`TRANSACTION_ID`] that has come during this attempt.
+    announced: Option<u32>,
 }
 
 /// The parameters on which the meaning of SQL depends.
@@ -30,6 +37,8 @@ pub(crate) struct ParseSettings {
     pub(crate) reads_by_default: bool,
     /// SET SESSION AUTHORIZATION is in force.
     pub(crate) is_another_user: bool,
+    /// Statements get [`Effects::WRITES_ONE_ROW`](pgretry_sql::Effects::WRITES_ONE_ROW).
+    pub(crate) finds_one_row_writes: bool,
 }
 
 impl Parameters {
@@ -42,6 +51,7 @@ impl Parameters {
             self.store(status);
         }
         self.at_login = statuses;
+        self.announced = None;
         self.accepted_writes_at_login = accepts_writes;
         self.parse_settings = self.read_parse_settings();
     }
@@ -52,7 +62,29 @@ impl Parameters {
         self.parse_settings = self.read_parse_settings();
     }
 
+    pub(crate) fn hide_transaction_id(&mut self) {
+        self.hides_transaction_id = true;
+    }
+
+    /// Another transaction or attempt begins.
+    pub(crate) fn forget_announcement(&mut self) {
+        self.announced = None;
+    }
+
+    /// The node's id and the transaction's, if PGD has said that CAMO covers it.
+    pub(crate) fn camo_ids(&self) -> Option<(u32, u32)> {
+        let transaction = self.announced?;
+        let latest = value(self.all.iter().map(|(latest, _)| latest), NODE_ID);
+        Some((number(latest?)?, transaction))
+    }
+
     fn store(&mut self, status: &Frame) {
+        if let Some(id) = value([status].into_iter(), TRANSACTION_ID) {
+            self.announced = number(id).filter(|id| *id != 0);
+            if self.hides_transaction_id {
+                return;
+            }
+        }
         let name = |frame| reply::parameter(frame).map(|(name, _)| name);
         match self.all.iter().position(|(other, _)| name(other) == name(status)) {
             Some(at) => self.all[at].0 = status.detached(),
@@ -90,8 +122,13 @@ impl Parameters {
                 .is_some_and(|e| UNSAFE_ENCODINGS.contains(&e)),
             reads_by_default: is_on("default_transaction_read_only") || is_on("in_hot_standby"),
             is_another_user: now("session_authorization") != at_login("session_authorization"),
+            finds_one_row_writes: false,
         }
     }
+}
+
+fn number(text: &[u8]) -> Option<u32> {
+    str::from_utf8(text).ok()?.parse().ok()
 }
 
 fn value<'a>(statuses: impl Iterator<Item = &'a Frame>, wanted: &str) -> Option<&'a [u8]> {

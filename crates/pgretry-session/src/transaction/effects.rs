@@ -10,12 +10,16 @@ pub(crate) struct TxnEffects {
     /// Whether it is read-only, if a statement has said.
     read_only: Option<bool>,
     wrote: bool,
+    /// More than one statement has run a query.
+    has_several_queries: bool,
 }
 
 impl TxnEffects {
     /// With one more statement.
     #[must_use]
     pub(crate) fn with(mut self, effects: Effects, read_only_by_default: bool) -> Self {
+        self.has_several_queries |= self.touches_data()
+            && effects.intersects(Effects::READS | Effects::WRITES | Effects::NOTIFIES);
         self.all |= effects;
         if effects.intersects(Effects::READ_ONLY | Effects::READ_WRITE) {
             self.read_only = Some(!effects.contains(Effects::READ_WRITE));
@@ -41,6 +45,11 @@ impl TxnEffects {
     /// Whether its commit needs a witness.
     pub(crate) fn wrote(&self) -> bool {
         self.wrote
+    }
+
+    /// Whether its only query has the form of a write to one row.
+    pub(crate) fn is_one_row_write(&self) -> bool {
+        self.has_any(Effects::WRITES_ONE_ROW) && !self.has_several_queries
     }
 
     pub(crate) fn is_read_only(&self, by_default: bool) -> bool {

@@ -122,9 +122,9 @@ fn distributed_engines_also_commit_inside_ddl_and_yugabyte_inside_copy() {
 #[test]
 fn an_engine_adds_only_the_effect_that_it_has() {
     let ddl = Effects::CHANGES_SCHEMA;
-    assert_eq!(ddl.on(Engine::Cockroach), ddl | Effects::MAY_COMMIT);
+    assert_eq!(ddl.on(Engine::Cockroach, Effects::empty()), ddl | Effects::MAY_COMMIT);
     let copy_in = Effects::COPIES | Effects::WRITES;
-    assert_eq!(copy_in.on(Engine::Yugabyte), copy_in | Effects::STANDS_ALONE);
+    assert_eq!(copy_in.on(Engine::Yugabyte, Effects::empty()), copy_in | Effects::STANDS_ALONE);
     let copy_out = Effects::COPIES | Effects::READS;
-    assert_eq!(copy_out.on(Engine::Yugabyte), copy_out);
+    assert_eq!(copy_out.on(Engine::Yugabyte, Effects::empty()), copy_out);
 }

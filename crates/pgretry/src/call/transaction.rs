@@ -229,8 +229,8 @@ fn begin(attempt: &Attempt<'_>, node: &NodeInfo, scope: Option<&str>) -> Begin {
     begin.commit_scope(scope);
     add_locals(&mut begin, &attempt.cluster.config.locals, &settings.locals);
     node.guard().prepare(&mut begin);
-    if node.commits_before_ddl {
-        begin.locals += "SET LOCAL autocommit_before_ddl = off;";
+    for setting in &node.early_commit_settings {
+        begin.locals += &format!("SET LOCAL {setting} = off;");
     }
     if let Some(left) = attempt.time_left() {
         let limit = left.saturating_add(SERVER_MARGIN);

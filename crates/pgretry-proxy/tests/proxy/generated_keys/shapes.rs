@@ -307,14 +307,14 @@ async fn keys_are_kept_behind_pgbouncer() {
 }
 
 #[tokio::test]
-async fn only_a_uuid_is_kept_on_the_yugabyte_stand_in_and_nothing_on_that_for_pgd() {
+async fn ids_are_kept_on_the_stand_ins_for_yugabyte_and_pgd() {
     let yugabyte = Yugabyte::start(shared_cluster().await).await.unwrap();
     let pgd = Pgd::start(shared_cluster().await).await.unwrap();
     let uuid = "CREATE TABLE o (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), v text)";
     for (relay, direct_url, table, wanted) in [
         (yugabyte.relay(), yugabyte.direct_url(), uuid, KEPT),
-        (yugabyte.relay(), yugabyte.direct_url(), SERIAL, "server_changed"),
-        (pgd.relay(0), pgd.direct_url(), SERIAL, "catalog"),
+        (yugabyte.relay(), yugabyte.direct_url(), SERIAL, KEPT),
+        (pgd.relay(0), pgd.direct_url(), SERIAL, KEPT),
     ] {
         let (direct, proxy) = (connect_to(&direct_url).await, start(config([relay.addr()])).await);
         direct.run(&format!("DROP TABLE IF EXISTS o; {table}")).await;

@@ -90,6 +90,7 @@ impl<'r> World<'r> {
             session: env.session(SessionOptions {
                 replay,
                 protect_autocommit,
+                protect_single_row: false,
                 ..SessionOptions::default()
             }),
             random,

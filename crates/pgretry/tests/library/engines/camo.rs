@@ -5,7 +5,8 @@ use std::time::Duration;
 use pgretry::{FailureKind, Outcome, Ticket, Witness};
 use pgretry_lab::{Fault, Pgd, Plan, Point, Relay, ServerError, StatusAnswer, wait_until};
 use pgretry_testkit::{
-    Fixture, PAY, Pool, Sqlx, failed, mentions, on_each_driver, on_nodes, patient, widening,
+    End, Fixture, PAY, Pool, Sqlx, failed, mentions, on_each_driver, on_nodes, patient, transact,
+    widening,
 };
 use sha2::{Digest, Sha256};
 
@@ -313,4 +314,18 @@ async fn another_node_that_refuses_the_login_does_not_end_the_asking() {
 
     assert_eq!((Fixture::pay(&db).await.unwrap(), pair.fixture.payments().await), (1, 1));
     assert_eq!((slow.fired(), pair.questions().await), (1, [2, 0]));
+}
+
+#[tokio::test]
+async fn after_ddl_the_partners_aborted_is_not_believed() {
+    let pair = Pair::start(Some(Pgd::CAMO)).await;
+    pair.mute(0);
+    let policy = patient().resolution_timeout(Duration::from_secs(1));
+    let db = pair.builder::<Sqlx>().policy(policy.build().unwrap()).build().unwrap();
+    let hit = pair.pgd.relay(0).inject(Point::Commit, Fault::CutAfter);
+
+    let work = format!("{PAY}; CREATE TABLE IF NOT EXISTS receipt ()");
+    transact(db.with(), &work).await.is(End::IN_DOUBT, 1);
+
+    assert_eq!((hit.fired(), pair.fixture.payments().await), (1, 1));
 }

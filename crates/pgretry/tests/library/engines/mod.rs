@@ -1,6 +1,7 @@
-//! YugabyteDB, CockroachDB and PGD, against the lab's stand-ins.
+//! YugabyteDB, CockroachDB, PGD and Citus, against the lab's stand-ins.
 
 mod camo;
+mod citus;
 mod cockroach;
 mod detection;
 mod pgd;

@@ -6,6 +6,7 @@ use pgretry::{Builder, Db, FailureKind, Outcome, Ticket, Witness};
 use pgretry_lab::{Fault, Pgd, Point};
 use pgretry_testkit::{
     Fixture, PAY, Pool, Queries, Sqlx, failed, installed, mentions, on_nodes, patient, pay_once,
+    transact,
 };
 
 use super::pgd::{Pair, report};
@@ -143,4 +144,17 @@ async fn a_ticket_is_settled_although_a_catalog_is_refused() {
         GRANT SELECT ON bdr.commit_scopes TO PUBLIC";
     pair.fixture.sql(guarded).await;
     an_unprivileged_role_settles_a_ticket(pair).await;
+}
+
+#[tokio::test]
+async fn a_closure_that_leaves_quorum_commit_does_not_commit() {
+    let pair = Pair::start(Some(Pgd::QUORUM)).await;
+    let builder = pair.builder::<Sqlx>().quorum_commit().witness(Witness::Ledger);
+    let db = installed(builder).await;
+
+    let work = format!("SET LOCAL bdr.commit_scope = 'local'; {PAY}");
+    let ran = transact(db.with(), &work).await;
+
+    assert_eq!(ran.failure().outcome(), Outcome::NotCommitted, "{ran:?}");
+    assert_eq!(pair.fixture.payments().await, 0);
 }

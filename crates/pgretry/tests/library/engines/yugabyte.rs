@@ -1,10 +1,10 @@
 //! Where YugabyteDB differs: DDL, statements that commit in parts, and errors told by CONTEXT.
 
 use pgretry::{Outcome, Witness};
-use pgretry_lab::{Fault, Point, ServerError, Yugabyte};
+use pgretry_lab::{Fault, Point, ServerError, Yugabyte, wait_until};
 use pgretry_testkit::{
-    End, Fixture, PAY, Pool, Queries, SeaOrm, Sqlx, Verb, on_each_driver, patient, pooled_db, run,
-    shared_cluster, transact,
+    End, Fixture, PAY, Pool, Queries, SeaOrm, Sqlx, Verb, on_each_driver, on_nodes, patient,
+    pooled_db, run, shared_cluster, transact,
 };
 
 on_each_driver!(a_transaction_with_ddl_commits);
@@ -55,7 +55,7 @@ async fn fail_once(fixture: &Fixture, code: &str) {
 }
 
 async fn runs(fixture: &Fixture) -> i64 {
-    fixture.number("SELECT pg_sequence_last_value('runs')").await
+    fixture.number("SELECT last_value FROM pg_sequences WHERE sequencename = 'runs'").await
 }
 
 async fn a_statement_that_commits_in_parts_is_run_once<D: Pool>() {
@@ -121,4 +121,71 @@ async fn a_catalog_version_mismatch_is_recognised_in_the_context<D: Pool>() {
         assert_eq!(Fixture::pay(&db).await.map_err(|error| error.outcome()), paid, "{context}");
         assert_eq!((hit.fired(), fixture.payments().await), (1, payments));
     }
+}
+
+#[tokio::test]
+async fn a_late_commit_does_not_overwrite_its_fence_in_upsert_mode() {
+    let (yugabyte, fixture) = start().await;
+    let db = fixture.db_with::<Sqlx>(Witness::Ledger, patient()).await;
+    let ledger = format!("{}.commit_ledger", fixture.schema);
+    yugabyte.honour_upsert_mode(&ledger, "token").await.unwrap();
+    let late = fixture.relay.inject(Point::Commit, Fault::DeliverLate);
+
+    transact(db.with().set_local("yb_enable_upsert_mode", "on"), PAY).await.is(End::Ok, 2);
+
+    late.release().await;
+    assert_eq!((late.late_errors(), fixture.payments().await), (vec!["23505".to_owned()], 1));
+}
+
+#[tokio::test]
+async fn a_transaction_turns_transactional_writes_back_on() {
+    let (_yugabyte, fixture) = start().await;
+    let url = fixture.url.clone() + "%20-cyb_disable_transactional_writes%3Don";
+    let db = on_nodes::<Sqlx>(&fixture, &[url]).build().unwrap();
+    let pay = format!(
+        "{PAY}; SELECT 1 / (current_setting('yb_disable_transactional_writes') = 'off')::int"
+    );
+    transact(db.with(), &pay).await.is(End::Ok, 1);
+}
+
+#[tokio::test]
+async fn the_marker_sets_the_role_only_once_a_closure_has() {
+    let (_yugabyte, fixture) = start().await;
+    let db = fixture.db_with::<Sqlx>(Witness::Ledger, patient()).await;
+    fixture.relay.record();
+    transact(db.with(), PAY).await.is(End::Ok, 1);
+    assert!(!fixture.relay.statements().iter().any(|sql| sql.contains("set_config('role'")));
+
+    fixture.login().await;
+    let as_tenant = format!("SET LOCAL ROLE {}; {PAY}", fixture.tenant().await);
+    transact(db.with(), &as_tenant).await.is(End::Ok, 2);
+    transact(db.with(), &as_tenant).await.is(End::Ok, 1);
+    assert_eq!(fixture.payments().await, 3);
+}
+
+#[tokio::test]
+async fn pruning_reads_the_ledger_once() {
+    const ROWS: i64 = 40_000;
+    let (_yugabyte, fixture) = start().await;
+    // YugabyteDB looks a list of keys up, as it does a single one.
+    let url = fixture.url.clone() + "%20-crandom_page_cost%3D0.01";
+    let db = on_nodes::<Sqlx>(&fixture, &[url]).build().unwrap();
+    db.install().await.unwrap();
+    fixture
+        .sql(&format!(
+            "INSERT INTO commit_ledger SELECT CASE WHEN n % 4 = 0 THEN 1 ELSE 4102444800 END, \
+             md5(n::text)::uuid, true FROM generate_series(1, {ROWS}) n; ANALYZE commit_ledger"
+        ))
+        .await;
+
+    assert_eq!(db.prune().await.unwrap() as i64, ROWS / 4);
+
+    drop(db);
+    let of_ledger = |what: &str| {
+        format!("SELECT {what} FROM pg_stat_user_tables WHERE relid = 'commit_ledger'::regclass")
+    };
+    let is_counted = async || fixture.number(&of_ledger("n_tup_del")).await == ROWS / 4;
+    wait_until("the statistics are in", is_counted).await.unwrap();
+    let read = fixture.number(&of_ledger("seq_tup_read + idx_tup_fetch")).await;
+    assert!(read < 2 * ROWS, "{read} rows were read");
 }
