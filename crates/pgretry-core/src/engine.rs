@@ -63,12 +63,6 @@ impl Engine {
     pub fn or_most_doubtful(known: Option<Self>) -> Self {
         known.unwrap_or(Self::Pgd)
     }
-
-    /// Whether it spreads a table over its nodes, with storage and transactions of its own.
-    #[doc(hidden)]
-    pub fn is_distributed(self) -> bool {
-        self.capabilities().has_own_storage
-    }
 }
 
 impl fmt::Display for Engine {

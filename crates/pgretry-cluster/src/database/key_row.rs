@@ -13,7 +13,7 @@ pub(crate) const KEY_COLUMNS: &str = "(key, scope, fingerprint, token, bucket, e
 /// holds the commit's [`Durability`], times 16.
 pub(crate) fn key_values_sql(key: &str, scope: &str, engine: Engine) -> String {
     let mut bucket = "$5::smallint".to_owned();
-    if !engine.is_distributed() {
+    if !engine.capabilities().has_own_storage {
         let durability = Durability::current_sql();
         bucket += &format!(" OPERATOR(pg_catalog.+) (16 OPERATOR(pg_catalog.*) {durability})");
     }

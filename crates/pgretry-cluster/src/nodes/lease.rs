@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
-use pgretry_core::Engine;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::activity::{self, StatementStage};
@@ -163,7 +162,8 @@ impl<S: DbConnection + ?Sized> Drop for Lease<S> {
 
 /// Statements that fail if the session holds something that its next borrower must not get.
 fn checks(route: &Route, in_autocommit: bool) -> String {
-    let has_pg_locks = !lock(&route.engine).is_some_and(Engine::is_distributed);
+    let has_pg_locks =
+        !lock(&route.engine).is_some_and(|engine| engine.capabilities().has_own_storage);
     let locks = if has_pg_locks { NO_ADVISORY_LOCKS } else { "" };
     match [locks, if in_autocommit { NO_ROLE } else { "" }].concat() {
         none if none.is_empty() => none,

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use pgretry_core::Class;
 use pgretry_core::watch::Wait;
-use pgretry_core::{Class, Engine};
 
 use super::look::Look;
 use super::route::Route;
@@ -93,7 +93,9 @@ impl Routes {
 
     /// Every PGD node accepts writes, so only a fixed order keeps processes on the same one.
     fn prefers_first(&self) -> bool {
-        self.all.iter().any(|route| *lock(&route.engine) == Some(Engine::Pgd))
+        self.all
+            .iter()
+            .any(|route| lock(&route.engine).is_some_and(|it| it.capabilities().has_commit_scopes))
     }
 
     /// Draws the consequences of a failed attempt or question.

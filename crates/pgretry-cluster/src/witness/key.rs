@@ -315,16 +315,17 @@ fn and_restore_role(has_assumed_role: bool) -> String {
 /// Names the place where a row's lock holds. On PGD that is one node, so another node cannot tell
 /// that an attempt has ended.
 fn node_sql(engine: Engine) -> &'static str {
-    match engine {
-        Engine::Pgd => "pg_catalog.current_setting('bdr.local_node_id')",
-        _ => "''",
+    if engine.capabilities().has_commit_scopes {
+        "pg_catalog.current_setting('bdr.local_node_id')"
+    } else {
+        "''"
     }
 }
 
 /// Continues a text that is read from a key's row. It adds nothing, but makes our COMMIT as durable
 /// as the key's own asked to be.
 pub(super) fn and_raise_durability(engine: Engine) -> String {
-    if engine.is_distributed() {
+    if engine.capabilities().has_own_storage {
         return String::new();
     }
     format!(" || {}", Durability::raise_sql("bucket / 16"))

@@ -20,7 +20,7 @@ pub(super) struct Bound<'a> {
 impl<'a> Bound<'a> {
     pub(super) fn new(number: u8, text: &'a str, engine: Engine) -> Self {
         // ASCII means the same in every encoding.
-        let is_plain = text.is_ascii() || engine != Engine::Postgres;
+        let is_plain = text.is_ascii() || !engine.capabilities().is_postgres_server;
         Self { number, value: if is_plain { text.into() } else { hex::encode(text).into() } }
     }
 }
@@ -44,14 +44,15 @@ impl fmt::Display for Bound<'_> {
 
 /// An expression for a column, as [`decode`] reads it. It needs a secure `search_path`.
 pub(super) fn encode_sql(column: &str, engine: Engine) -> String {
-    match engine {
-        Engine::Postgres => format!("encode(convert_to({column}, 'UTF8'), 'hex')"),
-        _ => column.to_owned(),
+    if engine.capabilities().is_postgres_server {
+        format!("encode(convert_to({column}, 'UTF8'), 'hex')")
+    } else {
+        column.to_owned()
     }
 }
 
 pub(super) fn decode(reply: &str, engine: Engine) -> Result<String, Fault> {
-    if engine != Engine::Postgres {
+    if !engine.capabilities().is_postgres_server {
         return Ok(reply.to_owned());
     }
     let text = hex::decode(reply).ok().and_then(|bytes| String::from_utf8(bytes).ok());

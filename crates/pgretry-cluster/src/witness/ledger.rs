@@ -3,7 +3,7 @@
 //! A commit whose durability is not the default adds a second row with its token, which expires
 //! that number of seconds later. That needs no column, so tables of every format can hold it.
 
-use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate, witness};
+use pgretry_core::{Finding, WhyUnknown, sqlstate, witness};
 use uuid::Uuid;
 
 use super::marker_sql::{MarkerForm, MarkerSql, PARAMETERS};
@@ -35,7 +35,7 @@ impl<'a> Marker<'a> {
         info: &'a DatabaseInfo,
     ) -> Self {
         let expires = info.server_time().saturating_add(installation.token_seconds);
-        let wait = config.witness != Witness::Auto || info.node.engine != Engine::Postgres;
+        let wait = config.witness != Witness::Auto || !info.node.can().is_postgres_server;
         let token = LedgerToken { installation: installation.id, expires, id: Uuid::new_v4() };
         Self { token, tables, info, installation, wait }
     }

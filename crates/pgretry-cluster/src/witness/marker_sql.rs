@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use pgretry_core::Engine;
 use pgretry_core::witness::MARKER_READ_ONLY;
 
 use crate::database::{
@@ -49,7 +48,7 @@ impl MarkerForm<'_> {
         statements.push((self.check(), 1));
         let checks = statements.len();
         statements.push((self.insert(), 2));
-        if !self.info.installed.has_routines && !self.info.node.engine.is_distributed() {
+        if !self.info.installed.has_routines && !self.info.node.can().has_own_storage {
             statements.push((self.insert_durability(), 2));
         }
         statements.extend(self.role.map(|_| (format!("SELECT {}", restore_role_sql()), 0)));
@@ -68,7 +67,7 @@ impl MarkerForm<'_> {
     fn locks(self) -> Vec<String> {
         let installed = &self.info.installed;
         let [ledger, installation] = self.tables.lock_now_sql();
-        if self.info.node.engine != Engine::Postgres {
+        if !self.info.node.can().is_postgres_server {
             Vec::new()
         } else if self.waits {
             vec![format!("LOCK {} IN ROW EXCLUSIVE MODE", self.tables.ledger)]
@@ -92,7 +91,7 @@ impl MarkerForm<'_> {
             format!("NOT EXISTS (SELECT 1 FROM {} WHERE id {EQ} '{id}')", self.tables.installation)
         };
         let mut refusals = String::new();
-        if self.foresees_refusals && self.info.node.engine == Engine::Postgres {
+        if self.foresees_refusals && self.info.node.can().is_postgres_server {
             refusals = format!(
                 "WHEN pg_catalog.current_setting('transaction_read_only') {EQ} 'on' THEN '{MARKER_READ_ONLY}' \
                  WHEN NOT pg_catalog.has_table_privilege('{ledger_oid}'::pg_catalog.oid, 'INSERT') \

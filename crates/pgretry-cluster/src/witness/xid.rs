@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pgretry_core::witness::{self, Lineage};
-use pgretry_core::{Engine, Finding, WhyUnknown, sqlstate};
+use pgretry_core::{Finding, WhyUnknown, sqlstate};
 
 use crate::error::Fault;
 use crate::nodes::{AdminConn, NodeInfo};
@@ -80,8 +80,8 @@ pub(super) async fn status(
     // A ticket can be brought to any engine.
     let node = NodeInfo::read(conn, config.engine, None).await?;
     if node.xid_problem.is_some() {
-        return Ok(Finding::Unknown(match node.engine {
-            Engine::Postgres => WhyUnknown::Refused,
+        return Ok(Finding::Unknown(match node.can() {
+            can if can.is_postgres_server => WhyUnknown::Refused,
             _ => WhyUnknown::OtherDatabase,
         }));
     }

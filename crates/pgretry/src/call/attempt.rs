@@ -140,7 +140,7 @@ impl<'a> Attempt<'a> {
     }
 
     async fn check_for_crash(&mut self, route: &Arc<Route>) -> Result<(), Fault> {
-        if self.progress.engine.is_some_and(Engine::is_distributed) {
+        if self.progress.engine.is_some_and(|engine| engine.capabilities().has_own_storage) {
             return Ok(());
         }
         let asked = async { activity::latest_recovery(&mut AdminConn::pooled(route).await?).await };
