@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pgretry_cluster::database::{Chosen, CommitFacts, choose_witness};
-use pgretry_cluster::error::{Fault, within};
+use pgretry_cluster::error::{Fault, FaultKind, within};
 use pgretry_cluster::settings::Witness;
 use pgretry_cluster::sql::Sql;
 use pgretry_cluster::ticket::Ticket;
@@ -139,9 +139,10 @@ pub(super) async fn is_kept(
     evidence: &CommitEvidence,
 ) -> Result<bool, Fault> {
     let database = &context.login.database;
-    let Some((info, ticket)) = database.known_info(node).zip(ticket_of(evidence)) else {
-        return Ok(false);
-    };
+    let Some(ticket) = ticket_of(evidence) else { return Ok(false) };
+    // Another session's failure can have the reading forgotten, and the next attempt takes a new one.
+    let info = database.known_info(node).filter(|info| info.problem.is_none());
+    let info = info.ok_or_else(|| Fault::new(FaultKind::LedgerChanged))?;
     if !info.node.can().is_postgres_server {
         return Ok(true);
     }

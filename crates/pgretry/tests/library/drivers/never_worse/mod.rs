@@ -99,7 +99,7 @@ impl<D: Bare> Service<D> {
         if trouble.tight_deadlines {
             // The first writes wait for the first look, so these do not count.
             let patience = Patience::Deadline(LONGEST_DEADLINE);
-            for _ in 0..3 {
+            for _ in 0..4 {
                 self.attend(Job { id: 0, verb: Verb::Transaction, patience, ticks: 0 }).await;
             }
         }
