@@ -167,13 +167,15 @@ async fn the_marker_sets_the_role_only_once_a_closure_has() {
 async fn pruning_reads_the_ledger_once() {
     const ROWS: i64 = 40_000;
     let (_yugabyte, fixture) = start().await;
-    // YugabyteDB looks a list of keys up, as it does a single one.
+    // YugabyteDB hashes the token, and looks a list of them up as it does a single one.
     let url = fixture.url.clone() + "%20-crandom_page_cost%3D0.01";
     let db = on_nodes::<Sqlx>(&fixture, &[url]).build().unwrap();
     db.install().await.unwrap();
     fixture
         .sql(&format!(
-            "INSERT INTO commit_ledger SELECT CASE WHEN n % 4 = 0 THEN 1 ELSE 4102444800 END, \
+            "ALTER TABLE commit_ledger DROP CONSTRAINT commit_ledger_pkey; \
+             CREATE INDEX ON commit_ledger USING hash (token); \
+             INSERT INTO commit_ledger SELECT CASE WHEN n % 4 = 0 THEN 1 ELSE 4102444800 END, \
              md5(n::text)::uuid, true FROM generate_series(1, {ROWS}) n; ANALYZE commit_ledger"
         ))
         .await;
