@@ -35,7 +35,10 @@ const NEEDED: [(&str, &[&str]); 3] =
 pub fn grant_sql(engine: Engine, schema: &str, role: &str) -> Result<String, ConfigError> {
     let tables = Tables::new(schema)?;
     check_role_name(role).map_err(ConfigError)?;
-    let routines = routines_of(engine).map(|signature| format!("\"{schema}\".{signature}"));
+    // Tables from an earlier release lack the routines for keys, which any role may call by default.
+    let has_routines = engine.capabilities().routines == Routines::All;
+    let routines =
+        signatures().filter(|_| has_routines).map(|signature| format!("\"{schema}\".{signature}"));
     let lacks = Lacks {
         role: role.to_owned(),
         schema: true,

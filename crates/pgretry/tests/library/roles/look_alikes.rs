@@ -90,10 +90,10 @@ async fn no_call_or_recovery_uses_one<D: Pool>() {
     transact(db.with(), "SELECT").await.is(End::Ok, 1);
     pay_through_faults(&fixture, &db, Verb::Transaction, PAY).await;
     db.install().await.unwrap();
-    for engine in [Engine::Postgres, Engine::Yugabyte] {
+    for (engine, runs) in [(Engine::Postgres, 1), (Engine::Yugabyte, 2)] {
         let db = builder::<D>(&fixture).engine(engine).witness(Witness::Ledger).build().unwrap();
         // The first switch of roles is found out by a refused message.
-        transact(db.with(), &as_tenant).await.is(End::Ok, 1);
+        transact(db.with(), &as_tenant).await.is(End::Ok, runs);
         for (verb, sql) in
             [(Verb::Transaction, PAY), (Verb::Transaction, &as_tenant), (Verb::Keyed, PAY)]
         {
