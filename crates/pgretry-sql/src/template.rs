@@ -36,6 +36,7 @@ const PLAIN_VARIABLES: &str = "current_date current_schema current_user session_
 
 const MAX_ALTERNATIVES: usize = 32;
 const MAX_NESTING: usize = 32;
+const MAX_PASSES: usize = 8;
 
 /// The texts that an expression can have.
 type Texts = Vec<Vec<u8>>;
@@ -54,6 +55,10 @@ pub(super) fn precedes_statement(token: &Token<'_>) -> bool {
 pub(super) struct Templates<'f> {
     variables: HashMap<Vec<u8>, Variable>,
     strings: Strings,
+    /// Which reading of the routine this is, from 0.
+    pass: usize,
+    /// The latest one in which any variable has changed.
+    changed_in: Option<usize>,
     /// How many more tokens and bytes may be handled. Without it, time would not be linear.
     fuel: &'f mut usize,
 }
@@ -61,12 +66,16 @@ pub(super) struct Templates<'f> {
 struct Variable {
     has_plain_type: bool,
     texts: Texts,
+    /// The latest pass in which it has taken on text from elsewhere, and in which that replaced it.
+    changed_in: usize,
+    replaced_in: usize,
 }
 
 impl<'f> Templates<'f> {
     /// `arguments` is as in [`Source`](super::source::Source).
     pub(super) fn new(arguments: &[u8], strings: Strings, fuel: &'f mut usize) -> Self {
-        let mut templates = Self { variables: HashMap::new(), strings, fuel };
+        let mut templates =
+            Self { variables: HashMap::new(), strings, pass: 0, changed_in: None, fuel };
         let tokens: Vec<_> = Lexer::new(arguments, strings).filter(|t| !t.is_blank()).collect();
         for (at, argument) in split(&tokens, ",").into_iter().enumerate() {
             let has_mode = argument.first().is_some_and(|t| t.is_any(&["IN", "OUT", "INOUT"]));
@@ -86,7 +95,10 @@ impl<'f> Templates<'f> {
     pub(super) fn run_by(mut self, tokens: &[Token<'_>], is_code: bool) -> Texts {
         let mut found = Texts::new();
         // In a loop, an assignment can come after its use.
-        for _ in 0..2 {
+        while self.pass == 0 || self.changed_in == Some(self.pass - 1) {
+            if self.pass == MAX_PASSES {
+                return any_text();
+            }
             let (mut start, mut declares) = (0, false);
             for (at, token) in tokens.iter().enumerate() {
                 let rest = &tokens[at + 1..];
@@ -103,6 +115,7 @@ impl<'f> Templates<'f> {
                     return any_text();
                 }
             }
+            self.pass += 1;
         }
         found.sort();
         found.dedup();
@@ -167,7 +180,9 @@ impl<'f> Templates<'f> {
                 targets
             };
             match (before, targets) {
-                ([select, value @ ..], [name]) if select.is("SELECT") && token.is("INTO") => {
+                ([select, value @ ..], [name])
+                    if select.is("SELECT") && token.is("INTO") && !self.has_union(statement) =>
+                {
                     let value = self.until(value, &["FROM"]);
                     self.assign(name, value);
                 }
@@ -179,17 +194,24 @@ impl<'f> Templates<'f> {
         }
     }
 
+    fn has_union(&mut self, statement: &[Token<'_>]) -> bool {
+        split(self.until(statement, &[]), "UNION").len() > 1
+    }
+
     /// Whether a FOR loop goes on with a range of numbers.
     fn counts(&mut self, rest: &[Token<'_>]) -> bool {
         self.until(rest, &["LOOP"]).iter().any(|token| token.is(".."))
     }
 
     fn declare(&mut self, name: Vec<u8>, has_plain_type: bool, texts: Texts) {
-        let variable =
-            self.variables.entry(name).or_insert(Variable { has_plain_type, texts: Texts::new() });
+        let new = Variable { has_plain_type, texts: Texts::new(), changed_in: 0, replaced_in: 0 };
+        let variable = self.variables.entry(name).or_insert(new);
         variable.has_plain_type &= has_plain_type;
         variable.texts.extend(if has_plain_type { any_name() } else { texts });
         tidy(&mut variable.texts);
+        if self.pass == 0 {
+            self.changed_in = Some(self.pass);
+        }
     }
 
     /// Any assignment may be the one that counts.
@@ -198,15 +220,34 @@ impl<'f> Templates<'f> {
         if self.variables.get(&name).is_none_or(|variable| variable.has_plain_type) {
             return;
         }
-        let texts = self.evaluate(value, 0);
         let extends_itself = value.iter().any(|token| key(token) == name);
-        if let Some(variable) = self.variables.get_mut(&name) {
-            // Optional clauses would double the alternatives each time, and the longer has both.
-            if extends_itself && variable.texts.len() > 2 {
-                variable.texts.clear();
-            }
-            variable.texts.extend(texts);
-            tidy(&mut variable.texts);
+        let others = value.iter().map(key).filter(|other| *other != name);
+        let news = others.filter_map(|other| Some(self.variables.get(&other)?.changed_in)).max();
+        // Adding the same text again would never end, and shows nothing new.
+        let replaced_in = self.variables.get(&name).map(|variable| variable.replaced_in);
+        if extends_itself && self.pass > news.max(replaced_in).unwrap_or(0) + 1 {
+            return;
+        }
+        let texts = self.evaluate(value, 0);
+        let Some(variable) = self.variables.get_mut(&name) else { return };
+        let before = variable.texts.clone();
+        // Optional clauses would double the alternatives each time, and the longer has both.
+        if extends_itself && variable.texts.len() > 2 {
+            variable.texts.clear();
+        }
+        variable.texts.extend(texts);
+        tidy(&mut variable.texts);
+        if variable.texts == before {
+            return;
+        }
+        // An assignment that an extension has cleared away is made again in each pass.
+        let is_new = self.pass < 2 || news.is_some_and(|news| news + 1 >= self.pass);
+        if is_new {
+            self.changed_in = Some(self.pass);
+        }
+        if is_new && news.is_some() {
+            variable.changed_in = self.pass;
+            variable.replaced_in = if extends_itself { variable.replaced_in } else { self.pass };
         }
     }
 
@@ -294,7 +335,7 @@ impl<'f> Templates<'f> {
             [name, open, inside @ .., _] if open.is("(") && encloses(1) => {
                 self.call(name, &split(inside, ","), depth)
             }
-            _ if ["+", "*", "/", "%"].iter().any(|sign| split(term, sign).len() > 1) => any_name(),
+            _ if is_arithmetic(term) => any_name(),
             [schema, dot, rest @ ..] if schema.is("pg_catalog") && dot.is(".") => {
                 self.evaluate(rest, depth)
             }
@@ -385,6 +426,21 @@ pub(super) fn string_value(token: &Token<'_>, strings: Strings) -> Vec<u8> {
         });
     }
     value
+}
+
+/// Whether all its outermost operators give numbers. In `row.*`, the star is none.
+fn is_arithmetic(term: &[Token<'_>]) -> bool {
+    let mut depth = 0;
+    let mut operators = term.iter().enumerate().filter(|(_, token)| {
+        depth += nesting(token);
+        depth == 0 && token.kind == Kind::Operator
+    });
+    let mut has_sign = false;
+    let are_signs = operators.all(|(at, operator)| {
+        has_sign |= !operator.is("-");
+        operator.is_any(&["+", "-", "*", "/", "%"]) && at + 1 < term.len()
+    });
+    are_signs && has_sign
 }
 
 fn any_text() -> Texts {

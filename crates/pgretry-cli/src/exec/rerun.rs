@@ -22,7 +22,7 @@ struct State {
     /// How many statements the furthest attempt has sent.
     sent: usize,
     /// Read since the latest statement was sent.
-    reach: Option<Reach>,
+    reach: Option<(Reach, Engine)>,
 }
 
 impl RerunCheck {
@@ -59,7 +59,7 @@ impl RerunCheck {
         if state.sent == 0 {
             return None;
         }
-        let Some(reach) = &state.reach else {
+        let Some((reach, engine)) = &state.reach else {
             return Some("the catalog, which says what else it runs, could not be read".to_owned());
         };
         let (mut names, mut effects) = (UsedNames::default(), Effects::empty());
@@ -69,8 +69,9 @@ impl RerunCheck {
             names.add_sql(statement.sql.as_bytes(), statement.strings);
         }
         let effects = effects | names.effects(reach, Duration::ZERO);
-        effects.contains(Effects::EXTERNAL).then(|| {
-            "it can have had an effect that no rollback undoes, as through dblink or a foreign table"
+        effects.intersects(Effects::EXTERNAL | Effects::committing_on(*engine)).then(|| {
+            "it can have had an effect that no rollback undoes, as through dblink, a foreign table or \
+             dynamic SQL; a comment with `pgretry:plain` marks a routine as harmless"
                 .to_owned()
         })
     }
@@ -80,7 +81,7 @@ impl RerunCheck {
     }
 }
 
-async fn read(client: &Client, declared: Option<Engine>) -> Result<Option<Reach>, Error> {
+async fn read(client: &Client, declared: Option<Engine>) -> Result<Option<(Reach, Engine)>, Error> {
     let engine = match declared {
         Some(engine) => engine,
         None => ask_engine(client).await?.unwrap_or_default(),
@@ -89,7 +90,9 @@ async fn read(client: &Client, declared: Option<Engine>) -> Result<Option<Reach>
         format!("SET LOCAL search_path = pg_catalog, pg_temp; {}", CatalogQuery(engine).sql());
     let replies = client.simple_query(&sql).await?;
     Ok(replies.iter().find_map(|reply| match reply {
-        SimpleQueryMessage::Row(row) => Some(CatalogQuery::parse(row.try_get(0).ok()??)?.build()),
+        SimpleQueryMessage::Row(row) => {
+            Some((CatalogQuery::parse(row.try_get(0).ok()??)?.build(), engine))
+        }
         _ => None,
     }))
 }

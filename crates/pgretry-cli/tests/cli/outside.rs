@@ -80,3 +80,33 @@ async fn nothing_is_run_again_if_the_catalog_cannot_be_read() {
     run(&mut pgretry(&args)).await.exits(1).says("could not be read");
     assert_eq!((fault.fired() > 0, database.payments().await), (true, 1));
 }
+
+#[tokio::test]
+async fn ddl_in_a_routine_is_not_repeated_where_it_commits_at_once() {
+    let database = database().await;
+    let wipe =
+        "CREATE FUNCTION wipe() RETURNS void LANGUAGE plpgsql AS 'BEGIN TRUNCATE plain; END'";
+    database.judge.batch_execute(wipe).await.unwrap();
+    for (engine, exit) in [("postgresql", 0), ("yugabytedb", 1)] {
+        database.judge.batch_execute("ALTER SEQUENCE clashes RESTART").await.unwrap();
+        let args = ["exec", "--json", "--engine", engine, "-c", "SELECT wipe(); SELECT clash()"];
+        let report = run(&mut database.pgretry(&args)).await.exits(exit).json();
+        assert_eq!(report["attempts"], 2 - exit, "{report}");
+    }
+}
+
+#[tokio::test]
+async fn a_routine_that_is_not_utf8_stops_no_retry() {
+    let cluster = shared_cluster().await;
+    let create = "CREATE DATABASE legacy ENCODING 'SQL_ASCII' LOCALE 'C' TEMPLATE template0";
+    cluster.connect().await.unwrap().batch_execute(create).await.unwrap();
+    let url = cluster.database_url("legacy");
+    let schema = "CREATE SEQUENCE clashes;
+        CREATE FUNCTION clash() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+            IF nextval('clashes') = 1 THEN RAISE serialization_failure; END IF; END $$;
+        DO $$ BEGIN EXECUTE format('CREATE FUNCTION old() RETURNS int LANGUAGE sql AS %L',
+            'SELECT 1 -- caf' || chr(233)); END $$";
+    pgretry_lab::connect(&url).await.unwrap().batch_execute(schema).await.unwrap();
+    let args = ["exec", "--json", "--url", &url, "-c", "SELECT clash()"];
+    assert_eq!(run(&mut pgretry(&args)).await.exits(0).json()["attempts"], 2);
+}

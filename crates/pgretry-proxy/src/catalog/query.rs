@@ -42,7 +42,12 @@ impl CatalogQuery {
             return include_str!("reach_cockroach.sql").to_owned();
         }
         let read = include_str!("reach.sql").replace("{row_version}", self.row_version());
-        format!("{SETTINGS}\n{read}")
+        // SQL_ASCII may hold bytes that are not UTF-8. Names are compared without them.
+        format!(
+            "{SETTINGS}\nSELECT CASE WHEN current_setting('server_encoding') = 'SQL_ASCII' \
+             THEN regexp_replace(reading, '[^[:ascii:]]+', convert_from(decode('c3a9', 'hex'), 'UTF8'), 'g') \
+             ELSE reading END FROM (\n{read}\n) catalog (reading)"
+        )
     }
 
     /// Gives a text that changes whenever the reply to [`sql`](Self::sql) does.

@@ -18,7 +18,9 @@ const MAX_ABSENT: usize = 10_000;
 
 const VOLATILITY: &str = "SET LOCAL client_encoding = 'UTF8'; SET LOCAL statement_timeout = 0; \
     SELECT json_object_agg(proname, is_volatile)::text FROM (\
-    SELECT proname, bool_or(provolatile = 'v') AS is_volatile FROM pg_proc GROUP BY proname) p";
+    SELECT proname, bool_or(provolatile = 'v') AS is_volatile FROM pg_proc \
+    WHERE current_setting('server_encoding') <> 'SQL_ASCII' OR proname ~ '^[[:ascii:]]*$' \
+    GROUP BY proname) p";
 
 #[derive(Default)]
 pub(super) struct Routines(Mutex<State>);

@@ -40,3 +40,44 @@ fn what_is_too_much_to_follow_can_be_anything() {
         assert!(effects(&source).contains(Effects::HOLDS_LOCK | Effects::EXTERNAL));
     }
 }
+
+#[test]
+fn text_is_followed_wherever_it_can_come_from() {
+    let lock = "'SELECT pg_advisory_lock(1)'";
+    for source in [
+        "DECLARE e text; BEGIN SELECT j.* INTO e FROM jobs j; EXECUTE 'SELECT ' || e; END"
+            .to_owned(),
+        "BEGIN EXECUTE 'SELECT ' || (j ->> 1 + 0); END".to_owned(),
+        format!(
+            "DECLARE q text; BEGIN SELECT 'SELECT 1' INTO q FROM t UNION SELECT {lock}; EXECUTE q; END"
+        ),
+        format!(
+            "DECLARE a text := ''; b text := ''; c text := '';
+             BEGIN LOOP EXECUTE a; a := b; b := c; c := {lock}; END LOOP; END"
+        ),
+        format!(
+            "DECLARE a text := 'SELECT 1;'; b text := ''; c text := '';
+             BEGIN LOOP EXECUTE a; a := a || b; b := c; c := {lock}; END LOOP; END"
+        ),
+    ] {
+        assert!(effects_without_arguments(&source).contains(Effects::HOLDS_LOCK), "{source}");
+    }
+}
+
+#[test]
+fn a_query_that_is_built_in_steps_reaches_only_what_it_names() {
+    for body in [
+        "EXECUTE 'SELECT ' || (n * 2 + 1);",
+        "q := 'SELECT 1 WHERE true'; q := q || ' AND a = ' || quote_literal(x); q := q || ' LIMIT 1'; EXECUTE q;",
+        "w := w || ' AND a = 1'; w := w || ' AND b = ' || quote_literal(x); q := 'SELECT 1 WHERE true' || w; EXECUTE q;",
+    ] {
+        let source = format!("DECLARE q text; w text := ''; x text := f(); BEGIN {body} END");
+        assert!(!effects_without_arguments(&source).contains(Effects::HOLDS_LOCK), "{body}");
+    }
+}
+
+fn effects_without_arguments(source: &str) -> Effects {
+    let mut builder = ReachBuilder::default();
+    builder.add_source("f", Access::Call, Source::new(source.as_bytes()));
+    builder.build().of_routine("f")
+}
