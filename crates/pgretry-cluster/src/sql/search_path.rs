@@ -8,7 +8,7 @@
 /// It ends with the transaction, so that it reaches neither the application nor a pooler's next client.
 pub(crate) const SECURE_PATH: &str = "SET LOCAL search_path = pg_catalog, pg_temp";
 
-/// One message that runs `sql` after [`SECURE_PATH`].
+/// One message that runs `sql` under a secure `search_path`.
 pub fn secured(sql: &str) -> String {
     format!("{SECURE_PATH}; {sql}")
 }
