@@ -120,6 +120,8 @@ pub enum SessionEvent<'a> {
         /// Of a commit in doubt that can be settled later.
         evidence: Option<&'a CommitEvidence>,
     },
+    /// The session ends with this error of the proxy's own, since it has no connection to go on with.
+    Disconnected(&'a ServerError),
     /// The session has ended with this commit in doubt, and its client was never told.
     Abandoned(&'a CommitEvidence),
     /// Work goes on with less protection.

@@ -7,7 +7,7 @@ use pgretry_cluster::plumbing::lock;
 use pgretry_cluster::telemetry::Observed;
 use pgretry_core::{Class, Phase, sqlstate};
 use pgretry_session::{Reason, SessionEvent};
-use tracing::Span;
+use tracing::{Span, warn};
 
 use super::witness::ticket_of;
 use crate::state::ProxyState;
@@ -75,6 +75,9 @@ impl SessionObserver {
                 if is_unknown {
                     self.observed(state).unknown(evidence.and_then(ticket_of).as_ref(), false);
                 }
+            }
+            SessionEvent::Disconnected(error) => {
+                warn!(target: "pgretry", parent: &self.span, error = error.message(), "a session has ended");
             }
             SessionEvent::Abandoned(evidence) => {
                 if let Some(ticket) = ticket_of(evidence) {

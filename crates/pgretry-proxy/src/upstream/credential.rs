@@ -13,6 +13,7 @@ use pgretry_connect::Host;
 use pgretry_core::{ServerError, sqlstate};
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tracing::warn;
 
 use super::password_source::{Fetched, PasswordSource};
 
@@ -102,7 +103,10 @@ impl Credential {
             // PgBouncer's words for a wrong password.
             || (fault.has_code(sqlstate::PROTOCOL_VIOLATION) && fault.mentions("authentication failed"));
         if is_wrong {
-            lock(&self.wrong_on).insert(node, (password, fault.clone()));
+            let earlier = lock(&self.wrong_on).insert(node, (password, fault.clone()));
+            if earlier.is_none() && matches!(self.key.passwords, Passwords::Fetched(_)) {
+                warn!(target: "pgretry", node, "the server refused the password from the file or command");
+            }
         }
         if is_wrong || is_about_missing_password(fault) {
             self.refusals.send_replace(Some(fault.clone()));

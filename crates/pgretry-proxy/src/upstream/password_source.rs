@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pgretry_cluster::error::Fault;
@@ -11,11 +13,14 @@ use pgretry_connect::read::{self, KIB};
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::warn;
 
 use super::credential::{LoginFor, refusal};
 
 const MAX_LEN: usize = 64 * KIB;
+const RETRIED_FOR: Duration = Duration::from_secs(5);
+const RETRY_EVERY: Duration = Duration::from_millis(500);
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a command's password serves the proxy's own logins, which in an outage are many.
 const REUSED_FOR: Duration = Duration::from_secs(5);
@@ -41,17 +46,47 @@ impl PasswordSource {
 
 /// The latest run of the command for one user and node, and when it ended.
 #[derive(Clone, Default)]
-pub(super) struct Fetched(Arc<Mutex<Option<Run>>>);
+pub(super) struct Fetched {
+    latest: Arc<Mutex<Option<Run>>>,
+    /// The latest fetch gave a password.
+    has_worked: Arc<AtomicBool>,
+}
 
 type Run = (Instant, Result<Vec<u8>, String>);
 
 impl Fetched {
+    /// A source that has worked may only be in the middle of a change, so it gets a few more tries.
     pub(super) async fn fetch(
+        &self,
+        source: &PasswordSource,
+        user_and_host: (&[u8], &Host),
+        mut login: LoginFor,
+    ) -> Result<Vec<u8>, Fault> {
+        let ends = Instant::now() + RETRIED_FOR;
+        loop {
+            let fetched = self.fetch_once(source, user_and_host, login).await;
+            if fetched.is_err() && self.has_worked.load(Relaxed) && Instant::now() < ends {
+                // The run that has failed must not be reused.
+                login = LoginFor::Session;
+                sleep(RETRY_EVERY).await;
+                continue;
+            }
+            let had_worked = self.has_worked.swap(fetched.is_ok(), Relaxed);
+            return fetched.map_err(|error| {
+                if had_worked || login == LoginFor::Session {
+                    warn!(target: "pgretry", error, "a login has no password");
+                }
+                refusal(&error)
+            });
+        }
+    }
+
+    async fn fetch_once(
         &self,
         source: &PasswordSource,
         (user, host): (&[u8], &Host),
         login: LoginFor,
-    ) -> Result<Vec<u8>, Fault> {
+    ) -> Result<Vec<u8>, String> {
         let fetched = match source {
             PasswordSource::File(path) => {
                 let path = path.clone();
@@ -65,7 +100,7 @@ impl Fetched {
                 tokio::spawn(self.clone().share(command, Instant::now(), login)).await
             }
         };
-        fetched.unwrap_or_else(|why| Err(why.to_string())).map_err(|why| refusal(&why))
+        fetched.unwrap_or_else(|why| Err(why.to_string()))
     }
 
     /// Logins that wait at the same time share one run.
@@ -75,7 +110,7 @@ impl Fetched {
         asked: Instant,
         login: LoginFor,
     ) -> Result<Vec<u8>, String> {
-        let mut latest = self.0.lock().await;
+        let mut latest = self.latest.lock().await;
         let slack = if login == LoginFor::Proxy { REUSED_FOR } else { Duration::ZERO };
         if let Some((_, result)) = latest.as_ref().filter(|(ended, _)| *ended + slack >= asked) {
             return result.clone();
@@ -99,6 +134,7 @@ async fn run(mut command: Command) -> Result<Vec<u8>, String> {
     let text = read::text(&output[..], MAX_LEN).map_err(|why| why.to_string())?;
     match child.wait().await.map_err(|why| why.to_string())? {
         status if status.success() => only_line(&text),
+        status if status.code() == Some(127) => Err(format!("{status} (command not found)")),
         status => Err(status.to_string()),
     }
 }
@@ -120,6 +156,22 @@ fn only_line(text: &str) -> Result<Vec<u8>, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_command_that_has_worked_gets_another_try() {
+        let count = std::env::temp_dir().join(format!("pgretry-runs-{}", std::process::id()));
+        let script =
+            format!("echo >> {0}; [ $(wc -l < {0}) -ne 2 ] && echo secret", count.display());
+        let source = PasswordSource::Command(script);
+        let (fetched, host) =
+            (Fetched::default(), Host { name: "h".into(), address: None, port: 1 });
+        for _ in 0..2 {
+            let password = fetched.fetch(&source, (b"u", &host), LoginFor::Session).await;
+            assert_eq!(password.ok().as_deref(), Some(&b"secret"[..]));
+        }
+        assert_eq!(std::fs::read(&count).unwrap().len(), 3);
+        std::fs::remove_file(count).unwrap();
+    }
 
     #[test]
     fn blank_lines_and_line_ends_are_no_part_of_the_password() {

@@ -83,7 +83,10 @@ pub(crate) fn error_for(facts: GiveUpFacts<'_>) -> Frame {
         return reply::cancelled();
     }
     if let Some(why) = facts.connect_error {
-        return reply::connection_lost(&format!("no node could be reached ({why})"));
+        let is_refusal = why.starts_with("FATAL 28");
+        let what =
+            if is_refusal { "the new login was refused" } else { "no node could be reached" };
+        return reply::connection_lost(&format!("{what} ({why})"));
     }
     if let Some(pins) = facts.lost_pins.filter(|pins| pins.breach() == Some(&Breach::LostCommit)) {
         return pinned_error(pins);
@@ -114,7 +117,7 @@ pub(crate) fn pinned_error(pins: &Pins) -> Frame {
              that it has it",
         ),
         Some(Breach::Default(name)) => {
-            reply::connection_lost(&format!("a new one would have another {name}"))
+            reply::connection_lost(&format!("a new one would start with another {name}"))
         }
         None => reply::connection_lost(Reason::Pinned.cause()),
     }

@@ -6,6 +6,7 @@ use std::fmt;
 use std::time::Duration;
 
 use pgretry_core::Policy;
+use pgretry_core::sqlstate::CONNECTION_FAILURE;
 use tracing::trace;
 
 use crate::action::{Action, ActionId, ActionResult, Actions, CommitEvidence, ServerInfo};
@@ -15,7 +16,7 @@ use crate::commit::CommitStage;
 use crate::env::{SessionEnv, SessionEvent, SessionOptions};
 use crate::forward::{Abort, Forwarder, Permit, Progress};
 use crate::protocol::frame::{Frame, SMALL_BUFFER};
-use crate::protocol::reply::TxStatus;
+use crate::protocol::reply::{TxStatus, read_error};
 use crate::recovery::{GiveUpReason, Recovery, RecoveryState, pinned_error};
 
 /// One client's session, from its login on. It does no I/O.
@@ -442,6 +443,10 @@ impl<'e> Session<'e> {
         trace!(has_error = error.is_some(), "session ended");
         if let Some(error) = error {
             self.forwarder.give_fatal(error);
+            let error = read_error(error);
+            if error.sqlstate() == CONNECTION_FAILURE && error.message().starts_with("pgretry: ") {
+                self.env.observe(SessionEvent::Disconnected(&error));
+            }
         }
         if let Some(evidence) = self.recovery.take().and_then(|r| r.end(false).evidence) {
             self.env.observe(SessionEvent::Abandoned(&evidence));

@@ -17,7 +17,7 @@ use crate::protocol::tag::RequestTag;
 use crate::reason::Reason;
 use crate::recovery::{
     FailureFacts, FailurePoint, GiveUpFacts, GiveUpReason, Hazard, ReachFacts, Recovery,
-    RecoveryStep, classify_failure, error_for, find_hazard,
+    RecoveryStep, classify_failure, error_for, find_hazard, pinned_error,
 };
 use crate::state::{Breach, UsedNames};
 
@@ -439,7 +439,15 @@ impl Session<'_> {
             && (is_read_in_doubt || !ended.snapshot.is_at_end());
         let reason = if is_killed { GiveUpReason::Killed } else { reason };
         let is_unknown = reason.is_unknown(is_read_in_doubt);
-        let detail = if reason == Differs { forwarder.explain_difference() } else { None };
+        let detail = match reason {
+            Differs => forwarder.explain_difference(),
+            // Some drivers drop the FATAL error that follows.
+            _ if forwarder.has_lost_state() => {
+                let ending = reply::read_error(&pinned_error(forwarder.pins()));
+                Some(format!("The session ends: {}", ending.message()))
+            }
+            _ => None,
+        };
         let lacks_state = forwarder.has_lost_state() && !ended.snapshot.is_at_end();
         let error = error_for(GiveUpFacts {
             reason,
