@@ -54,6 +54,8 @@ impl Fixture {
     pub async fn in_database(name: &str) -> Self {
         let url = shared_cluster().await.create_database(name).await.unwrap();
         let direct = connect_to(&url).await;
+        // The default from PostgreSQL 15 on.
+        direct.run("REVOKE CREATE ON SCHEMA public FROM PUBLIC").await;
         let relay = Relay::start(&url).await.unwrap();
         Self { schema: "public".into(), relay, direct, url, sweeper: None }
     }

@@ -1,5 +1,6 @@
 //! Short queries on a connection that passes by pgretry. Any error fails the test.
 
+use pgretry_lab::wait_until;
 use tokio_postgres::Client;
 
 pub async fn connect_to(url: &str) -> Client {
@@ -15,6 +16,9 @@ pub trait Queries {
     async fn text(&self, query: &str) -> String;
     /// `rows` is what follows FROM.
     async fn count(&self, rows: &str) -> u64;
+    async fn major_version(&self) -> i64;
+    /// Ends the backends whose `pid` is in `rows`, and waits until they have gone.
+    async fn terminate(&self, rows: &str);
 }
 
 impl Queries for Client {
@@ -33,5 +37,16 @@ impl Queries for Client {
 
     async fn count(&self, rows: &str) -> u64 {
         self.text(&format!("SELECT count(*) FROM {rows}")).await.parse().unwrap()
+    }
+
+    async fn major_version(&self) -> i64 {
+        self.number("SELECT current_setting('server_version_num')::bigint / 10000").await
+    }
+
+    async fn terminate(&self, rows: &str) {
+        let pids = self.text(&format!("SELECT array_agg(pid) FROM {rows}")).await;
+        let backends = format!("pg_stat_activity WHERE pid = ANY ('{pids}')");
+        self.run(&format!("SELECT pg_terminate_backend(pid) FROM {backends}")).await;
+        wait_until("they have gone", async || self.count(&backends).await == 0).await.unwrap();
     }
 }

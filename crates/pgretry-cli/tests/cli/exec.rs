@@ -102,6 +102,10 @@ async fn refused_sql_never_reaches_the_server() {
 #[tokio::test]
 async fn words_in_strings_comments_and_bodies_are_not_transaction_control() {
     let database = Database::new().await;
+    if database.major_version().await < 14 {
+        // It has no BEGIN ATOMIC.
+        return;
+    }
     let sql = r"
         BEGIN; -- COMMIT;
         CREATE FUNCTION pay(n int) RETURNS void LANGUAGE sql BEGIN ATOMIC

@@ -33,6 +33,8 @@ async fn routines_denied(database: &Database, role: &str, schema: &str) -> Vec<S
 async fn either_way_of_granting_gives_an_oddly_named_role_all_of_ours_and_nothing_else() {
     for by_sql in [false, true] {
         let (database, role) = hardened(r#" Zoë"; DROP TABLE payment; --$1 $$ \'"#).await;
+        // Before PostgreSQL 15 anyone may create there, and the install refuses such a schema.
+        database.judge.batch_execute("REVOKE CREATE ON SCHEMA public FROM PUBLIC").await.unwrap();
         let own = "CREATE FUNCTION refund() RETURNS void LANGUAGE sql AS '';
                    CREATE FUNCTION claim_key(int) RETURNS void LANGUAGE sql AS ''";
         database.judge.batch_execute(own).await.unwrap();
@@ -184,15 +186,19 @@ async fn doctor_warns_of_each_publication_that_takes_the_tables_in() {
     assert_eq!(about_publications(&database, 0).await.len(), 1, "before the install");
     let mut install = database.pgretry(&["ledger", "install", "--allow-publication"]);
     run(&mut install).await.exits(0).says("FOR ALL TABLES");
-    sql(r#"CREATE PUBLICATION b FOR TABLES IN SCHEMA pgretry;
-        CREATE PUBLICATION "c D" FOR TABLE payment, pgretry.idempotency_keys;
-        CREATE PUBLICATION others FOR TABLES IN SCHEMA public"#)
-    .await;
+    sql(r#"CREATE PUBLICATION "c D" FOR TABLE payment, pgretry.idempotency_keys"#).await;
+    let mut ways = vec!["FOR ALL TABLES", "by name"];
+    // TABLES IN SCHEMA came with PostgreSQL 15.
+    if database.major_version().await >= 15 {
+        sql("CREATE PUBLICATION b FOR TABLES IN SCHEMA pgretry").await;
+        sql("CREATE PUBLICATION others FOR TABLES IN SCHEMA public").await;
+        ways.insert(1, "FOR TABLES IN SCHEMA");
+    }
 
     let found = about_publications(&database, 0).await;
 
-    assert_eq!(found.len(), 3, "{found:?}");
-    for (finding, how) in found.iter().zip(["FOR ALL TABLES", "FOR TABLES IN SCHEMA", "by name"]) {
+    assert_eq!(found.len(), ways.len(), "{found:?}");
+    for (finding, how) in found.iter().zip(ways) {
         assert!(finding["level"] == "warning" && finding["message"].to_string().contains(how));
     }
     sql("DROP PUBLICATION a").await;

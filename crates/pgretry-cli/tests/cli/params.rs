@@ -9,8 +9,13 @@ const PAY: &str = "INSERT INTO payment VALUES ($1, $2)";
 #[tokio::test]
 async fn values_take_their_places_in_order_and_their_types_from_there() {
     let database = Database::new().await;
+    // BEGIN ATOMIC came with PostgreSQL 14.
+    let body = match database.major_version().await {
+        ..14 => "LANGUAGE sql AS 'INSERT INTO payment VALUES ($1 * 2, $2)'",
+        _ => "BEGIN ATOMIC INSERT INTO payment VALUES ($1 * 2, $2); END",
+    };
     let sql = format!(
-        "CREATE PROCEDURE pay(int, text) BEGIN ATOMIC INSERT INTO payment VALUES ($1 * 2, $2); END;
+        "CREATE PROCEDURE pay(int, text) {body};
          PREPARE twice(int) AS SELECT $1 * 2;
          {PAY}; CALL pay($1, $3);
          SELECT id, note, '$1', $$ $9 $$ FROM payment /* $8 */ WHERE id <= $1 ORDER BY id LIMIT $4;

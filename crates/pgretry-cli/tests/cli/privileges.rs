@@ -212,6 +212,10 @@ async fn a_crlf_file_stores_what_psql_stores_and_keeps_its_key() {
 async fn nothing_is_created_that_would_stop_a_subscriber() {
     for publication in ["ALL TABLES", "TABLES IN SCHEMA pgretry"] {
         let database = Database::new().await;
+        // TABLES IN SCHEMA came with PostgreSQL 15.
+        if publication != "ALL TABLES" && database.major_version().await < 15 {
+            continue;
+        }
         let sql = format!("CREATE SCHEMA pgretry; CREATE PUBLICATION feed FOR {publication}");
         database.judge.batch_execute(&sql).await.unwrap();
 

@@ -45,9 +45,11 @@ pub(crate) async fn site() -> &'static Site {
     static SITE: OnceCell<Site> = OnceCell::const_new();
     SITE.get_or_init(async || {
         let keys = Keys::new().await;
-        for file in ["server", "proxy", "renewed"] {
+        for file in ["server", "renewed"] {
             keys.sign(file, file, "subjectAltName=IP:127.0.0.1").await;
         }
+        // Before 15, libpq looks for an address only in the common name.
+        keys.sign("proxy", "127.0.0.1", "subjectAltName=IP:127.0.0.1").await;
         keys.sign("client", "certified", "keyUsage=digitalSignature").await;
         Site { cluster: keys.serve_with(HBA, USERS).await, keys }
     })
@@ -363,7 +365,10 @@ async fn the_server_hears_a_goodbye_on_each_connection() {
     assert!(!log.contains("unexpected EOF") && !log.contains("unexpected eof"), "{log}");
     assert!(!log.contains("could not receive"), "{log}");
     let lost = "pg_stat_database WHERE datname = current_database() AND sessions_abandoned > 0";
-    assert_eq!(database.count(lost).await, 0);
+    // PostgreSQL 13 does not count them.
+    if database.major_version().await >= 14 {
+        assert_eq!(database.count(lost).await, 0);
+    }
 }
 
 #[tokio::test]

@@ -47,6 +47,10 @@ async fn psql_loses_the_reply_to_a_commit_that_happened() {
 #[tokio::test]
 async fn pgbench_retries_the_injected_conflicts() {
     let database = Database::new().await;
+    if database.major_version().await < 15 {
+        // Its pgbench has no --max-tries.
+        return;
+    }
     let faults = ["--json", "--match", "INSERT", "--fault", "error", "--rate", "0.3"];
     let (relay, line) = start(&database, &faults).await;
     let listening: Value = serde_json::from_str(&line).unwrap();

@@ -126,6 +126,11 @@ pub(crate) struct Database {
 }
 
 impl Database {
+    pub(crate) async fn major_version(&self) -> i32 {
+        let sql = "SELECT current_setting('server_version_num')::int / 10000";
+        self.judge.query_one(sql, &[]).await.unwrap().get(0)
+    }
+
     pub(crate) async fn new() -> Self {
         Self::on(shared_cluster().await).await
     }

@@ -11,7 +11,7 @@ use tempfile::{TempDir, tempdir};
 use tokio::process::Command;
 
 use crate::proxy::Running;
-use crate::support::{Ran, pgretry, run, shared_cluster, write};
+use crate::support::{Database, Ran, pgretry, run, shared_cluster, write};
 
 const IS_ENCRYPTED: &str = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
 
@@ -38,7 +38,7 @@ issuingDistributionPoint = critical, onlyCA:TRUE
 
 const IS_CA: &str = "basicConstraints=critical,CA:TRUE";
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Login {
     Encrypted,
     Plain,
@@ -113,11 +113,16 @@ impl Keys {
         cluster
     }
 
-    async fn check(&self, cluster: &Cluster, settings: &str, wanted: Login) -> Ran {
+    async fn check_ours(&self, cluster: &Cluster, settings: &str, wanted: Login) -> Ran {
         let ran = self.exec(cluster, settings).await;
         let ours = login(ran.json()["results"][0]["rows"][0][0].as_str().unwrap_or_default());
         assert_eq!(ours, wanted, "{settings}: {ran:#?}");
+        ran
+    }
 
+    /// pgretry and psql must both end as wanted.
+    async fn check(&self, cluster: &Cluster, settings: &str, wanted: Login) -> Ran {
+        let ran = self.check_ours(cluster, settings, wanted).await;
         let mut psql = Command::new(bindir().unwrap().join("psql"));
         psql.args(["-XAtw", "-c", IS_ENCRYPTED]).env_clear();
         let theirs = self.aim(&mut psql, cluster, settings).output().await.unwrap();
@@ -201,7 +206,6 @@ async fn a_self_signed_certificate_can_be_its_own_root() {
     let cluster = keys.serve().await;
     for (settings, wanted) in [
         ("sslrootcert=server.crt host=one.db.test sslcrl=clean.crl", Encrypted),
-        ("sslrootcert=server.crt host=one.db.test sslcrl=revoked.crl", Refused),
         ("sslrootcert=server.crt host=One.db.test", Encrypted),
         ("sslrootcert=server.crt host=one.two.db.test", Refused),
         ("sslrootcert=server.crt host=db.test", Refused),
@@ -209,6 +213,9 @@ async fn a_self_signed_certificate_can_be_its_own_root() {
     ] {
         keys.check(&cluster, &format!("sslmode=verify-full {settings}"), wanted).await;
     }
+    // psql refuses a revoked root with OpenSSL 3.0, and takes it with 3.6.
+    let revoked = "sslmode=verify-full sslrootcert=server.crt host=one.db.test sslcrl=revoked.crl";
+    keys.check_ours(&cluster, revoked, Refused).await;
 
     let url = format!(
         "postgres://app:hunter2@one.db.test:{}/postgres?hostaddr=127.0.0.1&sslrootcert=system",
@@ -251,6 +258,7 @@ async fn a_revoked_certificate_is_refused_wherever_libpq_finds_the_list() {
     keys.join(".postgresql/root.crl", &["revoked.crl"]);
 
     let cluster = keys.serve().await;
+    let version = Database::new().await.major_version().await;
     for (settings, wanted, why) in [
         ("", Refused, "Revoked"),
         ("sslmode=require", Refused, "Revoked"),
@@ -268,7 +276,13 @@ async fn a_revoked_certificate_is_refused_wherever_libpq_finds_the_list() {
         ("sslcrl=stranger.crl", Refused, "UnknownRevocationStatus"),
         ("sslcrl=namesake.crl", Refused, "UnknownRevocationStatus"),
     ] {
-        keys.check(&cluster, &format!("sslmode=verify-full {settings}"), wanted).await.says(why);
+        let settings = format!("sslmode=verify-full {settings}");
+        // Before 15, libpq does not look in $HOME. With OpenSSL 3.6 it takes a revoked root.
+        if version < 15 || settings.contains("root-revoked") {
+            keys.check_ours(&cluster, &settings, wanted).await.says(why);
+        } else {
+            keys.check(&cluster, &settings, wanted).await.says(why);
+        }
     }
 
     // Here libpq would go on without the list.

@@ -30,6 +30,11 @@ async fn pgbench_loads_and_runs_in_every_mode_and_meets_the_faults() -> Outcome 
     let bench = Bench::new().await?;
     let url = bench.relay.url();
     run("pgbench", &["-i", "-q", &url]).await?;
+    let version = text(&bench.judge, "SELECT current_setting('server_version_num')").await?;
+    if version.parse::<u32>()? < 150_000 {
+        // Its pgbench has no --max-tries.
+        return Ok(());
+    }
     for mode in ["simple", "extended", "prepared"] {
         let error = Fault::ErrorAfter(ServerError::new("40001", "injected"));
         let fault = bench.relay.inject_with(Plan::new(Point::Commit, error).skip(3).times(2));

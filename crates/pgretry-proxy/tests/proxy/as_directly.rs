@@ -41,7 +41,7 @@ async fn the_server_sees_a_client_go_if_it_is_set_to_look() {
         (false, "Q BEGIN; INSERT INTO t VALUES (1); COMMIT"),
     ] {
         let fixture = ProxyFixture::new().await;
-        if fixture.number("SELECT current_setting('server_version_num')::bigint").await < 140_000 {
+        if fixture.direct.major_version().await < 14 {
             // PostgreSQL 13 never looks.
             return;
         }

@@ -162,14 +162,20 @@ async fn fixture() -> ProxyFixture {
 #[tokio::test]
 async fn generated_messages_get_the_same_replies_and_rows_as_directly() {
     let fixture = fixture().await;
+    let version = fixture.direct.major_version().await;
     for seed in 0..scaled(200) {
         let script = match DRIVERS.get(seed as usize) {
             Some((_, script)) => (*script).to_owned(),
             None => generate(&mut Rng::with_seed(seed).fork()),
         };
         let requests = numbered(&script);
-        let direct = run(&fixture, fixture.direct_client().await, &requests, seed).await;
-        let proxied = run(&fixture, fixture.client().await, &requests, seed).await;
+        let mut direct = run(&fixture, fixture.direct_client().await, &requests, seed).await;
+        let mut proxied = run(&fixture, fixture.client().await, &requests, seed).await;
+        // PostgreSQL 13 sends a ParameterStatus at each assignment. Later versions, and the proxy,
+        // send only changes, just before ReadyForQuery.
+        if version < 14 {
+            (direct.0, proxied.0) = (without(&['S'], direct.0), without(&['S'], proxied.0));
+        }
         assert_eq!(proxied, direct, "seed {seed}: {requests:#?}");
     }
     assert_eq!(fixture.proxy.stats().shown + fixture.proxy.stats().unknown, 0);
@@ -177,8 +183,11 @@ async fn generated_messages_get_the_same_replies_and_rows_as_directly() {
 
 /// When the proxy answers a COMMIT itself, its notices are lost, and a ParameterStatus comes late.
 fn without_notices(replies: Vec<String>) -> Vec<String> {
-    let rest =
-        |text: String| text.split_inclusive("| ").filter(|r| !r.starts_with(['N', 'S'])).collect();
+    without(&['N', 'S'], replies)
+}
+
+fn without(tags: &[char], replies: Vec<String>) -> Vec<String> {
+    let rest = |text: String| text.split_inclusive("| ").filter(|r| !r.starts_with(tags)).collect();
     replies.into_iter().map(rest).collect()
 }
 

@@ -44,7 +44,10 @@ pub(crate) async fn pgbench(url: &str, flags: &str, script: Option<&str>) -> Tol
         let (_, rest) = report.split_once(label).unwrap_or_else(|| panic!("{report}"));
         rest.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
     };
-    Told { done: number("actually processed: "), failed: number("failed transactions: ") }
+    // Before 15, pgbench counts no failures: each aborts a client.
+    let has_count = report.contains("failed transactions: ");
+    let failed = if has_count { number("failed transactions: ") } else { 0 };
+    Told { done: number("actually processed: "), failed }
 }
 
 pub(crate) async fn create_bank(url: &str, branches: u32) {
@@ -115,6 +118,10 @@ async fn autocommit_inserts_land_once_over_a_link_that_breaks_anywhere() {
 #[tokio::test(flavor = "multi_thread")]
 async fn serializable_conflicts_hardly_reach_pgbench() {
     let fixture = ProxyFixture::with(|config| Config { policy: Policy::default(), ..config }).await;
+    if fixture.direct.major_version().await < 15 {
+        // Its pgbench stops at the first conflict.
+        return;
+    }
     create_bank(&fixture.url, 4).await;
     let database = &fixture.database;
     let sql = format!("ALTER DATABASE {database} SET default_transaction_isolation = serializable");

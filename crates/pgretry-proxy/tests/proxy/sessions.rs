@@ -409,11 +409,8 @@ async fn a_replay_that_is_catching_up_can_be_cancelled_or_killed() {
         let blocked = "wait_event = 'relation'";
         fixture.direct.until_sessions(blocked, 1).await;
         if is_killed {
-            let kill = "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity";
-            fixture
-                .direct
-                .run(&format!("{kill} WHERE datname = current_database() AND {blocked}"))
-                .await;
+            let ours = "pg_stat_activity WHERE datname = current_database()";
+            fixture.direct.terminate(&format!("{ours} AND {blocked}")).await;
             drop(blocker);
             client.play("< E 57P01 FATAL | closed").await;
         } else {

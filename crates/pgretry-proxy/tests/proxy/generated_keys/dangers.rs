@@ -123,15 +123,21 @@ async fn an_index_that_would_let_a_duplicate_in_does_not_count() {
 
 #[tokio::test]
 async fn nothing_is_kept_where_the_database_recalls_a_draw() {
+    let fixture = ProxyFixture::new().await;
+    // RETURN bodies came with PostgreSQL 14.
+    let body = match fixture.direct.major_version().await {
+        ..14 => "LANGUAGE sql AS $$ SELECT currval('o_id_seq') $$",
+        _ => "RETURN currval('o_id_seq')",
+    };
     let schemas = [
         trigger("line", "NEW.o := LASTVAL()"),
         "ALTER TABLE line ALTER o SET DEFAULT currval('o_id_seq')".to_owned(),
         "CREATE VIEW latest AS SELECT lastval()".to_owned(),
-        "CREATE FUNCTION latest() RETURNS bigint RETURN currval('o_id_seq')".to_owned(),
+        format!("CREATE FUNCTION latest() RETURNS bigint {body}"),
     ]
     .map(|recall| format!("{ORDERS}; {recall}"));
     let cases: Vec<_> = schemas.iter().map(|sql| (&sql[..], INSERT, "currval")).collect();
-    check(&ProxyFixture::new().await, &cases).await;
+    check(&fixture, &cases).await;
 }
 
 /// The connection stays, and with it the value that another order was given.
@@ -253,7 +259,7 @@ async fn a_sequence_that_a_routine_restarts_is_not_left_behind_its_table() {
 
 #[tokio::test]
 async fn a_name_that_only_starts_like_lastval_stops_no_keeping() {
-    let routine = "CREATE FUNCTION lastvalue() RETURNS int RETURN 1";
+    let routine = "CREATE FUNCTION lastvalue() RETURNS int LANGUAGE sql AS 'SELECT 1'";
     check(&ProxyFixture::new().await, &[(&format!("{ORDERS}; {routine}"), INSERT, KEPT)]).await;
 }
 

@@ -50,6 +50,8 @@ struct Case {
     insert: String,
     parameters: String,
     is_plain: bool,
+    /// PostgreSQL 13 refuses DEFAULT for a GENERATED ALWAYS column in several rows.
+    needs_14: bool,
 }
 
 fn pick<T: Copy>(rng: &mut Rng, from: &[T]) -> T {
@@ -90,6 +92,8 @@ fn case(rng: &mut Rng, has_parameters: bool) -> Case {
         values.extend(is_selected.then(|| row.to_string()));
         rows.push(format!("(~{}~)", values.join("~,~")));
     }
+    let is_always = |c: &&Column| c.key.is_some_and(|key| key.0.contains("ALWAYS"));
+    let needs_14 = rows.len() > 1 && filled.iter().any(is_always);
     let list =
         |item: &dyn Fn(usize) -> String| (0..filled.len()).map(item).collect::<Vec<_>>().join("~,");
     let (named, rows) = (format!("(~{}~)", list(&|at| filled[at].name.into())), rows.join("~,~"));
@@ -110,7 +114,7 @@ fn case(rng: &mut Rng, has_parameters: bool) -> Case {
     let name = pick(rng, &["o", "public~.~\"o\"", "O AS x"]);
     let insert = format!("~INSERT~INTO {name}~{source}~{tail} RETURNING~{returned}~");
     let insert = insert.split('~').map(|part| [part, pick(rng, &GAPS)].concat()).collect();
-    Case { table, insert, parameters, is_plain }
+    Case { table, insert, parameters, is_plain, needs_14 }
 }
 
 #[tokio::test]
@@ -118,10 +122,14 @@ async fn a_rewritten_insert_stores_the_same_rows() {
     let fixture = ProxyFixture::new().await;
     fixture.direct.run(SHOW_ROWS).await;
     let (mut client, mut refused, cases) = (fixture.client().await, 0, scaled(200));
+    let version = fixture.direct.major_version().await;
     for seed in 0..cases {
         let is_extended = seed % 2 == 0;
-        let Case { table, insert, parameters, is_plain } =
+        let Case { table, insert, parameters, is_plain, needs_14 } =
             case(&mut Rng::with_seed(seed), is_extended);
+        if needs_14 && version < 14 {
+            continue;
+        }
         let shows = "CREATE TRIGGER t AFTER INSERT ON o FOR EACH ROW EXECUTE FUNCTION show_row()";
         fixture
             .direct

@@ -150,8 +150,7 @@ async fn what_newer_servers_run_counts_too() {
         ),
     ] {
         let fixture = fixture_with("NULL", PURE).await;
-        let running = "SELECT current_setting('server_version_num')::bigint / 10000";
-        if fixture.direct.number(running).await >= version {
+        if fixture.direct.major_version().await >= version {
             fixture.direct.run(schema).await;
             assert_eq!(after_a_cut(&fixture, request).await, GOES_ON, "{schema}");
             fixture.direct.run(&routines(TAKES_LOCK)).await;

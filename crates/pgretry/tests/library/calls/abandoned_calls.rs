@@ -6,8 +6,8 @@ use futures_util::future::join_all;
 use pgretry::Witness;
 use pgretry_lab::{Fault, Plan, Point};
 use pgretry_testkit::{
-    BLOCKED, COUNT, EXTRA_CONNECTIONS, End, Fixture, PAY, Pool, STUCK, Sqlx, VERBS, Verb, abandon,
-    fast, for_each_case, on_each_driver, run, transact,
+    BLOCKED, COUNT, EXTRA_CONNECTIONS, End, Fixture, PAY, Pool, Queries, STUCK, Sqlx, VERBS, Verb,
+    abandon, fast, for_each_case, on_each_driver, run, transact,
 };
 use tokio::time::timeout;
 
@@ -51,6 +51,10 @@ async fn the_statement_of_a_dropped_call_is_stopped_on_the_server<D: Pool>() {
     // sqlx cannot send a cancel request, so only its transactions can be stopped.
     let verbs = if D::NAME == Sqlx::NAME { &VERBS[..2] } else { &VERBS };
     for_each_case(verbs, async |fixture, &verb| {
+        // That takes `client_connection_check_interval`, which came with PostgreSQL 14.
+        if D::NAME == Sqlx::NAME && fixture.direct.major_version().await < 14 {
+            return;
+        }
         fixture.create_counter().await;
         let db = fixture.db::<D>().await;
         let _lock = fixture.holding(COUNT).await;

@@ -123,6 +123,9 @@ async fn a_writer_that_is_back_ends_the_open_time_unless_the_policy_says_no() {
     pair.old.stop().await.unwrap();
     let outage = async {
         wait_until("both open", async || is_open(&early) && is_open(&late)).await.unwrap();
+        // A writer counts as back only if it was missed. The second look starts once the first has failed.
+        pair.until_watched().await;
+        pair.until_watched().await;
         pair.old.restart().await.unwrap();
     };
 

@@ -46,12 +46,17 @@ async fn a_deadline_ends_a_call_on_a_silent_socket<D: Pool>() {
                 continue;
             }
             silence.wait().await;
+            if ran.end == End::Ok && !cold {
+                // The fault met another connection, such as one that an earlier round left at work.
+                silence.release().await;
+                continue;
+            }
             let paid = fixture.payments().await - before;
             if point == Point::Commit {
                 let ticket = ran.is(End::IN_DOUBT, 1).failure().ticket().unwrap();
                 let outcome = db.resolve(ticket).await.unwrap();
                 assert_eq!(outcome, [Outcome::NotCommitted, Outcome::Committed][paid as usize]);
-            } else if ran.end != End::Ok || !cold {
+            } else if ran.end != End::Ok {
                 // bb8 opens another connection beside one that is silent.
                 assert_eq!((ran.end, paid), (TOO_LATE, 0), "at {point:?}: {}", ran.error);
             }

@@ -42,7 +42,7 @@ impl Pair {
         self.standby.stop().await.unwrap();
         let before = self.fixture.payments().await;
         self.until_it_waits(call).await;
-        self.fixture.sql(&format!("SELECT pg_terminate_backend(pid, 60000) FROM {WAITERS}")).await;
+        self.fixture.direct.terminate(WAITERS).await;
         assert_eq!(self.fixture.payments().await, before + 1);
     }
 
