@@ -358,7 +358,12 @@ async fn a_statement_that_cannot_be_prepared_at_the_reconnect_is_kept() {
         < E 42P01 | Z I | C SET | Z I | 2 | D 5 | C SELECT 1 | 2 | D 5 | C SELECT 1 | Z I
         > Q EXECUTE q | P DEALLOCATE unused | B | E | S
         < T | D 5 | C SELECT 1 | Z I | 1 | 2 | C DEALLOCATE | Z I";
-    client.play(script).await;
+    // PostgreSQL 18 reports the search path.
+    let set = match fixture.direct.major_version().await {
+        ..18 => "C SET",
+        _ => "C SET | S search_path a",
+    };
+    client.play(&script.replace("C SET", set)).await;
 }
 
 #[tokio::test]
