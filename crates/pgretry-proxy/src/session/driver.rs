@@ -90,10 +90,7 @@ impl<'a> SessionDriver<'a> {
         loop {
             let moving = poll_fn(|cx| {
                 if let Poll::Ready(Some(cancel)) = cancels.poll_recv(cx) {
-                    // The request that it is meant for may not have been read yet.
-                    return Poll::Ready(
-                        self.read_client(cx, client).map(|_| Pause::Cancelled(cancel)),
-                    );
+                    return Poll::Ready(Ok(Pause::Cancelled(cancel)));
                 }
                 while let Poll::Ready(Some(reached)) = stages.poll_next_unpin(cx) {
                     stage = stage.max(reached);
@@ -103,7 +100,13 @@ impl<'a> SessionDriver<'a> {
             });
             let cancelling = match moving.await? {
                 Pause::Over => return Ok(()),
-                Pause::Cancelled(cancel) => self.cancel(cancel).boxed(),
+                Pause::Cancelled(cancel) => {
+                    // The request that it is meant for may be unread, and unknown to the runtime
+                    // until a yield lets it poll the sockets.
+                    tokio::task::yield_now().await;
+                    poll_fn(|cx| Poll::Ready(self.read_client(cx, client))).await?;
+                    self.cancel(cancel).boxed()
+                }
                 Pause::Interrupt => self.interrupt().boxed(),
             };
             if stop.before(Stage::CuttingOff, cancelling).await.is_none() {
